@@ -1,0 +1,1 @@
+"""Random access, checksums and versions for WebDataset samples, on any storage."""

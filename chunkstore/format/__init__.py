@@ -1,0 +1,1 @@
+"""The stored structures: bytes in, structures out. docs/format.md specifies them."""

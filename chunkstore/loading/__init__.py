@@ -1,0 +1,1 @@
+"""Epoch order, the loader and mixes."""
