@@ -32,6 +32,9 @@ class Storage(ABC):
     listable: bool = True
     """Whether `list` works. A store that cannot list is read-only."""
 
+    in_process: bool = False
+    """Whether the objects live in this process's memory, so that only threads can share them."""
+
     @abstractmethod
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         """Return the bytes from `start` up to `end`, or fewer only if the object ends first.

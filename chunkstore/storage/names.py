@@ -1,0 +1,69 @@
+"""Rules for object names and URLs."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from chunkstore.errors import UsageError
+
+_SCHEME = re.compile(r"(?:[a-zA-Z][a-zA-Z0-9+.-]+::)*([a-zA-Z][a-zA-Z0-9+.-]+)://")
+_USER = re.compile(r"(?<=://)[^/?#\s]*@")
+# A secret key typed into a URL often holds a slash, which a URL parser takes for the end of the host.
+_USER_WITH_SLASH = re.compile(r"(?<=://)[^/:@\[\s]*:(?!\d*(?:[/?#]|$))[^@\s]*@")
+_QUERY = re.compile(r"(https?://[^?#\s]*)[?#]\S*|(://[^?\s]*)\?\S*=\S*", re.IGNORECASE)
+_UNSAFE_PARTS = frozenset(("", ".", ".."))
+
+
+def check_name(name: str) -> str:
+    """Return `name`, or refuse it if it could reach outside a store's root."""
+    if (
+        not _UNSAFE_PARTS.isdisjoint(name.split("/"))
+        or "\0" in name
+        or (os.name == "nt" and ("\\" in name or ":" in name))
+    ):
+        raise UsageError(f"{name!r} is not an object name. Use a relative path with no '.' or '..' part.")
+    return name
+
+
+def check_prefix(prefix: str) -> str:
+    """Return `prefix`, or refuse it unless it is empty or names a folder inside the root."""
+    if prefix:
+        if not prefix.endswith("/"):
+            raise UsageError(f"The prefix {prefix!r} must be empty or end in '/'.")
+        check_name(prefix[:-1])
+    return prefix
+
+
+def scheme_of(url: str) -> str:
+    """The lower-case scheme of a URL, with any fsspec chain in front of it. A path has none."""
+    match = _SCHEME.match(url)
+    return match[0][:-3].lower() if match else ""
+
+
+def local_path(url: str | os.PathLike[str]) -> str | None:
+    """The absolute path that `url` names, or `None` if it is not on this machine."""
+    text = os.fsdecode(url)
+    scheme = scheme_of(text)
+    if scheme in ("file", "local"):
+        text = text[len(scheme) + 3 :]
+    elif scheme:
+        return None
+    if "\0" in text:
+        raise UsageError(f"The path {text!r} holds a NUL character. Check how it was made.")
+    if text.startswith("~") and not os.path.lexists(text.split(os.sep)[0]):
+        text = os.path.expanduser(text)
+    if ".." in text.split(os.sep):
+        # After a symbolic link, ".." is the parent of the link's target.
+        folder, name = os.path.split(text)
+        text = os.path.join(os.path.realpath(folder), name)
+    return os.path.abspath(text)
+
+
+def redact(url: str | os.PathLike[str]) -> str:
+    """`url`, or any text with URLs in it, without user names, passwords and query strings."""
+    text = os.fsdecode(url)
+    if "://" not in text or scheme_of(text) in ("file", "local"):
+        return text
+    text = _USER_WITH_SLASH.sub("", _USER.sub("", text))
+    return _QUERY.sub(lambda match: match[1] or match[2], text)

@@ -1,0 +1,76 @@
+"""Fixtures for every test. No test reaches the user's cache, keys or network."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tools import s3_server as s3
+from tools.fault_proxy import FaultProxy
+
+settings.register_profile(
+    "quick",
+    max_examples=50,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_session(tmp_path_factory):
+    """Covers fixtures of wider scope too. S3 requests go to a closed loopback port unless a test says."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.upper().startswith(("AWS_", "FSSPEC_", "CHUNKSTORE_")) or name.upper().endswith("_PROXY"):
+                patch.delenv(name)
+        set_environment(patch, s3.environment(f"http://127.0.0.1:{s3.free_port()}"))
+        patch.setenv("CHUNKSTORE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    """This test's own default cache folder, which does not exist yet."""
+    folder = tmp_path_factory.getbasetemp() / "caches" / os.urandom(8).hex()
+    monkeypatch.setenv("CHUNKSTORE_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def testdata():
+    """The folder of public shards, which is kept outside the repository."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "testdata"
+    if not folder.is_dir():
+        pytest.skip("the public shards are not here")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with s3.S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_url(s3_server, monkeypatch):
+    """A fresh `s3://bucket/prefix`, with the environment set to reach it."""
+    set_environment(monkeypatch, s3_server.environment())
+    return s3_server.new_url()
+
+
+@pytest.fixture
+def s3_proxy(s3_server, s3_url, monkeypatch):
+    """A `FaultProxy` that all S3 requests go through. Its `url` is `s3_url`."""
+    with FaultProxy(s3_server.endpoint) as proxy:
+        set_environment(monkeypatch, proxy.environment())
+        proxy.url = s3_url
+        yield proxy
+
+
+def set_environment(patch, variables):
+    for name, value in variables.items():
+        patch.setenv(name, value)
