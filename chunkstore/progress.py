@@ -1,0 +1,75 @@
+"""Progress bars for long jobs: the amount done, the rate and the time left, on standard error."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, Task
+
+
+class Bar(NamedTuple):
+    """`advance(n)` records that `n` more units are done. Any thread may call it."""
+
+    advance: Callable[[int], None]
+
+
+@contextmanager
+def track(label: str, total: int | None, enabled: bool | None, unit: str = "bytes") -> Iterator[Bar]:
+    """Show a bar while the block runs. `enabled=None` shows it only in a terminal or a notebook."""
+    if not (_is_watched() if enabled is None else enabled):
+        yield Bar(lambda amount: None)
+        return
+    with _display() as display:
+        task = display.add_task(label, total=total, unit=unit)
+        yield Bar(partial(display.advance, task))
+        # A total may be an estimate, and a job that has finished should look it.
+        display.update(task, total=display.tasks[0].completed)
+
+
+def _is_watched() -> bool:
+    ipython = sys.modules.get("IPython")
+    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+        return True
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # standard error is None, or closed
+        return False
+
+
+def _display() -> Progress:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
+    from rich.text import Text
+
+    class AmountColumn(ProgressColumn):
+        def render(self, task: Task) -> Text:
+            return Text(_amount_and_rate(task))
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=24),
+        AmountColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    # Standard output carries results, so it is left alone.
+    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=5)
+
+
+def _amount_and_rate(task: Task) -> str:
+    from rich.filesize import decimal
+
+    unit = task.fields["unit"]
+
+    def show(amount: float) -> str:
+        return decimal(int(amount)) if unit == "bytes" else f"{int(amount):,} {unit}"
+
+    text = show(task.completed)
+    if task.total is not None:
+        text += f" of {show(max(task.total, task.completed))}"
+    rate = task.speed or (task.completed / task.elapsed if task.elapsed else None)
+    return f"{text}, {show(rate)}/s" if rate else text
