@@ -1,0 +1,1 @@
+"""chunkstore measured beside its peers. `tools/bench --help` lists the commands."""
