@@ -1,0 +1,227 @@
+"""Typed values to stored bytes and back.
+
+Encoding raises `TypeError` or `ValueError`, with the cause alone; the writer adds the field and the id.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from chunkstore.codecs.encoding import encode_for_field, is_image
+from chunkstore.errors import UnsupportedFormatError
+from chunkstore.format.limits import MAX_NESTING, MAX_RANK
+from chunkstore.format.manifest import Kind
+
+Shape = tuple[int, ...]
+Encoded = tuple[bytes, Shape | None]
+
+_NUMPY_TYPES = {np.dtype(code).name for code in "?bhilqBHILQefdgFDG"}
+_ML_PREFIXES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
+_STRUCTS = {"int": struct.Struct("<q"), "float": struct.Struct("<d"), "bool": struct.Struct("?")}
+
+
+class ValueType(NamedTuple):
+    kind: Kind
+    dtype: str | None = None
+
+    def __str__(self) -> str:
+        if self.kind in ("array", "scalar"):
+            return f"{self.dtype} {self.kind}"
+        return "dict or list" if self.kind == "json" else self.kind
+
+
+BYTES = ValueType("bytes")
+_PLAIN: dict[type, ValueType] = {
+    bytes: BYTES,
+    bytearray: BYTES,
+    memoryview: BYTES,
+    str: ValueType("str"),
+    bool: ValueType("bool", "bool"),
+    int: ValueType("int", "int64"),
+    float: ValueType("float", "float64"),
+    dict: ValueType("json"),
+    list: ValueType("json"),
+}
+
+
+@cache
+def numpy_dtype(name: str | None) -> np.dtype:
+    """The dtype that a field names."""
+    if name in _NUMPY_TYPES:
+        return np.dtype(name).newbyteorder("<") if sys.byteorder == "big" else np.dtype(name)
+    if name and name.startswith(_ML_PREFIXES):
+        try:
+            import ml_dtypes
+
+            return np.dtype(getattr(ml_dtypes, name))
+        except (ImportError, AttributeError):
+            raise UnsupportedFormatError(
+                f"The dtype {name} needs a recent ml_dtypes package. Run `pip install -U ml_dtypes`."
+            ) from None
+    raise UnsupportedFormatError(f"The dtype {name!r} is not known to this chunkstore, or on this platform.")
+
+
+@cache
+def dtype_name(dtype: np.dtype) -> str:
+    if dtype.name in _NUMPY_TYPES or dtype.name.startswith(_ML_PREFIXES):
+        return dtype.name
+    raise TypeError(f"only numeric and boolean dtypes can be stored, not {dtype}")
+
+
+def from_torch(value: Any) -> Any:
+    """A torch tensor as an array; anything else as it is."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    if value.device.type != "cpu":
+        raise TypeError(f"the tensor is on {value.device}; call .cpu() on it")
+    value = value.detach().resolve_conj().resolve_neg()
+    name = str(value.dtype).removeprefix("torch.")
+    if name in _NUMPY_TYPES or not name.startswith(_ML_PREFIXES):
+        return value.numpy()
+    return value.view(getattr(torch, f"int{8 * value.element_size()}")).numpy().view(numpy_dtype(name))
+
+
+def type_of(value: Any) -> ValueType:
+    """The type that a field takes from its first value."""
+    if plain := _PLAIN.get(type(value)):
+        return plain
+    value = from_torch(value)
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask; store its data and its mask as two fields")
+    if isinstance(value, np.ndarray):
+        return ValueType("array", dtype_name(value.dtype))
+    if isinstance(value, np.generic) and not isinstance(value, str | bytes):
+        return ValueType("scalar", dtype_name(value.dtype))
+    for base, plain in _PLAIN.items():
+        if isinstance(value, base):
+            return plain
+    if is_image(value):
+        return BYTES
+    raise TypeError(
+        "a value must be bytes, str, a number, an array, a dict, a list or a PIL image; "
+        "convert it, or pass encoders="
+    )
+
+
+def describe(value: Any) -> str:
+    """A value's type, for messages."""
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} array"
+    return type(value).__name__
+
+
+def encode_value(value: Any, field: str, kind: ValueType) -> Encoded:
+    """The bytes, and for an array the shape, of a value in a field of this type."""
+    given = type_of(value)
+    if kind == BYTES:
+        if isinstance(value, bytes | bytearray | memoryview):
+            return bytes(value), None
+        return encode_for_field(field, from_torch(value)), None
+    if given == kind:
+        if kind.kind == "str":
+            return value.encode("utf-8", "surrogatepass"), None
+        if kind.kind == "json":
+            return pack_plain(value), None
+        if kind.kind in _STRUCTS:
+            try:
+                return _STRUCTS[kind.kind].pack(value), None
+            except struct.error:
+                raise ValueError("it does not fit in 64 signed bits") from None
+    elif kind.dtype is None or (given.dtype is None and not (kind.kind == "array" and type(value) is list)):
+        raise TypeError("convert it, or use another field")
+    array = np.asarray(from_torch(value))
+    if (array.ndim and kind.kind != "array") or (kind.kind == "array" and given.kind not in ("array", "json")):
+        raise TypeError("convert it, or use another field")
+    if array.ndim > MAX_RANK:
+        raise ValueError(f"it has {array.ndim} axes, and the limit is {MAX_RANK}")
+    return cast_exactly(array, kind).tobytes(), array.shape if kind.kind == "array" else None
+
+
+def cast_exactly(array: np.ndarray, kind: ValueType) -> np.ndarray:
+    """The array in a field's dtype, if that changes none of its numbers."""
+    target = numpy_dtype(kind.dtype)
+    if array.dtype == target:
+        return array
+    if dtype_name(array.dtype) == kind.dtype:
+        return array.astype(target)
+    if array.size and (array.dtype == bool) != (target == np.dtype(bool)):
+        raise TypeError("booleans and numbers do not mix; convert it first")
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        result = array.astype(target)
+        back = result.astype(array.dtype)
+        # The round trip shows rounding, and the direct comparison shows a sign that wrapped both ways.
+        same = ((back == array) & (result == array)) | ((result != result) & (array != array))
+    if not same.all():
+        raise ValueError(f"it would lose information; round or cast it to {kind.dtype} first")
+    return result
+
+
+def pack_plain(value: Any) -> bytes:
+    """A dict or list of plain values, as msgpack."""
+    try:
+        data = msgpack.packb(value, strict_types=True, default=_plain, unicode_errors="surrogatepass")
+    except ValueError:
+        _check_nesting(value)
+        raise
+    if len(data) > MAX_NESTING:
+        _check_nesting(value)
+    return data
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic) and value.dtype.kind in "biufSU" and value.dtype.char != "g":
+        return value.item()
+    if type(value) is int:
+        raise ValueError("it holds an integer that does not fit in 64 bits")
+    for base in (dict, list):
+        if isinstance(value, base):
+            return base(value)
+    remedy = "make it a list" if isinstance(value, tuple | set) else "give it a field of its own"
+    raise TypeError(f"it holds a {describe(value)}, which would not come back as one; {remedy}")
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (item for box in level for item in (box.values() if isinstance(box, dict) else box))
+        level = list({id(item): item for item in children if isinstance(item, dict | list)}.values())
+        if not level:
+            return
+    raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+
+
+def unpack_plain(data: bytes) -> Any:
+    return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
+
+
+def value_decoder(kind: ValueType) -> Callable[[bytes], Any] | None:
+    """The function that makes a value of its bytes. Bytes need none, and arrays need `decode_array`."""
+    if kind.kind == "str":
+        return lambda data: data.decode("utf-8", "surrogatepass")
+    if kind.kind == "json":
+        return unpack_plain
+    if kind.kind == "scalar":
+        dtype = numpy_dtype(kind.dtype)
+        return lambda data: np.ndarray((), dtype, data)[()]
+    if kind.kind in _STRUCTS:
+        unpack = _STRUCTS[kind.kind].unpack
+        return lambda data: unpack(data)[0]
+    return None
+
+
+def decode_array(data: bytes | memoryview, dtype: np.dtype, shape: Shape) -> np.ndarray:
+    """A writable array that shares nothing with `data`."""
+    if len(data) != math.prod(shape) * dtype.itemsize:
+        raise ValueError("an array's size and shape disagree")
+    return np.ndarray(shape, dtype, data).copy()

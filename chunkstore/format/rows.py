@@ -1,0 +1,128 @@
+"""Sets of rows, and maps from rows to the entries of a column, as runs."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from functools import cached_property
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from chunkstore.format.records import damage, inflate
+
+Ints = NDArray[np.int64]
+
+
+def expand(starts: Ints, lengths: Ints) -> Ints:
+    """The ranges that begin at `starts`, one after another."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
+class RowMap:
+    """Sorted, disjoint runs: the rows `starts[k]` up to `ends[k]` map to `firsts[k]` and onward.
+
+    In a *set*, each row maps to its rank, so the map can also be followed backward.
+    """
+
+    def __init__(self, starts: Ints, ends: Ints, firsts: Ints | None = None) -> None:
+        self.starts, self.ends = starts, ends
+        lengths = ends - starts
+        self.count = int(lengths.sum())
+        self.firsts = np.cumsum(lengths) - lengths if firsts is None else firsts
+
+    @classmethod
+    def span(cls, start: int, stop: int) -> RowMap:
+        size = int(stop > start)
+        return cls(np.full(size, start, np.int64), np.full(size, stop, np.int64))
+
+    @classmethod
+    def of(cls, rows: Ints, entries: Ints | None = None) -> RowMap:
+        """From increasing rows, and the entry of each. Without entries, it is a set."""
+        if not len(rows):
+            return cls.span(0, 0)
+        breaks = np.diff(rows) != 1
+        if entries is not None:
+            breaks |= np.diff(entries) != 1
+        heads = np.flatnonzero(np.concatenate(([True], breaks)))
+        starts = rows[heads].astype(np.int64)
+        ends = starts + np.diff(heads, append=len(rows))
+        return cls(starts, ends, None if entries is None else entries[heads].astype(np.int64))
+
+    def rows(self) -> Ints:
+        return expand(self.starts, self.ends - self.starts)
+
+    def entries(self, rows: Ints) -> Ints:
+        """What each row maps to, or -1."""
+        if not self.count:
+            return np.full(len(rows), -1, np.int64)
+        run = self.starts.searchsorted(rows, "right") - 1
+        inside = (run >= 0) & (rows < self.ends[run])
+        return np.where(inside, rows - self.starts[run] + self.firsts[run], -1)
+
+    def entry(self, row: int) -> int:
+        starts, ends, firsts = self._scalars
+        run = bisect_right(starts, row) - 1
+        return row - starts[run] + firsts[run] if run >= 0 and row < ends[run] else -1
+
+    def rows_at(self, ranks: Ints) -> Ints:
+        """The members of a set that have these ranks."""
+        run = self.firsts.searchsorted(ranks, "right") - 1
+        return ranks - self.firsts[run] + self.starts[run]
+
+    def row_at(self, rank: int) -> int:
+        starts, _, firsts = self._scalars
+        run = bisect_right(firsts, rank) - 1
+        return rank - firsts[run] + starts[run]
+
+    def count_below(self, rows: Ints) -> Ints:
+        """How many members of a set are less than each of `rows`."""
+        if not self.count:
+            return np.zeros(len(rows), np.int64)
+        run = np.maximum(self.starts.searchsorted(rows, "right") - 1, 0)
+        return self.firsts[run] + np.clip(rows, self.starts[run], self.ends[run]) - self.starts[run]
+
+    def shared(self, other: RowMap) -> Ints:
+        """The rows that both have."""
+        small, large = sorted((self, other), key=lambda rows: rows.count)
+        rows = small.rows()
+        return rows[large.entries(rows) >= 0]
+
+    def complement(self, total: int) -> RowMap:
+        starts, ends = np.concatenate(([0], self.ends)), np.concatenate((self.starts, [total]))
+        return RowMap(starts[starts < ends], ends[starts < ends])
+
+    def deltas(self) -> Ints:
+        """The stored form: for each run, the rows skipped before it, its length, and the entries skipped."""
+        lengths = self.ends - self.starts
+        planes = np.stack((self.starts, lengths, self.firsts))
+        planes[0, 1:] -= self.ends[:-1]
+        planes[2, 1:] -= (self.firsts + lengths)[:-1]
+        return planes.ravel()
+
+    def to_bytes(self) -> bytes:
+        return zstandard.compress(self.deltas().astype("<i4").tobytes(), 1)
+
+    @classmethod
+    def from_deltas(cls, deltas: Ints, count: int, rows: int, entries: int | None, name: str) -> RowMap:
+        """Parse `count` rows below `rows`, that map to entries below `entries`, or form a set."""
+        if len(deltas) % 3:
+            raise damage(name, "holds a malformed list of rows")
+        gaps, lengths, jumps = deltas.reshape(3, -1)
+        ends, lasts = np.cumsum(gaps + lengths), np.cumsum(jumps + lengths)
+        result = cls(ends - lengths, ends, lasts - lengths)
+        wrong = (gaps < 0) | (lengths < 1) | (ends > rows)
+        wrong |= jumps != 0 if entries is None else (lasts < lengths) | (lasts > entries)
+        if wrong.any() or result.count != count:
+            raise damage(name, "holds a malformed list of rows")
+        return result
+
+    @cached_property
+    def _scalars(self) -> tuple[memoryview, memoryview, memoryview]:
+        return self.starts.data, self.ends.data, self.firsts.data
+
+
+def inflate_deltas(data: bytes, count: int, name: str) -> Ints:
+    raw = inflate(data, 12 * count, name)
+    return np.frombuffer(raw, "<i4", len(raw) // 4).astype(np.int64)
