@@ -1,0 +1,1 @@
+"""Turns shards and image folders into segments, and commits them."""

@@ -1,0 +1,1 @@
+"""From the bytes of a shard to members and samples. Nothing here knows a dataset."""
