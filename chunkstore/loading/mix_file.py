@@ -1,0 +1,260 @@
+"""The syntax of mix files (`*.ds.yml`): bytes in, checked entries out."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import yaml
+
+from chunkstore.errors import UsageError
+from chunkstore.loading.mixes import Sampling
+
+MAX_BYTES = 16 << 20
+
+_IGNORED = ("split_by_node", "split_by_worker", "nworkers", "chunksize", "cachename", "cacheverbose")
+_ONLY_WITH = {"version": "url", "split": "url", "view": "url", "buckets": "shards"}
+_SYNONYMS = {
+    "weight": "probability",
+    "prob": "probability",
+    "path": "url",
+    "urls": "shards",
+    "epoch_size": "epoch",
+    "sources": "datasets",
+}
+_NUMBER = re.compile(r"\+?(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?")
+_SIZE = re.compile(r"(.+?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One item of `datasets`. `where` names it in messages."""
+
+    where: str
+    sampling: Sampling
+    name: str | None = None
+    url: str | None = None
+    version: int | None = None
+    split: str | None = None
+    view: str | None = None
+    fields: tuple[str, ...] | None = None
+    shards: tuple[str, ...] = ()
+    buckets: tuple[str, ...] = ("",)
+    cachedir: str | None = None
+    cachesize: int | None = None
+
+
+@dataclass(frozen=True)
+class MixFile:
+    entries: tuple[Entry, ...]
+    prefix: str
+    epoch: int | None
+    warnings: tuple[str, ...]
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves every value but null as text, for its key to interpret.
+
+    YAML's own guesses misread what people write here: `1e6` is text, `010` is 8, and the name `no` is false.
+    """
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def parse_mix_file(data: bytes, name: str) -> MixFile:
+    document = _load_yaml(data, name)
+    if not isinstance(document, Mapping):
+        raise UsageError(f"{name} is not a mix file: it needs the key 'datasets', with a list of entries.")
+    top = _read_keys(document, {"prefix": _text, "epoch": _count, "datasets": _list}, name)
+    if "datasets" not in top:
+        raise UsageError(f"{name} needs the key 'datasets', with a list of entries.")
+    entries = tuple(_entry(item, f"{name}, entry {number}") for number, item in enumerate(top["datasets"], 1))
+    warnings = []
+    if ignored := [key for key in _IGNORED if any(key in item for item in top["datasets"])]:
+        warnings.append(f"{name}: {', '.join(ignored)} will be ignored, because the loader decides these.")
+    if any(entry.sampling.weight is not None for entry in entries):
+        for entry in entries:
+            weight, count = entry.sampling.weight, entry.sampling.count
+            if weight is None and count is None:
+                warnings.append(f"{entry.where} has no 'probability', though others do. Its weight is 1.")
+            elif weight is not None and count is not None:
+                warnings.append(f"{entry.where}: 'epoch' fixes its count, so 'probability' has no effect.")
+    return MixFile(entries, top.get("prefix", ""), top.get("epoch"), tuple(warnings))
+
+
+def _load_yaml(data: bytes, name: str) -> Any:
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{name} is over {MAX_BYTES >> 20} MiB, so it is not a mix file.")
+    try:
+        return yaml.load(data, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(
+            f"{name}{line} is not valid YAML: {error.problem}. Indent with spaces, give each key once, and "
+            "put quotes around a value that starts with a brace or a star."
+        ) from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"{name} is not text in UTF-8: {str(error).splitlines()[0]}. Save it so.") from None
+    except (RecursionError, ValueError, KeyError, AttributeError) as error:
+        # PyYAML lets these out for deep nesting, and for a value that does not fit its explicit tag.
+        raise UsageError(f"{name} is not a mix file: its YAML cannot be read ({error!r}).") from None
+
+
+def _entry(item: object, where: str) -> Entry:
+    if not isinstance(item, Mapping):
+        raise UsageError(f"{where} must be keys with values, such as '- url: data/train', not {_shown(item)}.")
+    if isinstance(item.get("name"), str):
+        where += f" ({item['name']!r})"
+    values = _read_keys(item, _ENTRY_KEYS, where)
+    if ("url" in values) == ("shards" in values):
+        raise UsageError(f"{where} needs either 'url', for a chunkstore dataset, or 'shards', for tars.")
+    for key, needed in _ONLY_WITH.items():
+        if key in values and needed not in values:
+            raise UsageError(f"{where}: {key!r} goes only with {needed!r}. Remove it.")
+    options = {"weight": values.pop("probability", None), "count": values.pop("epoch", None)}
+    for key in ("subsample", "resampled", "shuffle", "epoch_shuffle"):
+        if key in values:
+            options[key] = values.pop(key)
+    return Entry(where, Sampling(**options), **{k: v for k, v in values.items() if k not in _IGNORED})
+
+
+def _read_keys(item: Mapping[Any, Any], readers: Mapping[str, Callable[[Any], Any]], where: str) -> Any:
+    """Each key's value as its reader gives it. A key with no value counts as absent."""
+    values = {}
+    for key, value in item.items():
+        if key not in readers:
+            raise UsageError(f"{where} has an unknown key, {key!r}. {_suggestion(str(key), readers)}")
+        if value is not None:
+            try:
+                values[key] = readers[key](value)
+            except ValueError as wanted:
+                raise UsageError(f"{where}: {key!r} must be {wanted}, not {_shown(value)}.") from None
+    return values
+
+
+def _suggestion(key: str, known: Mapping[str, Any]) -> str:
+    if key in _ENTRY_KEYS:
+        return "It belongs in an entry of 'datasets'."
+    if key in ("prefix", "datasets"):
+        return "It belongs at the top level, not indented."
+    spellings = {name: name for name in known} | {k: v for k, v in _SYNONYMS.items() if v in known}
+    nearest = difflib.get_close_matches(key.lower(), spellings, 1, 0)[0]
+    return f"The nearest right one is {spellings[nearest]!r}."
+
+
+def _shown(value: object) -> str:
+    # Aliases can make a list that is far larger in print than in the file.
+    if isinstance(value, Mapping):
+        return "a mapping (put quotes around a value in braces)"
+    return ("this list" if value else "an empty list") if isinstance(value, list) else repr(value)[:80]
+
+
+# Each reader raises ValueError with what it wants.
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError("text")
+    return value
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list) else [value]
+    if not items or not all(isinstance(item, str) and "\0" not in item for item in items):
+        raise ValueError("text or a list of texts")
+    return tuple(items)
+
+
+def _location(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("a path or a URL")
+    return _text(value)
+
+
+def _shards(value: object) -> tuple[str, ...]:
+    return tuple(map(_location, _texts(value)))
+
+
+def _list(value: object) -> list[Any]:
+    if not isinstance(value, list) or not value:
+        raise ValueError("a list of entries, each starting with '- '")
+    return value
+
+
+def _number(value: object, wanted: str) -> Fraction:
+    if not isinstance(value, str) or not _NUMBER.fullmatch(value.strip()):
+        raise ValueError(wanted)
+    return Fraction(value.replace("_", ""))
+
+
+def _weight(value: object) -> float:
+    return float(_number(value, "a number, 0 or more, such as 0.25"))
+
+
+def _fraction(value: object) -> float:
+    wanted = "a fraction above 0 and at most 1, such as 0.25"
+    if not 0 < (number := _number(value, wanted)) <= 1:
+        raise ValueError(wanted)
+    return float(number)
+
+
+def _count(value: object) -> int:
+    wanted = "a whole number above 0, such as 20000 or 2e4"
+    # 20.000 is twenty thousand in much of the world.
+    if (number := _number(value, wanted)) < 1 or number.denominator != 1 or str(value).endswith(".000"):
+        raise ValueError(wanted)
+    return int(number)
+
+
+def _flag(value: object) -> bool:
+    if isinstance(value, str) and value.lower() in _FLAGS:
+        return _FLAGS[value.lower()]
+    return bool(_number(value, "true or false"))
+
+
+def _size(value: object) -> int:
+    wanted = "a size, such as 50e9, 50GB or 50GiB"
+    if not isinstance(value, str) or not (match := _SIZE.fullmatch(value)):
+        raise ValueError(wanted)
+    digits, unit, binary = match.groups()
+    power = "kmgt".index(unit.lower()) + 1 if unit else 0
+    return int(_number(digits, wanted) * (1024 if binary else 1000) ** power)
+
+
+_ENTRY_KEYS: dict[str, Callable[[Any], Any]] = {
+    "name": _text,
+    "url": _location,
+    "version": _count,
+    "split": _text,
+    "view": _text,
+    "fields": _texts,
+    "shards": _shards,
+    "buckets": _texts,
+    "probability": _weight,
+    "subsample": _fraction,
+    "epoch": _count,
+    "resampled": _flag,
+    "shuffle": _flag,
+    "epoch_shuffle": _flag,
+    "cachedir": _location,
+    "cachesize": _size,
+    **dict.fromkeys(_IGNORED, bool),
+}

@@ -1,0 +1,76 @@
+"""Bringing the blocks of a "blocks" shuffle into the disk cache, just before their first sample is read."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections import OrderedDict
+
+import numpy as np
+
+from chunkstore.loading.mixes import Mix, split_by_source
+from chunkstore.loading.order import EpochOrder
+
+# One call's blocks are in flight together, so this bounds both the memory and the requests.
+_BLOCKS_A_CALL = 64
+# Several times the number of blocks that can be in use at once.
+_REMEMBERED = 8192
+
+
+def sample_bytes(mix: Mix) -> int:
+    """The mean stored size of the samples of an epoch."""
+    used = zip(mix.sources, mix.counts, strict=True)
+    return sum(s.dataset.nbytes * count // len(s.dataset) for s, count in used if count) // max(len(mix), 1)
+
+
+def sources_to_prefetch(mix: Mix, rows_in_use: int) -> frozenset[int]:
+    """The remote sources whose cache holds the blocks in use. Of any other, warn.
+
+    A block that is evicted before it is used up is fetched in vain, so single samples cost less then.
+    """
+    chosen = set()
+    needed = rows_in_use * sample_bytes(mix)
+    for number, source in enumerate(mix.sources):
+        dataset = source.dataset
+        if not dataset.remote or not mix.counts[number]:
+            continue
+        if dataset.cache_size and dataset.cache_size >= needed:
+            chosen.add(number)
+            continue
+        cache = f"holds only {dataset.cache_size:,}" if dataset.cache_size else "is off"
+        warnings.warn(
+            f'shuffle="blocks" needs {needed:,} bytes of disk cache for each rank, but the cache of '
+            f"{dataset.url} {cache}. The order is the same, but each sample costs a request. Open the "
+            "dataset with a cache_dir and a larger cache_size.",
+            stacklevel=4,
+        )
+    return frozenset(chosen)
+
+
+class BlockPrefetcher:
+    """Asks once for each block of an epoch. The cache keeps other processes from fetching it again."""
+
+    def __init__(self, mix: Mix, order: EpochOrder, sources: frozenset[int]) -> None:
+        self._mix = mix
+        self._order = order
+        self._sources = sources
+        self._fetched: OrderedDict[tuple[int, int], None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def fetch(self, positions: np.ndarray) -> None:
+        """Return once the blocks that hold these positions are in the cache."""
+        blocks = self._order.blocks
+        if blocks is None or not self._sources:
+            return
+        runs = blocks.runs(positions)
+        # A thread that ran past a block still in flight would fetch its sample a second time.
+        with self._lock:
+            new = [run for run in runs if run not in self._fetched]
+            for start in range(0, len(new), _BLOCKS_A_CALL):
+                rows = self._order.rows_of_slots(blocks.rows_in(new[start : start + _BLOCKS_A_CALL]))
+                for number, _, wanted in split_by_source(rows, self._mix.first_rows):
+                    if number in self._sources:
+                        self._mix.sources[number].dataset.prefetch(np.unique(wanted))
+            self._fetched.update(dict.fromkeys(new))
+            while len(self._fetched) > _REMEMBERED:
+                self._fetched.popitem(last=False)

@@ -1,0 +1,75 @@
+"""What a saved loader state pins, and the check that it fits the loader that is given it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from chunkstore.errors import UsageError
+from chunkstore.loading.arguments import whole_number
+from chunkstore.loading.mixes import Mix
+from chunkstore.loading.order import Shuffle
+
+STATE_FORMAT = 1
+
+_SOURCE_DEFAULTS = {"subsample": 1.0, "resampled": False, "shuffle": False, "epoch_shuffle": False}
+
+
+def pinned(mix: Mix, shuffle: Shuffle, seed: int, block_rows: int) -> dict[str, Any]:
+    """All that decides the order of the epochs. The shape of the cluster and the batch size do not."""
+    sources = []
+    for source, count in zip(mix.sources, mix.counts, strict=True):
+        pins = dict(source.identity or source.dataset.identity())
+        for option, default in _SOURCE_DEFAULTS.items():
+            if (value := getattr(source.sampling, option)) != default:
+                pins[option] = value
+        sources.append({**pins, "count": count} if len(mix.sources) > 1 else pins)
+    state = {"format": STATE_FORMAT, "seed": seed, "shuffle": shuffle, "epoch_size": len(mix)}
+    if shuffle == "blocks":
+        state["block_rows"] = block_rows
+    if len(sources) > 1:
+        state["weighted"] = mix.weighted
+    return {**state, "sources": sources}
+
+
+def read_place(state: object, pins: Mapping[str, Any], names: list[str]) -> tuple[int, int]:
+    """The epoch and the position in a state, which must agree with `pins`."""
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise UsageError("This is not a loader's state. Pass what state_dict() returned.")
+    if state["format"] != STATE_FORMAT:
+        raise UsageError(
+            f"The state has format {state['format']!r}, but this release reads format {STATE_FORMAT}. "
+            "Resume with the release that saved it."
+        )
+    sources = state.get("sources")
+    if not isinstance(sources, list | tuple) or not all(isinstance(source, Mapping) for source in sources):
+        raise UsageError("The state's 'sources' are missing or damaged. Pass what state_dict() returned.")
+    if differences := list(_differences(state, pins, names)):
+        raise UsageError(
+            f"The state is from another order of samples: {'; '.join(differences)}. Build the loader as it "
+            "was when the state was saved, or give up the position and call set_epoch()."
+        )
+    epoch = whole_number("The state's epoch", state.get("epoch"))
+    position = whole_number("The state's position", state.get("position"))
+    if position > pins["epoch_size"]:
+        raise UsageError(f"The state's position, {position:,}, is past the end of the epoch.")
+    return epoch, position
+
+
+def _differences(state: Mapping[str, Any], pins: Mapping[str, Any], names: list[str]) -> Iterator[str]:
+    if len(state["sources"]) != len(names):
+        yield _differs("the number of sources", len(state["sources"]), len(names))
+    else:
+        for name, saved, own in zip(names, state["sources"], pins["sources"], strict=True):
+            of = f" of source {name!r}" if len(names) > 1 else ""
+            for key in {**saved, **own}:
+                was, now = (side.get(key, _SOURCE_DEFAULTS.get(key)) for side in (saved, own))
+                if was != now:
+                    yield _differs(f"{key}{of}", was, now)
+    for key, value in pins.items():
+        if key != "sources" and state.get(key) != value:
+            yield _differs(key, state.get(key), value)
+
+
+def _differs(what: str, saved: object, own: object) -> str:
+    return f"{what} is {saved!r} in the state but {own!r} here"
