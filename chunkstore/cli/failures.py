@@ -1,0 +1,118 @@
+"""How a command ends: errors, warnings and signals become short messages and an exit status."""
+
+import functools
+import os
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import typer
+
+from chunkstore.cli.output import OutputClosed, flush, tell
+from chunkstore.errors import ChunkstoreError, UsageError
+
+FAILED = 1
+WRONG_USAGE = 2
+# What a shell reports for a program that SIGPIPE ended.
+OUTPUT_CLOSED = 141
+
+# Only a whole word counts, so that a path such as data/split=train is left alone.
+_ARGUMENT = re.compile(
+    r"""(?<![^\s(`])(?P<name>[a-z][a-z_]*)
+    (?: =(?P<value>"[^"]*"|'[^']*'|\.\.\.|\w*)(?![\w/=]) | (?=[\s,;:)`]|\.?$|\.\s) )""",
+    re.VERBOSE,
+)
+_OTHER_FLAGS = {"storage_options": "storage_option", "source_options": "source_option", "executor": "scheduler"}
+
+
+def in_flags(message: str, options: Collection[str]) -> str:
+    """Reword a message's Python arguments as the flags among `options`: `append=True` becomes `--append`."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = _OTHER_FLAGS.get(match["name"], match["name"]), match["value"]
+        if name not in options or (value is None and "_" not in name):
+            return match[0]
+        name = name.replace("_", "-")
+        if value in ("False", "None"):
+            return f"--no-{name.removesuffix('-dir')}"
+        if value in (None, "", "True"):
+            return f"--{name}"
+        return f"--{name} " + re.sub(r"""^["']([\w.-]+)["']$""", r"\1", value)
+
+    return _ARGUMENT.sub(flag, message)
+
+
+class _Stopped(KeyboardInterrupt):
+    """SIGINT or SIGTERM. Either unwinds the work, so that it cleans up as it does for Ctrl-C."""
+
+
+@contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    def stop(number: int, frame: FrameType | None) -> None:
+        # A second signal does not wait for the clean-up.
+        signal.signal(number, signal.SIG_DFL)
+        raise _Stopped(number)
+
+    # A signal that the shell has turned off, as it does for a background job, stays off.
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            if signal.getsignal(number) is stop:
+                signal.signal(number, handler)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ChunkstoreError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+    return f"{type(error).__name__}: {error}\nThis is unexpected. Set CHUNKSTORE_TRACEBACK=1 to see where it happened."
+
+
+def guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, with no way out that shows a traceback."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+            tell(f"warning: {in_flags(str(message), options)}")
+
+        try:
+            with _stopping_on_signals(), warnings.catch_warnings():
+                warnings.showwarning = show_warning
+                try:
+                    command(**options)
+                finally:
+                    flush()
+        except typer.Exit:
+            raise
+        except OutputClosed:
+            raise typer.Exit(OUTPUT_CLOSED) from None
+        except KeyboardInterrupt as signalled:
+            tell(" ".join(["\nStopped." if sys.stderr.isatty() else "Stopped.", *getattr(signalled, "__notes__", ())]))
+            raise typer.Exit(128 + (signalled.args[0] if isinstance(signalled, _Stopped) else signal.SIGINT)) from None
+        except Exception as error:
+            if os.environ.get("CHUNKSTORE_TRACEBACK"):
+                raise
+            tell(f"error: {in_flags(_explain(error), options)}")
+            raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED) from None
+
+    return run
+
+
+@contextmanager
+def when_stopped(advice: str) -> Iterator[None]:
+    """Add advice to the message that follows Ctrl-C."""
+    try:
+        yield
+    except KeyboardInterrupt as signalled:
+        signalled.add_note(advice)
+        raise

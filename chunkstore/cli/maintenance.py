@@ -1,0 +1,140 @@
+"""verify, log, revert, compact and gc."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+import chunkstore as cs
+from chunkstore.cli import options as flags
+from chunkstore.cli.output import say, say_heading, say_json, say_table
+from chunkstore.dataset.summary import counted, size_text
+
+Report = TypeVar("Report")
+_LISTED = 20
+
+
+def _for_splits(
+    url: str,
+    split: str | None,
+    storage_option: list[str] | None,
+    json: bool,
+    work: Callable[..., Report],
+    show: Callable[[Report], None],
+) -> list[Report]:
+    """Do and report `work` for the split that was named, or else for all that the dataset has."""
+    storage_options = flags.pairs(storage_option)
+    reports: dict[str | None, Any] = {}
+    for name in flags.splits_meant(url, split, storage_options):
+        reports[name] = work(url, split=name, storage_options=storage_options)
+        if not json:
+            if name != split:
+                say_heading(f"split {name}")
+            show(reports[name])
+    if json:
+        say_json(reports[split] if split in reports else {"splits": reports})
+    return list(reports.values())
+
+
+def verify(
+    url: flags.Url,
+    version: flags.Version = None,
+    split: flags.Split = None,
+    storage_option: flags.StorageOptions = None,
+    progress: flags.Progress = None,
+    json: flags.Json = False,
+) -> None:
+    """Read everything, and check it against its checksums."""
+
+    def show(report: cs.VerifyReport) -> None:
+        if report.ok:
+            return say(f"OK: {counted(report.samples, 'sample')}, {size_text(report.nbytes)} checked.")
+        for title, lines in (("problem", report.problems), ("damaged sample", report.damaged_keys)):
+            if lines:
+                say(f"{counted(len(lines), title)}:", *(f"  {line}" for line in lines[:_LISTED]))
+            if len(lines) > _LISTED:
+                say("  ... (--json lists them all)")
+
+    work = partial(cs.verify, version=version, progress=progress)
+    if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
+        raise cs.CorruptionError("The dataset is damaged. Copy the objects named above from a backup, or import again.")
+
+
+def log(
+    url: flags.Url,
+    split: flags.Split = None,
+    storage_option: flags.StorageOptions = None,
+    json: flags.Json = False,
+) -> None:
+    """List the versions, oldest first."""
+
+    def show(versions: list[cs.VersionInfo]) -> None:
+        rows = [
+            (str(v.version), f"{v.time.astimezone():%Y-%m-%d %H:%M:%S %z}", v.operation, f"{v.samples:,}", v.message)
+            for v in versions
+        ]
+        say_table(("version", "time", "operation", "samples", "message"), rows, numeric=("version", "samples"))
+
+    _for_splits(url, split, storage_option, json, cs.history, show)
+
+
+def revert(
+    url: flags.Url,
+    version: Annotated[int, Argument(min=1, metavar="VERSION", help="The version to go back to.")],
+    split: flags.Split = None,
+    single_writer: flags.SingleWriter = False,
+    storage_option: flags.StorageOptions = None,
+    json: flags.Json = False,
+) -> None:
+    """Commit an old version as the newest."""
+    storage_options = flags.pairs(storage_option)
+    made = cs.revert(url, version, split=split, single_writer=single_writer, storage_options=storage_options)
+    if json:
+        return say_json({"version": made, "reverted_to": version})
+    say(f"Version {made} holds what version {version} did.")
+
+
+def compact(
+    url: flags.Url,
+    split: flags.Split = None,
+    single_writer: flags.SingleWriter = False,
+    storage_option: flags.StorageOptions = None,
+    progress: flags.Progress = None,
+    json: flags.Json = False,
+) -> None:
+    """Rewrite small and changed segments, leaving out deleted values."""
+
+    def show(report: cs.CompactReport) -> None:
+        say(str(report))
+
+    work = partial(cs.compact, single_writer=single_writer, progress=progress)
+    _for_splits(url, split, storage_option, json, work, show)
+
+
+def gc(
+    url: flags.Url,
+    keep_versions: Annotated[
+        int | None, Option(min=1, metavar="N", help="Keep at least the newest N versions. [default: 1]")
+    ] = None,
+    older_than: Annotated[
+        timedelta | None,
+        Option(parser=flags.parse_age, metavar="TIME", help="Free only what was superseded this long ago. [default: 7d]"),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be freed, and change nothing.")] = False,
+    split: flags.Split = None,
+    single_writer: flags.SingleWriter = False,
+    storage_option: flags.StorageOptions = None,
+    json: flags.Json = False,
+) -> None:
+    """Expire old versions, and free what only they used."""
+
+    def show(report: cs.GcReport) -> None:
+        expired = counted(len(report.expired_versions), "version")
+        freed = f"{size_text(report.bytes_freed)} in {counted(report.objects_freed, 'object')}"
+        say(f"Would expire {expired} and free {freed}." if dry_run else f"Expired {expired} and freed {freed}.")
+
+    options = flags.given(keep_versions=keep_versions, older_than=older_than)
+    work = partial(cs.gc, dry_run=dry_run, single_writer=single_writer, **options)
+    _for_splits(url, split, storage_option, json, work, show)

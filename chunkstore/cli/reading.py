@@ -1,0 +1,243 @@
+"""info, ls, get and view."""
+
+import codecs
+import json as jsonlib
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import chunkstore as cs
+from chunkstore.cli import options as flags
+from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
+from chunkstore.dataset.previews import media_type, read_previews
+from chunkstore.dataset.summary import FieldRow, counted, field_rows, plain, printable, shortened, size_text
+from chunkstore.view.downloads import download_of
+
+DEFAULT_PORT = 8765
+_IDS_A_WRITE = 4096
+
+
+def info(
+    url: flags.Url,
+    version: flags.Version = None,
+    split: flags.Split = None,
+    view: flags.SavedView = None,
+    storage_option: flags.StorageOptions = None,
+    cache_dir: flags.CacheDir = None,
+    no_cache: flags.NoCache = False,
+    json: flags.Json = False,
+) -> None:
+    """Show a dataset's size, fields and metadata."""
+    storage_options = flags.pairs(storage_option)
+    splits = flags.splits_meant(url, split, storage_options)
+    results = {}
+    for name in splits:
+        where: dict[str, Any] = {"split": name, "storage_options": storage_options}
+        ds = cs.open(url, version=version, view=view, **where, **flags.cache_options(cache_dir, None, no_cache))
+        results[name] = {
+            "url": ds.url,
+            "version": ds.version,
+            "split": name,
+            "view": view,
+            "samples": len(ds),
+            "nbytes": ds.nbytes,
+            "fields": dict(ds.fields),
+            "attrs": dict(ds.attrs),
+            "saved_views": cs.saved_views(url, **where),
+        }
+        if not json:
+            say(*[""] * (name != splits[0]))
+            _say_info(ds, results[name])
+    if json:
+        say_json(results.get(split) or {"splits": results})
+
+
+def _say_info(ds: cs.Dataset, facts: dict[str, Any]) -> None:
+    chosen = [f"{name} {facts[name]}" for name in ("split", "version", "view") if facts[name] is not None]
+    say_heading(ds.url)
+    say(f"{counted(len(ds), 'sample')}, {'about ' * bool(facts['view'])}{size_text(ds.nbytes)}; {', '.join(chosen)}")
+    if ds.field_names:
+        say("")
+        say_table(FieldRow._fields, field_rows(ds), numeric=("values", "size", "mean", "stored"))
+    notes = [f"{name}: {jsonlib.dumps(plain(value), ensure_ascii=False)}" for name, value in ds.attrs.items()]
+    if notes:
+        say("")
+        say_heading("attrs")
+        say(*(shortened(note, max(80, shutil.get_terminal_size().columns)) for note in notes))
+    if facts["saved_views"]:
+        say("")
+        say_heading("saved views")
+        say(*facts["saved_views"])
+
+
+def ls(
+    url: flags.Url,
+    start: Annotated[int, Option(metavar="N", help="The first position; negative counts from the end.")] = 0,
+    limit: Annotated[int | None, Option("--limit", "-n", min=0, metavar="N", help="At most this many.")] = None,
+    version: flags.Version = None,
+    split: flags.Split = None,
+    view: flags.SavedView = None,
+    storage_option: flags.StorageOptions = None,
+    cache_dir: flags.CacheDir = None,
+    no_cache: flags.NoCache = False,
+    json: flags.Json = False,
+) -> None:
+    """List the ids, in order."""
+    cache = flags.cache_options(cache_dir, None, no_cache)
+    ds = cs.open(url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **cache)
+    keys = iter(ds[start:][:limit].keys())
+    batches = iter(lambda: list(islice(keys, _IDS_A_WRITE)), [])
+    if not json:
+        for batch in batches:
+            say(*batch)
+        return
+    write(b"[")
+    for number, batch in enumerate(batches):
+        write(b"," * (number > 0) + jsonlib.dumps(batch, indent=2)[1:-2].encode())
+    write(b"\n]\n")
+
+
+def get(
+    url: flags.Url,
+    key: Annotated[str, Argument(metavar="ID", help="The sample's id.")],
+    field: Annotated[str | None, Argument(metavar="[FIELD]", help="Write this field's bytes, and nothing else.")] = None,
+    position: Annotated[bool, Option("--position", "-p", help="ID is a position.")] = False,
+    version: flags.Version = None,
+    split: flags.Split = None,
+    view: flags.SavedView = None,
+    storage_option: flags.StorageOptions = None,
+    cache_dir: flags.CacheDir = None,
+    no_cache: flags.NoCache = False,
+    json: flags.Json = False,
+) -> None:
+    """Show one sample, or write out one of its values."""
+    cache = flags.cache_options(cache_dir, None, no_cache)
+    ds = cs.open(url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **cache)
+    row = _row_at(ds, key) if position else _row_of(ds, key)
+    if json and field is None:
+        say_json({"__key__": _key_at(ds, row)} | _decoded(ds, row, ds.field_names))
+    elif field is None:
+        _say_sample(ds, row)
+    else:
+        download = download_of(ds, row, field)
+        if json:
+            say_json(_decoded(ds, row, [field])[field])
+        elif sys.stdout.isatty():
+            _say_text(download.pieces(), field)
+        else:
+            for piece in download.pieces():
+                write(piece)
+
+
+def _row_at(ds: cs.Dataset, text: str) -> int:
+    try:
+        return range(len(ds))[int(text)]
+    except ValueError:
+        raise cs.UsageError(f"With --position, ID is a number, not {text!r}.") from None
+    except IndexError:
+        raise cs.UnknownKeyError(f"There is no position {text}: {ds.url} has {counted(len(ds), 'sample')}.") from None
+
+
+def _row_of(ds: cs.Dataset, key: str) -> int:
+    try:
+        return ds.index_of(key)
+    except cs.AmbiguousKeyError:
+        rows = shortened(", ".join(map(str, ds.indices_of(key))), 200)
+        raise cs.AmbiguousKeyError(f"The samples at {rows} all have the id {key!r}. Pick one with --position.") from None
+    except cs.UnknownKeyError:
+        hint = "If it is a position, add --position." if key.isdigit() else "chunkstore ls lists the ids."
+        raise cs.UnknownKeyError(f"No sample in {ds.url} has the id {key!r}. {hint}") from None
+
+
+def _key_at(ds: cs.Dataset, row: int) -> str:
+    return next(iter(ds[row : row + 1].keys()))
+
+
+def _decoded(ds: cs.Dataset, row: int, names: Iterable[str]) -> dict[str, Any]:
+    """The values, with labels, text, JSON and arrays decoded. Images and sound stay bytes."""
+    decoding = ds.decode(image=None)
+    values = {}
+    for name in names:
+        [value] = (ds if media_type(ds, name) else decoding).field(name).values([row])
+        if value is not None or ds.field(name).sizes([row])[0] >= 0:
+            values[name] = value
+    return values
+
+
+def _say_sample(ds: cs.Dataset, row: int) -> None:
+    previews = [(name, p) for name in ds.field_names for p in read_previews(ds, name, [row]) if p]
+    room = shutil.get_terminal_size().columns - max((len(name) for name, _ in previews), default=0) - 16
+    say_heading(f"{_key_at(ds, row)} (position {row})")
+    table = [(name, size_text(p.size), p.line(max(room, 60))) for name, p in previews if p.kind != "error"]
+    say_table(("field", "size", "value"), table, numeric=("size",))
+    if problems := [preview.text for _, preview in previews if preview.kind == "error"]:
+        raise cs.ChunkstoreError("\n".join(problems))
+
+
+def _say_text(pieces: Iterable[bytes], field: str) -> None:
+    """Show a value on a terminal, which raw bytes could take over."""
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    text = "\n"
+    for number, piece in enumerate(pieces):
+        if number == 0 and b"\0" in piece[:4096]:
+            raise cs.UsageError(f"{field} is binary, and the output is a terminal. Send it to a file with >.")
+        text = decoder.decode(piece)
+        write(printable(text, keep="\n\t").encode(sys.stdout.encoding, "backslashreplace"))
+    if (rest := decoder.decode(b"", final=True)) or not text.endswith("\n"):
+        say(rest)
+
+
+def view(
+    url: flags.Url,
+    port: Annotated[
+        int | None, Option(min=0, max=65535, metavar="N", help=f"[default: {DEFAULT_PORT}, or any that is free]")
+    ] = None,
+    browser: Annotated[
+        bool | None, Option("--browser/--no-browser", help="Open the page. [default: from a terminal]")
+    ] = None,
+    version: flags.Version = None,
+    split: flags.Split = None,
+    view: flags.SavedView = None,
+    storage_option: flags.StorageOptions = None,
+    cache_dir: flags.CacheDir = None,
+    cache_size: flags.CacheSize = None,
+    no_cache: flags.NoCache = False,
+) -> None:
+    """Look at a dataset in a browser."""
+    from chunkstore.view.catalog import Catalog, Choice
+    from chunkstore.view.server import ViewServer
+
+    cache = flags.cache_options(cache_dir, cache_size, no_cache)
+    catalog = Catalog(url, storage_options=flags.pairs(storage_option), **cache)
+    choice = Choice(split, version, view)
+    # What cannot be opened should fail here, not in the browser.
+    catalog.describe(choice)
+    try:
+        server = ViewServer(catalog, DEFAULT_PORT if port is None else port)
+    except OSError as error:
+        if port is not None:
+            raise cs.ChunkstoreError(f"Cannot use port {port}: {error.strerror}. Try --port 0.") from error
+        server = ViewServer(catalog)
+    with server, suppress(KeyboardInterrupt):
+        address = server.url + choice.fragment()
+        say(address)
+        flush()
+        tell("Open that address in a browser. Ctrl-C stops the server.")
+        if sys.stdout.isatty() if browser is None else browser:
+            _open_in_browser(address)
+        server.serve_forever()
+
+
+def _open_in_browser(address: str) -> None:
+    import webbrowser
+
+    # With no screen, webbrowser would start a text browser in this terminal.
+    if sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))):
+        threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()

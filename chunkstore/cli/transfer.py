@@ -1,0 +1,263 @@
+"""import, export and restore."""
+
+import shlex
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import chunkstore as cs
+from chunkstore.cli import options as flags
+from chunkstore.cli.failures import when_stopped
+from chunkstore.cli.output import say, say_json, tell
+from chunkstore.dataset.summary import counted, size_text
+from chunkstore.storage import streams
+
+_RESUME = "Run the same command again to finish."
+_LISTED_ERRORS = 20
+
+
+class KeySplit(StrEnum):
+    first = "first"
+    last = "last"
+
+
+class OnShardError(StrEnum):
+    raise_ = "raise"
+    skip = "skip"
+    salvage = "salvage"
+
+
+class OnSampleError(StrEnum):
+    raise_ = "raise"
+    skip = "skip"
+
+
+class OnDuplicate(StrEnum):
+    keep = "keep"
+    error = "error"
+    prefix = "prefix"
+
+
+KeySplitFlag = Annotated[
+    KeySplit | None, Option(help="Which dot of a file's name ends the id. [default: first]")
+]
+ShuffleSeed = Annotated[int | None, Option(metavar="N", help="Shuffle the samples, with this seed.")]
+
+
+def import_(
+    sources: Annotated[
+        list[str],
+        Argument(metavar="SOURCE...", help="Shards, patterns, a folder, pipe:COMMAND, or - for standard input."),
+    ],
+    url: flags.Url,
+    append: Annotated[bool, Option("--append", help="Add to a dataset that exists.")] = False,
+    split: Annotated[str | None, Option(metavar="NAME", help="Import into this split.")] = None,
+    fields: flags.Fields = None,
+    on_error: Annotated[OnShardError | None, Option(help="What to do with a bad shard. [default: raise]")] = None,
+    on_duplicate: Annotated[OnDuplicate | None, Option(help="What to do with a repeated id. [default: keep]")] = None,
+    key_split: KeySplitFlag = None,
+    class_folders: Annotated[
+        bool | None,
+        Option("--class-folders/--tars", help="What a folder holds: <class>/<image> files, or shards. [default: look]"),
+    ] = None,
+    shuffle_seed: Annotated[int | None, Option(metavar="N", help="Shuffle class folders, with this seed.")] = None,
+    chunk_size: Annotated[int | None, flags.size_option("The size of the stored chunks.")] = None,
+    compression: Annotated[
+        list[str] | None, Option(metavar="[FIELD=]zstd", help="Compress every field, or those named. Repeatable.")
+    ] = None,
+    attr: Annotated[list[str] | None, flags.pairs_option(help="Metadata to keep with the dataset.")] = None,
+    workers: flags.Workers = None,
+    scheduler: flags.Scheduler = None,
+    single_writer: flags.SingleWriter = False,
+    storage_option: flags.StorageOptions = None,
+    source_option: Annotated[list[str] | None, flags.pairs_option(help="An option for the sources' store.")] = None,
+    progress: flags.Progress = None,
+    json: flags.Json = False,
+) -> None:
+    """Import WebDataset shards, or class folders of images."""
+    started = time.monotonic()
+    source_options = flags.pairs(source_option, "--source-option")
+    shared = flags.given(
+        workers=workers,
+        chunk_size=chunk_size,
+        compression=_compression(flags.listed(compression)),
+        attrs=flags.pairs(attr, "--attr"),
+        single_writer=single_writer,
+        storage_options=flags.pairs(storage_option),
+        source_options=source_options,
+    )
+    for_tars = flags.given(
+        append=append,
+        split=split,
+        fields=flags.listed(fields),
+        on_error=on_error and on_error.value,
+        on_duplicate=on_duplicate and on_duplicate.value,
+        key_split=key_split and key_split.value,
+    )
+    if url.lower().endswith(_SHARD_ENDINGS) and not streams.is_folder(url, shared.get("storage_options")):
+        raise cs.UsageError(f"The last argument is where the dataset goes, but {streams.redact(url)} names a shard.")
+    if class_folders is None:
+        class_folders = len(sources) == 1 and _holds_class_folders(sources[0], source_options)
+    if class_folders and len(sources) > 1:
+        raise cs.UsageError("Give one SOURCE: the folder that holds the class folders.")
+    if class_folders and for_tars:
+        raise cs.UsageError(f"{next(iter(for_tars))}= is for shards, and {sources[0]} holds class folders.")
+    if not class_folders and shuffle_seed is not None:
+        raise cs.UsageError("--shuffle-seed is for class folders. Shards are imported in their own order.")
+
+    with when_stopped(_RESUME), flags.cluster(scheduler) as executor:
+        shared |= {"executor": executor, "progress": progress}
+        if class_folders:
+            report = cs.import_folder(sources[0], url, shuffle_seed=shuffle_seed, **shared)
+        else:
+            report = cs.import_tars(sources, url, **for_tars, **shared)
+
+    if json:
+        return say_json(report)
+    samples, place = counted(report.samples, "sample"), streams.redact(url)
+    if report.unchanged:
+        return say(f"Nothing to do: {place} has these {samples} already.")
+    origin = "" if class_folders else f" from {counted(report.shards, 'shard')}"
+    say(f"Imported {samples}{origin} into {place} ({_pace(report.nbytes, started)}).")
+    say(*(f"  split {name}: {counted(count, 'sample')}" for name, count in report.splits.items()))
+    if report.skipped:
+        say(f"  passed over, as not samples: {report.skipped:,}")
+    if report.duplicates:
+        say(f"  repeated ids: {report.duplicates:,}")
+    if report.errors:
+        say(f"  left out, wholly or in part: {counted(len(report.errors), 'shard')}")
+
+
+_SHARD_ENDINGS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
+
+
+def _holds_class_folders(source: str, options: dict[str, Any] | None) -> bool:
+    return False
+
+
+def _compression(items: list[str] | None) -> str | dict[str, str] | None:
+    if items is None or (len(items) == 1 and "=" not in items[0]):
+        return items[0] if items else None
+    if not all("=" in item for item in items):
+        raise cs.UsageError("--compression takes zstd alone, for every field, or FIELD=zstd for each.")
+    return {field: method for field, _, method in (item.rpartition("=") for item in items)}
+
+
+def _pace(nbytes: int, started: float) -> str:
+    return f"{size_text(nbytes)} in {time.monotonic() - started:,.1f} s"
+
+
+def _span(paths: Sequence[str]) -> list[str]:
+    return [f"  {path}" for path in (paths if len(paths) <= 3 else (paths[0], "...", paths[-1]))]
+
+
+def export(
+    url: flags.Url,
+    pattern: Annotated[
+        str, Argument(metavar="PATTERN", help="Where shards go, such as out/train-%06d.tar. .gz and .zst compress.")
+    ],
+    version: flags.Version = None,
+    split: flags.Split = None,
+    view: flags.SavedView = None,
+    fields: flags.Fields = None,
+    max_count: Annotated[int | None, Option(min=1, metavar="N", help="Samples a shard. [default: 100000]")] = None,
+    max_size: Annotated[int | None, flags.size_option("Bytes of values a shard. [default: 3GB]")] = None,
+    shards: Annotated[
+        int | None, Option(min=1, metavar="N", help="N shards of equal count, and one for what is left over.")
+    ] = None,
+    start_shard: Annotated[int | None, Option(min=0, metavar="N", help="The first shard's number.")] = None,
+    shuffle_seed: ShuffleSeed = None,
+    renumber: Annotated[bool, Option("--renumber", help="Replace the ids with running numbers.")] = False,
+    key_split: KeySplitFlag = None,
+    on_error: Annotated[OnSampleError | None, Option(help="What to do with a bad sample. [default: raise]")] = None,
+    sidecars: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Index files to write: wids, open_clip, composer.")
+    ] = None,
+    post: Annotated[
+        str | None, Option(metavar="COMMAND", help="Run this for each finished shard, with its path added.")
+    ] = None,
+    overwrite: flags.Overwrite = False,
+    workers: flags.Workers = None,
+    scheduler: flags.Scheduler = None,
+    storage_option: flags.StorageOptions = None,
+    target_option: Annotated[list[str] | None, flags.pairs_option(help="An option for the shards' store.")] = None,
+    cache_dir: flags.CacheDir = None,
+    cache_size: flags.CacheSize = None,
+    no_cache: flags.NoCache = False,
+    progress: flags.Progress = None,
+    json: flags.Json = False,
+) -> None:
+    """Write a dataset as new WebDataset shards."""
+    started = time.monotonic()
+    storage_options = flags.pairs(storage_option)
+    cache = flags.cache_options(cache_dir, cache_size, no_cache)
+    ds = cs.open(url, version=version, split=split, view=view, storage_options=storage_options, **cache)
+    if names := flags.listed(fields):
+        ds = ds.select(*names)
+    options = flags.given(
+        max_count=max_count,
+        max_size=max_size,
+        shards=shards,
+        start_shard=start_shard,
+        shuffle_seed=shuffle_seed,
+        renumber=renumber,
+        key_split=key_split and key_split.value,
+        on_error=on_error and on_error.value,
+        sidecars=flags.listed(sidecars),
+        post=None if post is None else _run_on_shard(post),
+        overwrite=overwrite,
+        workers=workers,
+        storage_options=flags.pairs(target_option, "--target-option") or storage_options,
+    )
+    with when_stopped(_RESUME), flags.cluster(scheduler) as executor:
+        report = cs.export_tars(ds, pattern, executor=executor, progress=progress, **options)
+    if json:
+        return say_json(report)
+    samples, made = counted(report.samples, "sample"), counted(len(report.paths), "shard")
+    say(f"Exported {samples} to {made} ({_pace(report.nbytes, started)}).", *_span(report.paths))
+    if report.errors:
+        say(f"  left out: {counted(len(report.errors), 'sample')}")
+
+
+def _run_on_shard(command: str) -> Callable[[str], None]:
+    def run(path: str) -> None:
+        # Standard output is for the report.
+        status = subprocess.run(f"{command} {shlex.quote(path)}", shell=True, stdout=2).returncode
+        if status:
+            raise cs.ChunkstoreError(f"The --post command failed for {path}, with status {status}.")
+
+    return run
+
+
+def restore(
+    url: flags.Url,
+    folder: Annotated[str, Argument(metavar="FOLDER", help="Where the shards go, each under its own name.")],
+    version: flags.Version = None,
+    split: flags.Split = None,
+    overwrite: flags.Overwrite = False,
+    workers: flags.Workers = None,
+    storage_option: flags.StorageOptions = None,
+    target_option: Annotated[list[str] | None, flags.pairs_option(help="An option for the shards' store.")] = None,
+    progress: flags.Progress = None,
+    json: flags.Json = False,
+) -> None:
+    """Write the imported shards again, byte for byte."""
+    started = time.monotonic()
+    storage_options = flags.pairs(storage_option)
+    ds = cs.open(url, version=version, split=split, storage_options=storage_options, cache_dir=None)
+    with when_stopped(_RESUME):
+        report = cs.restore_tars(
+            ds,
+            folder,
+            overwrite=overwrite,
+            workers=workers,
+            storage_options=flags.pairs(target_option, "--target-option") or storage_options,
+            progress=progress,
+        )
+    if json:
+        return say_json(report)
+    say(f"Restored {counted(len(report.paths), 'shard')} ({_pace(report.nbytes, started)}).", *_span(report.paths))

@@ -1,0 +1,1 @@
+"""The read-only browser page behind `chunkstore view`."""

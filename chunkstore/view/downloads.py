@@ -1,0 +1,62 @@
+"""One value as a file, read in pieces so that its size does not matter."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from chunkstore.dataset.dataset import Dataset, view_of
+from chunkstore.dataset.summary import plain
+from chunkstore.errors import UnknownKeyError
+
+_PIECE = 8 << 20
+
+
+@dataclass(frozen=True)
+class Download:
+    """A file that is `head`, followed by stored bytes up to `size` in all."""
+
+    suffix: str
+    size: int
+    head: bytes
+    read_stored: Callable[[int, int], bytes]
+
+    def pieces(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        end = self.size if end is None else end
+        skip = len(self.head)
+        if start < skip:
+            yield self.head[start:end]
+        for at in range(max(start, skip), end, _PIECE):
+            yield self.read_stored(at - skip, min(at + _PIECE, end) - skip)
+
+
+def download_of(ds: Dataset, row: int, name: str) -> Download:
+    """Bytes as they are, text as UTF-8, an array as `.npy`, and anything else as JSON."""
+    values = ds.field(name)
+    size = int(values.sizes([row])[0])
+    if size < 0:
+        raise UnknownKeyError(f"The sample at position {row} has no value for {name!r}.")
+    view, info = view_of(ds), ds.fields[name]
+    position = int(view.positions(np.array([row]))[0])
+
+    def read_stored(start: int, end: int) -> bytes:
+        return bytes(view.snapshot.read_span(position, name, start, end))
+
+    if info.kind in ("bytes", "str"):
+        suffix, head = ".txt" * (info.kind == "str"), b""
+    elif info.kind == "array":
+        suffix, head = ".npy", _npy_header(np.dtype(info.dtype), values.shape(row))
+    else:
+        suffix, head, size = ".json", json.dumps(plain(values[row])).encode(), 0
+    return Download("" if f".{name}".endswith(suffix) else suffix, len(head) + size, head, read_stored)
+
+
+def _npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    header = io.BytesIO()
+    description = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, description)
+    return header.getvalue()
