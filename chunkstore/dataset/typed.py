@@ -1,0 +1,57 @@
+"""Makes a field's values of its stored bytes."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from chunkstore.codecs.values import ValueType, decode_array, numpy_dtype, value_decoder
+from chunkstore.dataset.columns import ColumnReader
+from chunkstore.errors import ChunkstoreError
+from chunkstore.format.manifest import KEY_FIELD, Field
+from chunkstore.format.names import decode_text, segment_folder
+from chunkstore.format.records import Damage, damage
+from chunkstore.format.rows import Ints
+
+Convert = Callable[[ColumnReader, int, bytes], Any]
+
+_MALFORMED = (ValueError, TypeError, OverflowError, struct.error)
+
+
+def misfit(column: ColumnReader, field: Field) -> Damage:
+    return damage(segment_folder(column.column.folder), f"holds a value that does not fit {field.name!r}")
+
+
+def converter(field: Field) -> Convert | None:
+    """The function of a column, an entry and its bytes that gives the value. Bytes need none."""
+    if field.kind == "bytes":
+        return None
+    dtype = numpy_dtype(field.dtype) if field.kind == "array" else None
+    decode = decode_text if field.id == KEY_FIELD.id else value_decoder(ValueType(field.kind, field.dtype))
+
+    def convert(column: ColumnReader, entry: int, data: bytes) -> Any:
+        try:
+            return decode(data) if decode else decode_array(data, dtype, column.shape(entry))  # type: ignore[arg-type]
+        except ChunkstoreError:
+            raise
+        except _MALFORMED:
+            raise misfit(column, field) from None
+
+    return convert
+
+
+def convert_all(field: Field, column: ColumnReader, entries: Ints, values: list[bytes]) -> list[Any]:
+    if field.id == KEY_FIELD.id:
+        return [data.decode("utf-8", "surrogateescape") for data in values]
+    if field.kind in ("int", "float", "bool"):
+        dtype = numpy_dtype(field.dtype)
+        if column.column.size != dtype.itemsize:
+            raise misfit(column, field)
+        return np.frombuffer(b"".join(values), dtype).tolist()
+    convert = converter(field)
+    if convert is None:
+        return values
+    return [convert(column, entry, data) for entry, data in zip(entries.tolist(), values, strict=True)]

@@ -1,0 +1,38 @@
+"""Joins neighbouring byte ranges into fewer requests."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from chunkstore.storage.base import Range, Storage
+
+MAX_GAP = 32 << 10
+"""Fetching this many unwanted bytes costs less than another request."""
+MAX_REQUEST = 8 << 20
+"""Several requests of this size move more bytes a second than one larger one."""
+
+
+def merge(ranges: Sequence[Range]) -> tuple[list[Range], list[int]]:
+    """The requests that cover the ranges, and for each range the request that holds it."""
+    requests: list[Range] = []
+    holders = [0] * len(ranges)
+    for index in sorted(range(len(ranges)), key=ranges.__getitem__):
+        name, start, end = ranges[index]
+        last_name, last_start, last_end = requests[-1] if requests else (None, 0, 0)
+        if name == last_name and start - last_end <= MAX_GAP and end - last_start <= MAX_REQUEST:
+            requests[-1] = name, last_start, max(end, last_end)
+        else:
+            requests.append((name, start, end))
+        holders[index] = len(requests) - 1
+    return requests, holders
+
+
+def read_merged(storage: Storage, ranges: Sequence[Range]) -> list[bytes | None]:
+    """What `storage.read_ranges` gives, in fewer requests."""
+    requests, holders = merge(ranges)
+    replies = storage.read_ranges(requests) if requests else []
+    results = []
+    for (_, start, end), holder in zip(ranges, holders, strict=True):
+        data, origin = replies[holder], requests[holder][1]
+        results.append(data and data[start - origin : end - origin])
+    return results
