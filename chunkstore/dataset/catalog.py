@@ -99,11 +99,10 @@ class Catalog:
                 places.append(within(where, inner))
         return list(zip((yield from together(plans)), places, strict=True))
 
+    def segment_of(self, group: int, index: int) -> SegmentReader:
+        return self._fetcher.run(self._segment, self._fetcher.run(self._level, group), index)
+
     def __iter__(self) -> Iterator[SegmentReader]:
         for group in range(len(self._manifest.groups)):
-            yield from self.segments_of(group)
-
-    def segments_of(self, group: int) -> Iterator[SegmentReader]:
-        level = self._fetcher.run(self._level, group)
-        for index in range(len(level.items)):
-            yield self._fetcher.run(self._segment, level, index)
+            for index in range(len(self._fetcher.run(self.listing, group))):
+                yield self.segment_of(group, index)

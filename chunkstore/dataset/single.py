@@ -25,7 +25,7 @@ Table = tuple[list[int], list[Callable[[int], Any]]]
 def _with(table: Table, start: int, end: int, function: Callable[[int], Any]) -> Table:
     cuts, functions = table
     at = bisect_right(cuts, start)
-    if at < len(cuts) and cuts[at] < end or at % 2:
+    if at % 2:
         return table  # Another thread has added it.
     return [*cuts[:at], start, end, *cuts[at:]], [*functions[: at + 1], function, *functions[at:]]
 
@@ -59,6 +59,22 @@ class SingleReader:
             if (position := locators[bisect_right(cuts, number)](number)) >= 0:
                 positions.append(position)
         return positions
+
+    def by_key(self, key: str) -> Sample | None:
+        """The sample, in the plain case that just one has this id's hash and that it has the id."""
+        try:
+            numbers = self._numbers_of(checksum(key.encode()))
+        except UnicodeError:
+            return None
+        if len(numbers) != 1:
+            return None
+        cuts, locators = self._by_number
+        position = locators[bisect_right(cuts, numbers[0])](numbers[0])
+        if position < 0:
+            return None
+        cuts, readers = self.table
+        sample = readers[bisect_right(cuts, position)](position)
+        return sample if sample[KEY] == key else None
 
     def _load(self, position: int) -> Sample:
         cuts, readers = self.table
