@@ -17,9 +17,11 @@ from chunkstore.format.segment import Segment
 
 @dataclass
 class Edit:
-    """Changes to one segment, which is as the writer saw it, or one of its own drafts."""
+    """Changes to one segment."""
 
-    segment: Segment
+    id: bytes
+    segment: Segment | None
+    """As the writer saw it, unless it is one of the writer's own drafts."""
     overlays: list[Written] = field(default_factory=list)
     deleted: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
 

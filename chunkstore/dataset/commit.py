@@ -12,7 +12,7 @@ from chunkstore.codecs.values import pack_plain
 from chunkstore.dataset import conflicts, key_building
 from chunkstore.dataset.changes import Change, Edit
 from chunkstore.dataset.duplicates import Repeats, find_late_repeats, find_repeats, total
-from chunkstore.dataset.fetching import ONE_PASS_MEMORY
+from chunkstore.dataset.fetching import ONE_PASS_MEMORY, Fetcher
 from chunkstore.dataset.folder_writer import FolderWriter
 from chunkstore.dataset.inventory import layer_objects, segment_objects
 from chunkstore.dataset.key_building import Entries, Loose, MapTasks
@@ -23,9 +23,10 @@ from chunkstore.dataset.snapshot import Snapshot
 from chunkstore.dataset.transaction import check_fence, check_lineage, check_unchanged, transact
 from chunkstore.errors import CorruptionError, DatasetExistsError, SchemaError
 from chunkstore.format import names
-from chunkstore.format.manifest import KEY_FIELD, Field, Listed, Manifest
+from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.rows import Ints, RowMap
 from chunkstore.format.segment import Segment
+from chunkstore.format.sources import Source
 from chunkstore.storage.base import Storage
 from chunkstore.storage.uploads import Uploader, delete_quietly
 
@@ -91,10 +92,10 @@ class _Commit:
         for edit in self._change.edits:
             yield from (name for o in edit.overlays for layer in o.layers for name in layer_objects(layer))
 
-    def _sources(self, segment: Segment) -> list:
-        snapshot = Snapshot(self._storage, Manifest(version=1, commit=segment.id, lineage=segment.id))
+    def _sources(self, segment: Segment) -> list[Source]:
+        fetcher = Fetcher(self._storage)
         try:
-            return snapshot.run(SegmentReader(segment, 0, "", snapshot.fetcher).sources)
+            return fetcher.run(SegmentReader(segment, 0, "", fetcher).sources)
         except CorruptionError:
             return []  # Its list of sources is gone, which the caller is about to find.
 
@@ -104,9 +105,9 @@ class _Commit:
             inputs, rows = [], 0
             for draft in self._change.drafts:
                 inputs.append(key_building.shifted(draft.entries, rows))
-                rows += draft.segment.rows
+                rows += draft.segment.span
             if rows <= _LOOSE_ENTRIES and all(isinstance(entries, Loose) for entries in inputs):
-                self._entries = Loose(0, rows, np.concatenate([e.hashes for e in inputs]), np.arange(rows))  # type: ignore[union-attr]
+                self._entries = Loose(0, rows, *Fetcher(self._storage).run(key_building.read_between, inputs, 0, 1 << 64))
             else:
                 self._entries = key_building.merge_runs(self._storage, inputs, self._map_tasks)
                 self.key_objects += self._entries.objects
@@ -141,7 +142,7 @@ class _Commit:
         if (attrs := conflicts.merge_attrs(change, current)) is not None:
             packed = pack_plain(attrs)
             manifest = replace(manifest, attrs=packed if len(packed) <= _INLINE_ATTRS else store_page(uploader, packed))
-        if manifest.next_row == start.next_row:
+        if not any(draft.segment.rows for draft in change.drafts):
             return manifest
         new = key_building.shifted(self._new_entries(), start.next_row)
         manifest = replace(manifest, runs=key_building.with_entries(storage, start.runs, new))
@@ -190,7 +191,7 @@ class _Application:
         change, manifest, current = self._change, self._manifest, self._current
         for field in change.fields:
             self._adopt(field)
-        edits = {edit.segment.id: edit for edit in change.edits}
+        edits = {edit.id: edit for edit in change.edits}
         added, next_row = [], manifest.next_row
         for draft in change.drafts:
             ids = {KEY_FIELD.id: KEY_FIELD.id}
@@ -206,7 +207,7 @@ class _Application:
         changed = {}
         for edit in edits.values():
             reader = conflicts.current_segment(edit, current)
-            changed[Listed.of(reader.segment)] = self._edited(reader, edit)
+            changed[reader.segment.base] = self._edited(reader, edit)
             for overlay in edit.overlays:
                 self._fields[overlay.field.name] = replace(self._fields[overlay.field.name], updated=manifest.version)
         self._folder.finish()

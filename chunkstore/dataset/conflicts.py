@@ -53,6 +53,7 @@ def check_type(change: Change, current: Snapshot, ours: Field, theirs: Field) ->
 
 def current_segment(edit: Edit, current: Snapshot) -> SegmentReader:
     """The edit's segment as it is now. Between compactions, a segment only gains layers and deleted rows."""
+    assert edit.segment
     reader = current.run(current.catalog.covering, edit.segment.base)
     if reader is None or reader.segment.id != edit.segment.id:
         raise conflict(current, "compacted samples that this one changes")

@@ -76,6 +76,23 @@ class Dataset:
         """The fields that this view reads."""
         return tuple(field.name for field in self._view.fields)
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes in this view's values. For some of the samples, it is an estimate from the mean."""
+        view = self._view
+        return sum(field.nbytes for field in view.fields) * len(view) // max(len(view.snapshot), 1)
+
+    @property
+    def remote(self) -> bool:
+        """Whether reads go over a network."""
+        return self._view.snapshot.storage.remote
+
+    @property
+    def cache_size(self) -> int | None:
+        """The bound on the disk cache that reads go through, if they go through one."""
+        cache = self._view.snapshot.fetcher.cache
+        return cache.size if cache else None
+
     def __len__(self) -> int:
         return len(self._view)
 
@@ -229,11 +246,6 @@ class Dataset:
         from chunkstore.dataset.frames import to_frame
 
         return to_frame(self, fields, flatten)
-
-
-def mean_sample_bytes(ds: Dataset) -> float:
-    view = view_of(ds)
-    return sum(field.stored_nbytes for field in view.fields) / max(len(view.snapshot), 1)
 
 
 def identity_of(ds: Dataset) -> dict[str, Any]:

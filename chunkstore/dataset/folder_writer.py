@@ -44,7 +44,7 @@ class ColumnWriter:
         self._buffers: list[Buffer] = []
         self._spilled: list[tuple[int, int]] = []
         self.buffered = self._filled = self._chunks = 0
-        self._loose: list[tuple[int, bytes, tuple[int, ...] | None]] = []
+        self._loose: list[tuple[int, bytes | None, tuple[int, ...] | None]] = []
         self._loose_bytes = 0
         self._log: list[tuple[range | Ints, np.ndarray | None]] = []
         """Rows, with the sizes of the values that they were given, or `None` for a removal."""
@@ -58,11 +58,15 @@ class ColumnWriter:
 
     def flush(self) -> None:
         if self._loose:
-            rows, values, shapes = zip(*self._loose, strict=True)
+            last = {item[0]: item for item in self._loose}.values()
             self._folder.account(-self._loose_bytes)
             self._loose, self._loose_bytes = [], 0
-            sizes = np.fromiter(map(len, values), np.int64, len(values))
-            self.add(np.array(rows), values, sizes, None if shapes[0] is None else shapes)
+            if removed := [row for row, data, _ in last if data is None]:
+                self._log.append((np.array(removed), None))
+            if len(removed) < len(last):
+                rows, values, shapes = zip(*(item for item in last if item[1] is not None), strict=True)
+                sizes = np.fromiter(map(len, values), np.int64, len(values))
+                self.add(np.array(rows), values, sizes, None if shapes[0] is None else shapes)
 
     def add(self, rows: Ints, data: Buffer | Sequence[Buffer], sizes: Ints, shapes: Shapes | None = None) -> None:
         """`data` is the values joined, or each on its own. It must not change afterwards."""
@@ -86,9 +90,10 @@ class ColumnWriter:
             self._encoder.end_values(np.array([size]), None if shape is None else [shape])
             self._note(np.array([row]), np.array([size]))
 
-    def remove(self, rows: Ints) -> None:
-        self.flush()
-        self._log.append((rows, None))
+    def remove(self, row: int) -> None:
+        self._loose.append((row, None, None))
+        if len(self._loose) >= _LOOSE_VALUES:
+            self.flush()
 
     def _note(self, rows: Ints, sizes: Ints) -> None:
         in_step = (np.diff(rows) == 1).all()

@@ -23,20 +23,20 @@ def store_page(uploader: Uploader, data: bytes) -> Blob:
 
 
 def regroup(
-    snapshot: Snapshot, uploader: Uploader, changed: Mapping[Listed, Segment | None], added: Sequence[Segment]
+    snapshot: Snapshot, uploader: Uploader, changed: Mapping[int, Segment | None], added: Sequence[Segment]
 ) -> tuple[Group, ...]:
-    """The groups, once the listed segments are replaced or removed, and new ones put at the end."""
+    """The groups, once the segments with these bases are replaced or removed, and new ones put at the end."""
     old = snapshot.manifest.groups
     bases = [group.base for group in old]
-    touched = {bisect_right(bases, listed.base) - 1 for listed in changed}
+    touched = {bisect_right(bases, base) - 1 for base in changed}
     groups: list[Group] = []
     loose: list[Listed] = []
     for index, group in enumerate(old):
         if index in touched or group.page is None:
             for listed in snapshot.run(snapshot.catalog.listing, index):
-                if listed not in changed:
+                if listed.base not in changed:
                     loose.append(listed)
-                elif segment := changed[listed]:
+                elif segment := changed[listed.base]:
                     loose.append(Listed.of(segment))
         else:
             groups += [*(_group(page, uploader) for page in _pages(loose)), group]

@@ -85,7 +85,7 @@ def read_previews(ds: Dataset, name: str, rows: Sequence[int], limit: int = MAX_
 def _read(ds: Dataset, name: str, rows: Sequence[int], limit: int) -> list[Preview | None]:
     view = view_of(ds)
     positions = view.positions(np.asarray(rows, dtype=np.int64))
-    sizes = view.snapshot.sizes(positions, name)
+    sizes = view.snapshot.sizes(positions, [view.stored_field(name)])[0]
     if media := media_type(ds, name):
         return [None if size < 0 else Preview(media.partition("/")[0], size) for size in sizes.tolist()]
     values = iter(view.snapshot.columns(positions[(sizes >= 0) & (sizes <= limit)], [name])[name])
@@ -99,7 +99,7 @@ def _read(ds: Dataset, name: str, rows: Sequence[int], limit: int) -> list[Previ
             elif ds.fields[name].kind == "array":
                 previews.append(_of_shape(ds.fields[name].dtype, ds.field(name).shape(row), size))
             else:
-                start = view.snapshot.read_span(position, name, 0, min(size, HEADER_PROBE))
+                start = b"".join(view.snapshot.stream(position, view.stored_field(name), 0, HEADER_PROBE))
                 previews.append(_of_start(name, start, size))
         except ChunkstoreError:
             raise

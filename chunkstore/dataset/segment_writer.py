@@ -16,7 +16,7 @@ from chunkstore.format.key_runs import Hashes, Run, hash_keys
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.records import Record
 from chunkstore.format.rows import Ints
-from chunkstore.format.segment import Segment
+from chunkstore.format.segment import Rows, Segment
 from chunkstore.format.sources import Source, encode_sources
 from chunkstore.storage.uploads import Uploader
 
@@ -37,7 +37,7 @@ class Draft(Record, frozen=True):
     @property
     def entries(self) -> Entries:
         hashes = np.frombuffer(self.hashes, "<u8").astype(np.uint64)
-        return self.run or Loose(0, self.segment.rows, hashes, np.arange(len(hashes)))
+        return self.run or Loose(0, self.segment.span, hashes, np.arange(len(hashes)))
 
 
 def new_field(number: int, name: str, kind: ValueType, layout: Layout) -> Field:
@@ -100,7 +100,7 @@ class SegmentWriter:
         sources = self.folder.add_blob(encode_sources(self.sources)) if self.sources else None
         self.folder.finish()
         layers = tuple(layer for column in (keys, *columns) for layer in column.layers)
-        segment = Segment(self.folder.id, 0, rows, rows, 0, layers, sources=sources)
+        segment = Segment(self.folder.id, 0, rows or 1, rows, 0, layers, None, None if rows else Rows(0), sources)
         fields = tuple(column.field for column in columns if column.layers)
         hashes = np.concatenate(self._hashes)[:rows]
         if rows <= _LOOSE_KEYS:

@@ -29,6 +29,8 @@ Part = tuple[ColumnReader, Where, Ints]
 """A column, the places that it has values for, and their entries."""
 Spread = list[tuple[SegmentReader, Where]]
 
+_PIECE = 8 << 20
+
 
 class Shelved(NamedTuple):
     """An imported shard, and the positions of those of its samples that are left."""
@@ -147,6 +149,15 @@ class Snapshot:
         segment = yield from self.catalog.at(position)
         rank = position - segment.start
         return (yield from segment.stack(field.id)).find(segment.kept.row_at(rank) if segment.kept else rank)
+
+    def stream(self, position: int, field: Field, start: int = 0, end: int = 1 << 62) -> Iterator[bytes]:
+        """The stored bytes of one value, or some of them, in pieces."""
+        if found := self.run(self.entry, position, field):
+            column, entry = found
+            for at in range(start, end, _PIECE):
+                if not (piece := self.run(column.read_span, entry, at, min(at + _PIECE, end))):
+                    break
+                yield piece
 
     def numbers_of(self, positions: Ints) -> Ints:
         """The samples' permanent row numbers."""

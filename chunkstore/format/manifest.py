@@ -140,9 +140,6 @@ class Manifest(Header, frozen=True, kw_only=True):
     def name(self) -> str:
         return manifest_name(self.version)
 
-    def tombstone(self) -> Header:
-        return Header(version=self.version, commit=self.commit, expired=True)
-
     def check_writable(self) -> None:
         _check_features(self.writer_features, "change")
 

@@ -76,7 +76,7 @@ class Segment(Record, frozen=True):
 
     id: Id
     base: Count
-    span: Annotated[int, msgspec.Meta(ge=0, le=MAX_SEGMENT_SPAN)]
+    span: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEGMENT_SPAN)]
     rows: RowCount
     version: Count
     """The version that added it."""

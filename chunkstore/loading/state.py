@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from chunkstore.dataset.dataset import identity_of
 from chunkstore.errors import UsageError
 from chunkstore.loading.arguments import whole_number
 from chunkstore.loading.mixes import Mix
@@ -19,7 +20,7 @@ def pinned(mix: Mix, shuffle: Shuffle, seed: int, block_rows: int) -> dict[str, 
     """All that decides the order of the epochs. The shape of the cluster and the batch size do not."""
     sources = []
     for source, count in zip(mix.sources, mix.counts, strict=True):
-        pins = dict(source.identity or source.dataset.identity())
+        pins = dict(source.identity or identity_of(source.dataset))
         for option, default in _SOURCE_DEFAULTS.items():
             if (value := getattr(source.sampling, option)) != default:
                 pins[option] = value

@@ -44,7 +44,7 @@ def download_of(ds: Dataset, row: int, name: str) -> Download:
     position = int(view.positions(np.array([row]))[0])
 
     def read_stored(start: int, end: int) -> bytes:
-        return bytes(view.snapshot.read_span(position, name, start, end))
+        return b"".join(view.snapshot.stream(position, view.stored_field(name), start, end))
 
     if info.kind in ("bytes", "str"):
         suffix, head = ".txt" * (info.kind == "str"), b""

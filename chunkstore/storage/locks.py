@@ -1,0 +1,88 @@
+"""Numbered locks in one file, for the threads and processes of a machine. They end with their holder."""
+
+from __future__ import annotations
+
+import os
+import struct
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from chunkstore.storage.disk import BINARY
+
+if sys.platform != "win32":
+    import fcntl
+
+_PATIENCE_SECONDS = 10.0
+_open: set[Locks] = set()
+
+
+class Locks:
+    """Where locks cannot be had (a read-only folder, a platform other than Linux), every try succeeds."""
+
+    def __init__(self, path: str) -> None:
+        self.descriptor = -1
+        with suppress(OSError):
+            self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | BINARY, 0o666)
+        _open.add(self)
+
+    def _set(self, locked: bool, number: int, count: int = 1) -> bool:
+        if sys.platform == "linux" and self.descriptor >= 0:
+            # These belong to the open file, not the process, so they also keep threads apart.
+            request = struct.pack("hhqqi4x", fcntl.F_WRLCK if locked else fcntl.F_UNLCK, 0, number, count, 0)
+            try:
+                fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, request)
+            except (BlockingIOError, PermissionError):
+                return False
+            except OSError:
+                pass
+        return True
+
+    def try_lock(self, number: int) -> bool:
+        return self._set(True, number)
+
+    def release_all(self) -> None:
+        self._set(False, 0, 0)
+
+    def acquire(self, number: int, deadline: float) -> bool:
+        pause = 0.0005
+        while not self.try_lock(number):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause)
+            pause = min(1.5 * pause, 0.01)
+        return True
+
+    def wait_for(self, number: int, deadline: float) -> None:
+        if self.acquire(number, deadline):
+            self._set(False, number)
+
+    @contextmanager
+    def held(self, number: int) -> Iterator[None]:
+        if self.descriptor < 0 or not self.acquire(number, time.monotonic() + _PATIENCE_SECONDS):
+            raise TimeoutError("the lock cannot be had")
+        try:
+            yield
+        finally:
+            self._set(False, number)
+
+    def close(self) -> None:
+        self.release_all()
+        self._forget()
+
+    def _forget(self) -> None:
+        _open.discard(self)
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+def _after_fork() -> None:
+    # A child's copy of a descriptor would keep its locks alive after the parent is killed.
+    for locks in list(_open):
+        locks._forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
