@@ -19,6 +19,15 @@ class ObjectInfo(NamedTuple):
     mtime: float
 
 
+class Stat(NamedTuple):
+    """A file outside any dataset. `stamp` changes when its content does, or is empty if nothing tells."""
+
+    size: int | None
+    stamp: str
+    ranges: bool = True
+    """Whether it can be read from the middle."""
+
+
 class Storage(ABC):
     """Named byte strings under one root. Names are relative, with `/` between their parts.
 
@@ -34,6 +43,9 @@ class Storage(ABC):
 
     in_process: bool = False
     """Whether the objects live in this process's memory, so that only threads can share them."""
+
+    endpoint: str = ""
+    """The server, where `str(storage)` could mean a place on any of several."""
 
     @abstractmethod
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:

@@ -86,14 +86,15 @@ class DiskCache:
                 os.unlink(self._path(storage, name))
 
     def save(self, storage: Storage, name: str, data: bytes) -> None:
-        """Keep a whole small object."""
+        """Keep a whole small object whose name, unlike a random one, could mean another on another server."""
         if self.load(storage, name) != data:
+            name += storage.endpoint
             self.forget(storage, [name])
             with self._locks() as locks:
                 self._keep({name: self._path(storage, name)}, {(name, 0, len(data)): data}, locks)
 
     def load(self, storage: Storage, name: str) -> bytes | None:
-        with suppress(OSError), _opened(self._path(storage, name), os.O_RDONLY) as descriptor:
+        with suppress(OSError), _opened(self._path(storage, name + storage.endpoint), os.O_RDONLY) as descriptor:
             return disk.read_at(descriptor, _DATA_AT, max(os.fstat(descriptor).st_size - _DATA_AT, 0))
         return None
 

@@ -64,10 +64,10 @@ def byte_view(buffer: Buffer) -> memoryview:
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
 
 
-def write_all(descriptor: int, parts: Iterable[Buffer]) -> None:
-    """Write the parts in few system calls, without joining them."""
+def write_all(descriptor: int, parts: Iterable[Buffer]) -> int:
+    """Write the parts in few system calls, without joining them, and return their size."""
     buffers: list[Buffer] = [part if type(part) is bytes else byte_view(part) for part in parts]
-    done = 0
+    done = size = 0
     while done < len(buffers):
         batch = buffers[done : done + _MAX_BUFFERS]
         total = sum(map(len, batch))
@@ -75,6 +75,7 @@ def write_all(descriptor: int, parts: Iterable[Buffer]) -> None:
             written = os.writev(descriptor, batch)
         else:
             written = os.write(descriptor, memoryview(batch[0])[:_MAX_TRANSFER])
+        size += written
         if written == total:
             done += len(batch)
             continue
@@ -82,6 +83,7 @@ def write_all(descriptor: int, parts: Iterable[Buffer]) -> None:
             written -= len(buffers[done])
             done += 1
         buffers[done] = memoryview(buffers[done])[written:]
+    return size
 
 
 def sync_folder(folder: str) -> None:
@@ -133,12 +135,15 @@ class PendingFile:
                 self.new_folders += make_folders(folder)
         return os.open(self.temporary, flags, 0o666)
 
-    def write(self, parts: Iterable[Buffer]) -> None:
-        write_all(self._descriptor, parts)
+    def write(self, parts: Iterable[Buffer]) -> int:
+        return write_all(self._descriptor, parts)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
 
     def publish(self, *, replace: bool) -> bool:
         """Give the file its name. Returns `False` if that is taken and may not be replaced."""
-        os.fsync(self._descriptor)
+        self.sync()
         self._close()
         if replace:
             os.replace(self.temporary, self.path)

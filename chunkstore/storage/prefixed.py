@@ -22,6 +22,7 @@ class PrefixedStorage(Storage):
         self.remote = parent.remote
         self.listable = parent.listable
         self.in_process = parent.in_process
+        self.endpoint = parent.endpoint
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         return self.parent.read(self._full(name), start, end)
