@@ -1,5 +1,10 @@
 """Random access, checksums and versions for WebDataset samples, on any storage."""
 
+from chunkstore.bridge.exporting.tars import ExportReport, export_tars
+from chunkstore.bridge.importing.folders import import_folder
+from chunkstore.bridge.importing.report import ImportReport
+from chunkstore.bridge.importing.tars import import_tars
+from chunkstore.bridge.restore import RestoreReport, restore_tars
 from chunkstore.dataset.collection import GcReport, gc
 from chunkstore.dataset.compaction import CompactReport, compact
 from chunkstore.dataset.dataset import Dataset
@@ -24,8 +29,61 @@ from chunkstore.errors import (
     UsageError,
 )
 from chunkstore.loading.loader import Loader
+from chunkstore.loading.mix_loading import load_mix
 from chunkstore.loading.mixes import Mix, mix
 from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.memory import MemoryStorage
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "AmbiguousKeyError",
+    "ChunkstoreError",
+    "CompactReport",
+    "ConflictError",
+    "CorruptionError",
+    "Dataset",
+    "DatasetExistsError",
+    "DatasetNotFoundError",
+    "DecodeError",
+    "ExportReport",
+    "FieldInfo",
+    "FieldReader",
+    "GcReport",
+    "ImportReport",
+    "Loader",
+    "Location",
+    "MemoryStorage",
+    "Mix",
+    "ObjectInfo",
+    "RestoreReport",
+    "SchemaError",
+    "ShardError",
+    "Storage",
+    "StorageError",
+    "UnknownKeyError",
+    "UnsupportedFormatError",
+    "UsageError",
+    "VerifyReport",
+    "VersionInfo",
+    "Writer",
+    "compact",
+    "create",
+    "delete_view",
+    "edit",
+    "export_tars",
+    "gc",
+    "history",
+    "import_folder",
+    "import_tars",
+    "load_mix",
+    "mix",
+    "open",
+    "read_array",
+    "restore_tars",
+    "revert",
+    "saved_views",
+    "splits",
+    "verify",
+    "write_array",
+]

@@ -72,7 +72,9 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         for batch in batches:
             yield batch
             if self.persistent_workers and self._steps.place is not place:
-                raise UsageError("With persistent_workers=True, only the newest loop over a loader can go on.")
+                raise UsageError(
+                    "With persistent_workers=True, only the newest loop over a loader can go on."
+                )
 
 
 class _EpochSetter(torch.utils.data.Sampler):

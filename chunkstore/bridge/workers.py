@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -87,6 +88,20 @@ def run_tasks(
             tally = _Tally(count)
             slots = [stack.enter_context(futures.ThreadPoolExecutor(count, "chunkstore-worker"))] * count
         yield from _dispatch(function, tasks, slots, tally, advance)
+
+
+def ordered_map(workers: int, executor: futures.Executor | None) -> Callable[[Any, Sequence[Any]], list[Any]]:
+    """A `map` that runs on the same workers."""
+
+    def run(function: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
+        results = dict(run_tasks(partial(_quietly, function), tasks, workers=workers, executor=executor))
+        return [results[index] for index in range(len(tasks))]
+
+    return run
+
+
+def _quietly(function: Callable[[Any], Any], task: Any, report: Report) -> Any:
+    return function(task)
 
 
 def _dispatch(

@@ -48,7 +48,8 @@ def _show_release(asked: bool) -> None:
 @app.callback()
 def _before_command(
     release: Annotated[
-        bool, typer.Option("--version", callback=_show_release, is_eager=True, help="Show the release and exit.")
+        bool,
+        typer.Option("--version", callback=_show_release, is_eager=True, help="Show the release and exit."),
     ] = False,
 ) -> None:
     pass

@@ -1,11 +1,7 @@
 """demo: the main job from end to end, shown as the commands that do it."""
 
-import hashlib
-import os
-import random
 import shlex
 import tempfile
-from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -13,9 +9,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import chunkstore as cs
-from chunkstore.cli import demo_shards, maintenance, reading, transfer
-from chunkstore.cli.output import flush, say, say_heading
-from chunkstore.dataset.summary import counted
+from chunkstore.cli import reading
+from chunkstore.cli.output import say
 
 _EXPORTED_SHARDS = 3
 
@@ -40,4 +35,7 @@ def demo(
         elif folder:
             say("", f"To look at it: chunkstore view {shlex.quote(url)}")
         else:
-            say("", "Done, and the files are removed. Add --folder FOLDER to keep them, or --view to look at them.")
+            say(
+                "",
+                "Done, and the files are removed. Add --folder FOLDER to keep them, or --view to look at them.",
+            )

@@ -36,7 +36,9 @@ def _sample(chance: random.Random) -> dict[str, bytes]:
     # Drawn at twice the size, for smooth edges.
     image = Image.new("RGB", (2 * _SIDE, 2 * _SIDE), _rgb(background, lightness=0.9))
     corners, turn = (label + 2 if label else 90), chance.randrange(360)
-    ImageDraw.Draw(image).regular_polygon((2 * x, 2 * y, 2 * radius), corners, turn, _rgb(colour, lightness=0.52))
+    ImageDraw.Draw(image).regular_polygon(
+        (2 * x, 2 * y, 2 * radius), corners, turn, _rgb(colour, lightness=0.52)
+    )
     jpeg = io.BytesIO()
     image.reduce(2).save(jpeg, "JPEG", quality=92)
     size = "large" if radius > 52 else "small"

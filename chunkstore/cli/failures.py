@@ -27,7 +27,11 @@ _ARGUMENT = re.compile(
     (?: =(?P<value>"[^"]*"|'[^']*'|\.\.\.|\w*)(?![\w/=]) | (?=[\s,;:)`]|\.?$|\.\s) )""",
     re.VERBOSE,
 )
-_OTHER_FLAGS = {"storage_options": "storage_option", "source_options": "source_option", "executor": "scheduler"}
+_OTHER_FLAGS = {
+    "storage_options": "storage_option",
+    "source_options": "source_option",
+    "executor": "scheduler",
+}
 
 
 def in_flags(message: str, options: Collection[str]) -> str:
@@ -97,8 +101,17 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         except OutputClosed:
             raise typer.Exit(OUTPUT_CLOSED) from None
         except KeyboardInterrupt as signalled:
-            tell(" ".join(["\nStopped." if sys.stderr.isatty() else "Stopped.", *getattr(signalled, "__notes__", ())]))
-            raise typer.Exit(128 + (signalled.args[0] if isinstance(signalled, _Stopped) else signal.SIGINT)) from None
+            tell(
+                " ".join(
+                    [
+                        "\nStopped." if sys.stderr.isatty() else "Stopped.",
+                        *getattr(signalled, "__notes__", ()),
+                    ]
+                )
+            )
+            raise typer.Exit(
+                128 + (signalled.args[0] if isinstance(signalled, _Stopped) else signal.SIGINT)
+            ) from None
         except Exception as error:
             if os.environ.get("CHUNKSTORE_TRACEBACK"):
                 raise

@@ -59,7 +59,9 @@ def verify(
 
     work = partial(cs.verify, version=version, progress=progress)
     if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
-        raise cs.CorruptionError("The dataset is damaged. Copy the objects named above from a backup, or import again.")
+        raise cs.CorruptionError(
+            "The dataset is damaged. Copy the objects named above from a backup, or import again."
+        )
 
 
 def log(
@@ -72,10 +74,18 @@ def log(
 
     def show(versions: list[cs.VersionInfo]) -> None:
         rows = [
-            (str(v.version), f"{v.time.astimezone():%Y-%m-%d %H:%M:%S %z}", v.operation, f"{v.samples:,}", v.message)
+            (
+                str(v.version),
+                f"{v.time.astimezone():%Y-%m-%d %H:%M:%S %z}",
+                v.operation,
+                f"{v.samples:,}",
+                v.message,
+            )
             for v in versions
         ]
-        say_table(("version", "time", "operation", "samples", "message"), rows, numeric=("version", "samples"))
+        say_table(
+            ("version", "time", "operation", "samples", "message"), rows, numeric=("version", "samples")
+        )
 
     _for_splits(url, split, storage_option, json, cs.history, show)
 
@@ -120,9 +130,15 @@ def gc(
     ] = None,
     older_than: Annotated[
         timedelta | None,
-        Option(parser=flags.parse_age, metavar="TIME", help="Free only what was superseded this long ago. [default: 7d]"),
+        Option(
+            parser=flags.parse_age,
+            metavar="TIME",
+            help="Free only what was superseded this long ago. [default: 7d]",
+        ),
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be freed, and change nothing.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Say what would be freed, and change nothing.")
+    ] = False,
     split: flags.Split = None,
     single_writer: flags.SingleWriter = False,
     storage_option: flags.StorageOptions = None,
@@ -133,7 +149,11 @@ def gc(
     def show(report: cs.GcReport) -> None:
         expired = counted(len(report.expired_versions), "version")
         freed = f"{size_text(report.bytes_freed)} in {counted(report.objects_freed, 'object')}"
-        say(f"Would expire {expired} and free {freed}." if dry_run else f"Expired {expired} and freed {freed}.")
+        say(
+            f"Would expire {expired} and free {freed}."
+            if dry_run
+            else f"Expired {expired} and freed {freed}."
+        )
 
     options = flags.given(keep_versions=keep_versions, older_than=older_than)
     work = partial(cs.gc, dry_run=dry_run, single_writer=single_writer, **options)

@@ -64,7 +64,9 @@ NoCache = Annotated[bool, Option("--no-cache", help="Do not cache remote data on
 Progress = Annotated[
     bool | None, Option("--progress/--no-progress", help="Show a progress bar. [default: in a terminal]")
 ]
-Workers = Annotated[int | None, Option(min=1, metavar="N", help="Work in parallel. [default: the usable cores]")]
+Workers = Annotated[
+    int | None, Option(min=1, metavar="N", help="Work in parallel. [default: the usable cores]")
+]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Do the work on this Dask cluster.")]
 SingleWriter = Annotated[
     bool, Option("--single-writer", help="Nobody else is writing, so allow a store with no exclusive create.")

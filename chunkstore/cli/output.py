@@ -83,7 +83,9 @@ def say_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, numeric: 
     def line(row: list[str]) -> str:
         gaps = (" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
         columns = zip(header, row, gaps, strict=True)
-        return "  ".join(gap + cell if name in numeric else cell + gap for name, cell, gap in columns).rstrip()
+        return "  ".join(
+            gap + cell if name in numeric else cell + gap for name, cell, gap in columns
+        ).rstrip()
 
     say_heading(line(cells[0]))
     say(*map(line, cells[1:]))

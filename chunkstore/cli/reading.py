@@ -40,7 +40,9 @@ def info(
     results = {}
     for name in splits:
         where: dict[str, Any] = {"split": name, "storage_options": storage_options}
-        ds = cs.open(url, version=version, view=view, **where, **flags.cache_options(cache_dir, None, no_cache))
+        ds = cs.open(
+            url, version=version, view=view, **where, **flags.cache_options(cache_dir, None, no_cache)
+        )
         results[name] = {
             "url": ds.url,
             "version": ds.version,
@@ -62,7 +64,9 @@ def info(
 def _say_info(ds: cs.Dataset, facts: dict[str, Any]) -> None:
     chosen = [f"{name} {facts[name]}" for name in ("split", "version", "view") if facts[name] is not None]
     say_heading(ds.url)
-    say(f"{counted(len(ds), 'sample')}, {'about ' * bool(facts['view'])}{size_text(ds.nbytes)}; {', '.join(chosen)}")
+    say(
+        f"{counted(len(ds), 'sample')}, {'about ' * bool(facts['view'])}{size_text(ds.nbytes)}; {', '.join(chosen)}"
+    )
     if ds.field_names:
         say("")
         say_table(FieldRow._fields, field_rows(ds), numeric=("values", "size", "mean", "stored"))
@@ -80,7 +84,9 @@ def _say_info(ds: cs.Dataset, facts: dict[str, Any]) -> None:
 def ls(
     url: flags.Url,
     start: Annotated[int, Option(metavar="N", help="The first position; negative counts from the end.")] = 0,
-    limit: Annotated[int | None, Option("--limit", "-n", min=0, metavar="N", help="At most this many.")] = None,
+    limit: Annotated[
+        int | None, Option("--limit", "-n", min=0, metavar="N", help="At most this many.")
+    ] = None,
     version: flags.Version = None,
     split: flags.Split = None,
     view: flags.SavedView = None,
@@ -91,7 +97,9 @@ def ls(
 ) -> None:
     """List the ids, in order."""
     cache = flags.cache_options(cache_dir, None, no_cache)
-    ds = cs.open(url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **cache)
+    ds = cs.open(
+        url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **cache
+    )
     keys = iter(ds[start:][:limit].keys())
     batches = iter(lambda: list(islice(keys, _IDS_A_WRITE)), [])
     if not json:
@@ -107,7 +115,9 @@ def ls(
 def get(
     url: flags.Url,
     key: Annotated[str, Argument(metavar="ID", help="The sample's id.")],
-    field: Annotated[str | None, Argument(metavar="[FIELD]", help="Write this field's bytes, and nothing else.")] = None,
+    field: Annotated[
+        str | None, Argument(metavar="[FIELD]", help="Write this field's bytes, and nothing else.")
+    ] = None,
     position: Annotated[bool, Option("--position", "-p", help="ID is a position.")] = False,
     version: flags.Version = None,
     split: flags.Split = None,
@@ -119,7 +129,9 @@ def get(
 ) -> None:
     """Show one sample, or write out one of its values."""
     cache = flags.cache_options(cache_dir, None, no_cache)
-    ds = cs.open(url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **cache)
+    ds = cs.open(
+        url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **cache
+    )
     row = _row_at(ds, key) if position else _row_of(ds, key)
     if json and field is None:
         say_json({"__key__": _key_at(ds, row)} | _decoded(ds, row, ds.field_names))
@@ -142,7 +154,9 @@ def _row_at(ds: cs.Dataset, text: str) -> int:
     except ValueError:
         raise cs.UsageError(f"With --position, ID is a number, not {text!r}.") from None
     except IndexError:
-        raise cs.UnknownKeyError(f"There is no position {text}: {ds.url} has {counted(len(ds), 'sample')}.") from None
+        raise cs.UnknownKeyError(
+            f"There is no position {text}: {ds.url} has {counted(len(ds), 'sample')}."
+        ) from None
 
 
 def _row_of(ds: cs.Dataset, key: str) -> int:
@@ -150,7 +164,9 @@ def _row_of(ds: cs.Dataset, key: str) -> int:
         return ds.index_of(key)
     except cs.AmbiguousKeyError:
         rows = shortened(", ".join(map(str, ds.indices_of(key))), 200)
-        raise cs.AmbiguousKeyError(f"The samples at {rows} all have the id {key!r}. Pick one with --position.") from None
+        raise cs.AmbiguousKeyError(
+            f"The samples at {rows} all have the id {key!r}. Pick one with --position."
+        ) from None
     except cs.UnknownKeyError:
         hint = "If it is a position, add --position." if key.isdigit() else "chunkstore ls lists the ids."
         raise cs.UnknownKeyError(f"No sample in {ds.url} has the id {key!r}. {hint}") from None
@@ -197,7 +213,8 @@ def _say_text(pieces: Iterable[bytes], field: str) -> None:
 def view(
     url: flags.Url,
     port: Annotated[
-        int | None, Option(min=0, max=65535, metavar="N", help=f"[default: {DEFAULT_PORT}, or any that is free]")
+        int | None,
+        Option(min=0, max=65535, metavar="N", help=f"[default: {DEFAULT_PORT}, or any that is free]"),
     ] = None,
     browser: Annotated[
         bool | None, Option("--browser/--no-browser", help="Open the page. [default: from a terminal]")

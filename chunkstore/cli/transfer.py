@@ -5,16 +5,19 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import chunkstore as cs
+from chunkstore.bridge.importing.folders import holds_class_folders
+from chunkstore.bridge.sources import SHARD_NAME
 from chunkstore.cli import options as flags
 from chunkstore.cli.failures import when_stopped
-from chunkstore.cli.output import say, say_json, tell
+from chunkstore.cli.output import say, say_json
 from chunkstore.dataset.summary import counted, size_text
-from chunkstore.storage import streams
+from chunkstore.storage.files import files_at
+from chunkstore.storage.names import redact
 
 _RESUME = "Run the same command again to finish."
 _LISTED_ERRORS = 20
@@ -51,30 +54,44 @@ ShuffleSeed = Annotated[int | None, Option(metavar="N", help="Shuffle the sample
 def import_(
     sources: Annotated[
         list[str],
-        Argument(metavar="SOURCE...", help="Shards, patterns, a folder, pipe:COMMAND, or - for standard input."),
+        Argument(
+            metavar="SOURCE...", help="Shards, patterns, a folder, pipe:COMMAND, or - for standard input."
+        ),
     ],
     url: flags.Url,
     append: Annotated[bool, Option("--append", help="Add to a dataset that exists.")] = False,
     split: Annotated[str | None, Option(metavar="NAME", help="Import into this split.")] = None,
     fields: flags.Fields = None,
-    on_error: Annotated[OnShardError | None, Option(help="What to do with a bad shard. [default: raise]")] = None,
-    on_duplicate: Annotated[OnDuplicate | None, Option(help="What to do with a repeated id. [default: keep]")] = None,
+    on_error: Annotated[
+        OnShardError | None, Option(help="What to do with a bad shard. [default: raise]")
+    ] = None,
+    on_duplicate: Annotated[
+        OnDuplicate | None, Option(help="What to do with a repeated id. [default: keep]")
+    ] = None,
     key_split: KeySplitFlag = None,
     class_folders: Annotated[
         bool | None,
-        Option("--class-folders/--tars", help="What a folder holds: <class>/<image> files, or shards. [default: look]"),
+        Option(
+            "--class-folders/--tars",
+            help="What a folder holds: <class>/<image> files, or shards. [default: look]",
+        ),
     ] = None,
-    shuffle_seed: Annotated[int | None, Option(metavar="N", help="Shuffle class folders, with this seed.")] = None,
+    shuffle_seed: Annotated[
+        int | None, Option(metavar="N", help="Shuffle class folders, with this seed.")
+    ] = None,
     chunk_size: Annotated[int | None, flags.size_option("The size of the stored chunks.")] = None,
     compression: Annotated[
-        list[str] | None, Option(metavar="[FIELD=]zstd", help="Compress every field, or those named. Repeatable.")
+        list[str] | None,
+        Option(metavar="[FIELD=]zstd", help="Compress every field, or those named. Repeatable."),
     ] = None,
     attr: Annotated[list[str] | None, flags.pairs_option(help="Metadata to keep with the dataset.")] = None,
     workers: flags.Workers = None,
     scheduler: flags.Scheduler = None,
     single_writer: flags.SingleWriter = False,
     storage_option: flags.StorageOptions = None,
-    source_option: Annotated[list[str] | None, flags.pairs_option(help="An option for the sources' store.")] = None,
+    source_option: Annotated[
+        list[str] | None, flags.pairs_option(help="An option for the sources' store.")
+    ] = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
@@ -98,10 +115,14 @@ def import_(
         on_duplicate=on_duplicate and on_duplicate.value,
         key_split=key_split and key_split.value,
     )
-    if url.lower().endswith(_SHARD_ENDINGS) and not streams.is_folder(url, shared.get("storage_options")):
-        raise cs.UsageError(f"The last argument is where the dataset goes, but {streams.redact(url)} names a shard.")
+    if SHARD_NAME.fullmatch(url.rpartition("/")[2]) and not files_at(
+        url, shared.get("storage_options")
+    ).children(url):
+        raise cs.UsageError(f"The last argument is where the dataset goes, but {redact(url)} names a shard.")
     if class_folders is None:
-        class_folders = len(sources) == 1 and _holds_class_folders(sources[0], source_options)
+        class_folders = len(sources) == 1 and holds_class_folders(
+            sources[0], source_options or shared.get("storage_options")
+        )
     if class_folders and len(sources) > 1:
         raise cs.UsageError("Give one SOURCE: the folder that holds the class folders.")
     if class_folders and for_tars:
@@ -118,7 +139,7 @@ def import_(
 
     if json:
         return say_json(report)
-    samples, place = counted(report.samples, "sample"), streams.redact(url)
+    samples, place = counted(report.samples, "sample"), redact(url)
     if report.unchanged:
         return say(f"Nothing to do: {place} has these {samples} already.")
     origin = "" if class_folders else f" from {counted(report.shards, 'shard')}"
@@ -130,13 +151,6 @@ def import_(
         say(f"  repeated ids: {report.duplicates:,}")
     if report.errors:
         say(f"  left out, wholly or in part: {counted(len(report.errors), 'shard')}")
-
-
-_SHARD_ENDINGS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
-
-
-def _holds_class_folders(source: str, options: dict[str, Any] | None) -> bool:
-    return False
 
 
 def _compression(items: list[str] | None) -> str | dict[str, str] | None:
@@ -158,13 +172,18 @@ def _span(paths: Sequence[str]) -> list[str]:
 def export(
     url: flags.Url,
     pattern: Annotated[
-        str, Argument(metavar="PATTERN", help="Where shards go, such as out/train-%06d.tar. .gz and .zst compress.")
+        str,
+        Argument(
+            metavar="PATTERN", help="Where shards go, such as out/train-%06d.tar. .gz and .zst compress."
+        ),
     ],
     version: flags.Version = None,
     split: flags.Split = None,
     view: flags.SavedView = None,
     fields: flags.Fields = None,
-    max_count: Annotated[int | None, Option(min=1, metavar="N", help="Samples a shard. [default: 100000]")] = None,
+    max_count: Annotated[
+        int | None, Option(min=1, metavar="N", help="Samples a shard. [default: 100000]")
+    ] = None,
     max_size: Annotated[int | None, flags.size_option("Bytes of values a shard. [default: 3GB]")] = None,
     shards: Annotated[
         int | None, Option(min=1, metavar="N", help="N shards of equal count, and one for what is left over.")
@@ -173,7 +192,9 @@ def export(
     shuffle_seed: ShuffleSeed = None,
     renumber: Annotated[bool, Option("--renumber", help="Replace the ids with running numbers.")] = False,
     key_split: KeySplitFlag = None,
-    on_error: Annotated[OnSampleError | None, Option(help="What to do with a bad sample. [default: raise]")] = None,
+    on_error: Annotated[
+        OnSampleError | None, Option(help="What to do with a bad sample. [default: raise]")
+    ] = None,
     sidecars: Annotated[
         list[str] | None, Option(metavar="A,B", help="Index files to write: wids, open_clip, composer.")
     ] = None,
@@ -184,7 +205,9 @@ def export(
     workers: flags.Workers = None,
     scheduler: flags.Scheduler = None,
     storage_option: flags.StorageOptions = None,
-    target_option: Annotated[list[str] | None, flags.pairs_option(help="An option for the shards' store.")] = None,
+    target_option: Annotated[
+        list[str] | None, flags.pairs_option(help="An option for the shards' store.")
+    ] = None,
     cache_dir: flags.CacheDir = None,
     cache_size: flags.CacheSize = None,
     no_cache: flags.NoCache = False,
@@ -241,7 +264,9 @@ def restore(
     overwrite: flags.Overwrite = False,
     workers: flags.Workers = None,
     storage_option: flags.StorageOptions = None,
-    target_option: Annotated[list[str] | None, flags.pairs_option(help="An option for the shards' store.")] = None,
+    target_option: Annotated[
+        list[str] | None, flags.pairs_option(help="An option for the shards' store.")
+    ] = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
@@ -260,4 +285,7 @@ def restore(
         )
     if json:
         return say_json(report)
-    say(f"Restored {counted(len(report.paths), 'shard')} ({_pace(report.nbytes, started)}).", *_span(report.paths))
+    say(
+        f"Restored {counted(len(report.paths), 'shard')} ({_pace(report.nbytes, started)}).",
+        *_span(report.paths),
+    )

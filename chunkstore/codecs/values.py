@@ -140,7 +140,9 @@ def encode_value(value: Any, field: str, kind: ValueType) -> Encoded:
     elif kind.dtype is None or (given.dtype is None and not (kind.kind == "array" and type(value) is list)):
         raise TypeError("convert it, or use another field")
     array = np.asarray(from_torch(value))
-    if (array.ndim and kind.kind != "array") or (kind.kind == "array" and given.kind not in ("array", "json")):
+    if (array.ndim and kind.kind != "array") or (
+        kind.kind == "array" and given.kind not in ("array", "json")
+    ):
         raise TypeError("convert it, or use another field")
     if array.ndim > MAX_RANK:
         raise ValueError(f"it has {array.ndim} axes, and the limit is {MAX_RANK}")

@@ -62,14 +62,18 @@ def gc(
     cutoff = (time.time() if dry_run else _store_time(storage)) - older_than.total_seconds()
     # Only what is listed before the fence may go. A writer that starts behind the fence is then safe.
     listed = (info for folder in names.COLLECTABLE_FOLDERS for info in storage.list(folder))
-    old = {info.name: info.size for info in listed if info.mtime <= cutoff and names.is_collectable(info.name)}
+    old = {
+        info.name: info.size for info in listed if info.mtime <= cutoff and names.is_collectable(info.name)
+    }
     manifests = dict(listed_versions(storage))
     oldest = _oldest_to_keep(storage, manifests, int(keep_versions), cutoff)
 
     def fence_after(parent: Manifest) -> Fence:
         was, first = parent.fence, max(oldest, parent.fence.oldest)
         pinned = {view.version for view in saved_views.load_all(storage) if was.keeps(view.version)}
-        return Fence(parent.version + 1, max(cutoff, was.cutoff), first, tuple(sorted(v for v in pinned if v < first)))
+        return Fence(
+            parent.version + 1, max(cutoff, was.cutoff), first, tuple(sorted(v for v in pinned if v < first))
+        )
 
     sweep = _Sweep(storage, manifests, old)
     last = newest(storage) or last
@@ -110,7 +114,11 @@ def _oldest_to_keep(storage: Storage, manifests: dict[int, ObjectInfo], keep: in
         keep -= not isinstance(header, Manifest) or header.operation != "gc"
         if not keep:
             break
-    young = [version - 1 for version, info in manifests.items() if info.mtime > cutoff and info.size > _TOMBSTONE_SIZE]
+    young = [
+        version - 1
+        for version, info in manifests.items()
+        if info.mtime > cutoff and info.size > _TOMBSTONE_SIZE
+    ]
     return max(min([oldest, *young]), 1)
 
 
@@ -147,6 +155,8 @@ class _Sweep:
                     header = read_header(self._storage, version)
                 except CorruptionError:
                     header = None
-                tombstone = Header(version=version, commit=header.commit if header else bytes(names.ID_SIZE), expired=True)
+                tombstone = Header(
+                    version=version, commit=header.commit if header else bytes(names.ID_SIZE), expired=True
+                )
                 uploader.put(names.manifest_name(version), [encode_manifest(tombstone)])
         delete_all(self._storage, self.garbage)

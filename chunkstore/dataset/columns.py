@@ -77,7 +77,9 @@ class ColumnReader:
 
     def get(self, entry: int) -> bytes:
         """One value, with no NumPy call on the way."""
-        if self.checked[entry] or ((page := self._pages.get(entry >> PAGE_BITS)) and self._check(page, entry)):
+        if self.checked[entry] or (
+            (page := self._pages.get(entry >> PAGE_BITS)) and self._check(page, entry)
+        ):
             return self.buffer[self.offsets[entry] : self.offsets[entry + 1]]
         return self._fetcher.run(self.read_one, entry)
 
@@ -103,7 +105,9 @@ class ColumnReader:
         requests: list[Request] = list(column.ranges(start, end))
         if self._piece and end - start <= 4 * self._piece:
             numbered = enumerate(requests, start // column.chunk_size)
-            requests = [Wide(*part[:3], self._piece, column.chunk_length(number)) for number, part in numbered]
+            requests = [
+                Wide(*part[:3], self._piece, column.chunk_length(number)) for number, part in numbered
+            ]
         return page.open_blocks(blocks, b"".join((yield requests)))
 
     def read(self, entries: Ints, views: bool = False) -> Plan[list[Any]]:
@@ -127,7 +131,9 @@ class ColumnReader:
             scatter(values, place, run_values)
         return values
 
-    def _read_run(self, page: IndexPage, blocks: range, starts: list[int], ends: list[int]) -> Plan[list[bytes]]:
+    def _read_run(
+        self, page: IndexPage, blocks: range, starts: list[int], ends: list[int]
+    ) -> Plan[list[bytes]]:
         data, origin = (yield from self.read_blocks(page, blocks)), page.bounds[blocks.start]
         return [data[start - origin : end - origin] for start, end in zip(starts, ends, strict=True)]
 
@@ -159,7 +165,9 @@ class ColumnReader:
         page.touches += 1
         size = page.bounds[-1] - page.bounds[0]
         due = size <= _MAX_WARM and page.touches == size // _WARM_PER_TOUCH + 1
-        return (due and self._check_run(page, page.first, page.last)) or self._check_run(page, entry, entry + 1)
+        return (due and self._check_run(page, page.first, page.last)) or self._check_run(
+            page, entry, entry + 1
+        )
 
     def _check_run(self, page: IndexPage, first: int, last: int) -> bool:
         offsets = self.offsets

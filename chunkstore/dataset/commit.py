@@ -47,7 +47,10 @@ def exists(storage: Storage) -> DatasetExistsError:
 
 
 def commit(
-    storage: Storage, change: Change, map_tasks: MapTasks = map, guard: Callable[[Snapshot], None] | None = None
+    storage: Storage,
+    change: Change,
+    map_tasks: MapTasks = map,
+    guard: Callable[[Snapshot], None] | None = None,
 ) -> Committed:
     """`guard` may refuse a version that another writer has committed since the base."""
     job = _Commit(storage, change, map_tasks, guard)
@@ -63,14 +66,20 @@ def register_split(root: Storage, split: str) -> None:
 
     def build(parent: Manifest | None, stub: Manifest, _: Uploader) -> Manifest | None:
         check_divisible(root, parent)
-        return None if split in stub.splits else replace(stub, split_names=(*stub.split_names, names.encode_text(split)))
+        return (
+            None
+            if split in stub.splits
+            else replace(stub, split_names=(*stub.split_names, names.encode_text(split)))
+        )
 
     transact(root, "create", b"", build)
 
 
 def check_divisible(root: Storage, manifest: Manifest | None) -> None:
     if manifest and not manifest.splits:
-        raise DatasetExistsError(f"The dataset at {root} is not divided into splits. Put the splits somewhere else.")
+        raise DatasetExistsError(
+            f"The dataset at {root} is not divided into splits. Put the splits somewhere else."
+        )
 
 
 class _Commit:
@@ -107,7 +116,9 @@ class _Commit:
                 inputs.append(key_building.shifted(draft.entries, rows))
                 rows += draft.segment.span
             if rows <= _LOOSE_ENTRIES and all(isinstance(entries, Loose) for entries in inputs):
-                self._entries = Loose(0, rows, *Fetcher(self._storage).run(key_building.read_between, inputs, 0, 1 << 64))
+                self._entries = Loose(
+                    0, rows, *Fetcher(self._storage).run(key_building.read_between, inputs, 0, 1 << 64)
+                )
             else:
                 self._entries = key_building.merge_runs(self._storage, inputs, self._map_tasks)
                 self.key_objects += self._entries.objects
@@ -120,7 +131,9 @@ class _Commit:
             raise exists(storage)
         if base and change.mode == "overwrite":
             check_unchanged(storage, base, parent, "overwriting it")
-            stub = replace(stub, lineage=stub.commit, schema=(), groups=(), runs=(), attrs=pack_plain({}), filled=0)
+            stub = replace(
+                stub, lineage=stub.commit, schema=(), groups=(), runs=(), attrs=pack_plain({}), filled=0
+            )
         elif base:
             check_lineage(storage, base, parent)
         if parent is None or change.mode == "overwrite":
@@ -141,7 +154,9 @@ class _Commit:
         manifest = _Application(change, current, uploader).result()
         if (attrs := conflicts.merge_attrs(change, current)) is not None:
             packed = pack_plain(attrs)
-            manifest = replace(manifest, attrs=packed if len(packed) <= _INLINE_ATTRS else store_page(uploader, packed))
+            manifest = replace(
+                manifest, attrs=packed if len(packed) <= _INLINE_ATTRS else store_page(uploader, packed)
+            )
         if not any(draft.segment.rows for draft in change.drafts):
             return manifest
         new = key_building.shifted(self._new_entries(), start.next_row)
@@ -160,7 +175,9 @@ class _Commit:
             seen = change.base.next_row if change.base else 0
             self.repeats = find_repeats(self._storage, manifest, new, seen, self._map_tasks)
         else:
-            self.repeats = total([self.repeats, find_late_repeats(snapshot, range(self._checked_up_to, new.base))])
+            self.repeats = total(
+                [self.repeats, find_late_repeats(snapshot, range(self._checked_up_to, new.base))]
+            )
         self._checked_up_to = new.base
         count, example, raced = self.repeats
         if count and change.duplicates == "refuse":
@@ -183,7 +200,9 @@ class _Application:
     def __init__(self, change: Change, current: Snapshot, uploader: Uploader) -> None:
         self._change, self._current, self._uploader = change, current, uploader
         self._manifest = current.manifest
-        self._fields = {name: field for name, field in self._manifest.fields.items() if name not in change.dropped}
+        self._fields = {
+            name: field for name, field in self._manifest.fields.items() if name not in change.dropped
+        }
         self._next_field = self._manifest.next_field
         self._folder = FolderWriter(uploader)
 
@@ -198,7 +217,9 @@ class _Application:
             for field in draft.fields:
                 ids[field.id] = self._adopt(field)
                 self._add(field.name, field.length, field.nbytes, field.stored_nbytes)
-            layers = tuple(replace(layer, field=ids[layer.field]) for layer in draft.segment.layers if layer.field in ids)
+            layers = tuple(
+                replace(layer, field=ids[layer.field]) for layer in draft.segment.layers if layer.field in ids
+            )
             segment = replace(draft.segment, base=next_row, version=manifest.version, layers=layers)
             if edit := edits.pop(segment.id, None):
                 segment = self._edited(SegmentReader(segment, 0, manifest.name, current.fetcher), edit)
@@ -209,7 +230,9 @@ class _Application:
             reader = conflicts.current_segment(edit, current)
             changed[reader.segment.base] = self._edited(reader, edit)
             for overlay in edit.overlays:
-                self._fields[overlay.field.name] = replace(self._fields[overlay.field.name], updated=manifest.version)
+                self._fields[overlay.field.name] = replace(
+                    self._fields[overlay.field.name], updated=manifest.version
+                )
         self._folder.finish()
         return replace(
             manifest,
@@ -247,11 +270,16 @@ class _Application:
         for name, field in self._fields.items():
             rows = np.concatenate([deleted[:0], *touched.get(field.id, ())])
             rows = np.setdiff1d(rows, deleted) if len(deleted) else rows
-            before, after = self._measure(old, field, np.concatenate([rows, deleted])), self._measure(new, field, rows)
+            before, after = (
+                self._measure(old, field, np.concatenate([rows, deleted])),
+                self._measure(new, field, rows),
+            )
             self._add(name, after[0] - before[0], after[1] - before[1], 0)
         if not len(deleted):
             return new.segment
-        return replace(new.segment, deleted=self._folder.store_rows(RowMap.of(np.union1d(old.deleted.rows(), deleted))))
+        return replace(
+            new.segment, deleted=self._folder.store_rows(RowMap.of(np.union1d(old.deleted.rows(), deleted)))
+        )
 
     def _measure(self, reader: SegmentReader, field: Field, rows: Ints) -> tuple[int, int]:
         """How many of these rows have a value, and the bytes of those."""

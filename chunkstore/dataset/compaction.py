@@ -73,7 +73,9 @@ def compact(
     snapshot = Snapshot(storage, base, memory=ONE_PASS_MEMORY)
     packs = list(_plan(snapshot))
     if not packs and len(base.runs) <= 1:
-        return CompactReport(version=base.version, changed=False, segments_rewritten=0, segments_written=0, bytes_written=0)
+        return CompactReport(
+            version=base.version, changed=False, segments_rewritten=0, segments_written=0, bytes_written=0
+        )
     check_writable(storage, single_writer)
     total = sum(_stored(segment) for pack in packs for segment in pack)
     with Uploader(storage) as uploader, track("compact", total, progress) as bar:
@@ -91,7 +93,11 @@ def compact(
             reader = current.run(current.catalog.covering, segment.base)
             if reader is None or reader.segment != segment:
                 raise conflict(current, "changed samples that were being compacted")
-        later = sum(r.segment.live for r in current.catalog if r.segment.base >= base.next_row) if stub.next_row > base.next_row else 0
+        later = (
+            sum(r.segment.live for r in current.catalog if r.segment.base >= base.next_row)
+            if stub.next_row > base.next_row
+            else 0
+        )
         return replace(
             stub,
             groups=regroup(current, own, changed, ()),
@@ -108,7 +114,11 @@ def compact(
     new = [segment for segment in rewritten if segment]
     written = sum(c.stored for s in new for layer in s.layers if (c := layer.column) and c.folder == s.id)
     return CompactReport(
-        version=manifest.version, changed=True, segments_rewritten=len(old), segments_written=len(new), bytes_written=written
+        version=manifest.version,
+        changed=True,
+        segments_rewritten=len(old),
+        segments_written=len(new),
+        bytes_written=written,
     )
 
 
@@ -139,7 +149,9 @@ def _plan(snapshot: Snapshot) -> Iterator[list[Segment]]:
 
     def needs_work(pack: list[Segment]) -> bool:
         layers = pack[0].layers if pack else ()
-        return len(pack) > 1 or any(x.field not in fields or not _clean_layer(pack[0], fields[x.field]) for x in layers)
+        return len(pack) > 1 or any(
+            x.field not in fields or not _clean_layer(pack[0], fields[x.field]) for x in layers
+        )
 
     pack: list[Segment] = []
     size = rows = 0
@@ -157,7 +169,9 @@ def _plan(snapshot: Snapshot) -> Iterator[list[Segment]]:
 
 
 class _Rewrite:
-    def __init__(self, snapshot: Snapshot, uploader: Uploader, pack: list[Segment], advance: Callable[[int], None]):
+    def __init__(
+        self, snapshot: Snapshot, uploader: Uploader, pack: list[Segment], advance: Callable[[int], None]
+    ):
         self._snapshot, self._folder, self._advance = snapshot, FolderWriter(uploader), advance
         self._readers: list[SegmentReader] = [snapshot.run(snapshot.catalog.covering, s.base) for s in pack]  # type: ignore[misc]
         self._base, self._span = pack[0].base, pack[-1].base + pack[-1].span - pack[0].base
@@ -181,7 +195,9 @@ class _Rewrite:
         listed = folder.add_blob(encode_sources(sources)) if sources else None
         folder.finish()
         version = readers[0].segment.version
-        return Segment(folder.id, self._base, self._span, numbers.count, version, tuple(layers), None, gaps, listed)
+        return Segment(
+            folder.id, self._base, self._span, numbers.count, version, tuple(layers), None, gaps, listed
+        )
 
     def _copy(self, field: Field) -> ColumnWriter:
         snapshot, column, first = self._snapshot, self._folder.column(field), self._positions.start
@@ -190,13 +206,20 @@ class _Rewrite:
             sizes = snapshot.sizes(positions, [field])[0]
             positions, sizes = positions[sizes >= 0], sizes[sizes >= 0]
             values = None if sizes.sum() > _STREAMED else snapshot.columns(positions, [field], raw=True)[0]
-            return positions, sizes, values, snapshot.shapes(positions, field) if field.kind == "array" else None
+            return (
+                positions,
+                sizes,
+                values,
+                snapshot.shapes(positions, field) if field.kind == "array" else None,
+            )
 
         batches = cut_batches(snapshot, self._positions, [field])
         for positions, sizes, values, shapes in read_ahead(read, batches, snapshot.storage.remote):
             if values is None:
                 position = int(positions[0])
-                column.add_stream(position - first, snapshot.stream(position, field), shapes[0] if shapes else None)
+                column.add_stream(
+                    position - first, snapshot.stream(position, field), shapes[0] if shapes else None
+                )
             else:
                 column.add(positions - first, values, sizes, shapes)
             self._advance(int(sizes.sum()))
@@ -207,9 +230,14 @@ class _Rewrite:
         for source in run(reader.sources):
             residue = None
             # A residue has its members' names, so it goes with the first of them that is deleted.
-            if source.residue and len(reader.positions_between(source.start, source.start + source.rows)) == source.rows:
+            if (
+                source.residue
+                and len(reader.positions_between(source.start, source.start + source.rows)) == source.rows
+            ):
                 residue = tuple(self._folder.add_blob(run(read_blob, blob)) for blob in source.residue)
-            yield replace_source(source, start=source.start + reader.segment.base - self._base, residue=residue)
+            yield replace_source(
+                source, start=source.start + reader.segment.base - self._base, residue=residue
+            )
 
 
 def _index_keys(snapshot: Snapshot, positions: range, uploader: Uploader) -> tuple[Run, ...]:
@@ -218,10 +246,16 @@ def _index_keys(snapshot: Snapshot, positions: range, uploader: Uploader) -> tup
     for start in range(0, len(positions), _KEYS_AT_ONCE):
         own = positions[start : start + _KEYS_AT_ONCE]
         batches = cut_batches(snapshot, own, [KEY_FIELD])
-        hashes = np.concatenate([hash_keys(snapshot.columns(b, [KEY_FIELD], raw=True)[0], len(b)) for b in batches])
+        hashes = np.concatenate(
+            [hash_keys(snapshot.columns(b, [KEY_FIELD], raw=True)[0], len(b)) for b in batches]
+        )
         numbers = snapshot.numbers_of(np.arange(own.start, own.stop))
         base = int(numbers[0])
-        runs.append(key_building.merge_runs(storage, [key_building.Loose(base, int(numbers[-1]) + 1 - base, hashes, numbers - base)]))
+        runs.append(
+            key_building.merge_runs(
+                storage, [key_building.Loose(base, int(numbers[-1]) + 1 - base, hashes, numbers - base)]
+            )
+        )
     if not runs:
         return ()
     run = key_building.merge_runs(storage, runs)

@@ -32,9 +32,13 @@ def check_dataset(change: Change, current: Snapshot) -> None:
         raise conflict(current, "gave every sample a new field while this one appended or deleted samples")
     before = base.fields if base else {}
     for name in change.dropped:
-        if name in now.fields and (now.fields[name].updated > since or now.fields[name].id != before[name].id):
+        if name in now.fields and (
+            now.fields[name].updated > since or now.fields[name].id != before[name].id
+        ):
             raise conflict(current, f"changed field {name!r}, which this one drops,")
-    for name in {overlay.field.name for edit in change.edits for overlay in edit.overlays} - {*change.dropped}:
+    for name in {overlay.field.name for edit in change.edits for overlay in edit.overlays} - {
+        *change.dropped
+    }:
         if name in before and (name not in now.fields or now.fields[name].id != before[name].id):
             raise conflict(current, f"dropped field {name!r}, which this one changes,")
 
@@ -48,7 +52,9 @@ def check_type(change: Change, current: Snapshot, ours: Field, theirs: Field) ->
             f"Field {ours.name!r} of {current.storage} holds {type_of_field(theirs)}, and cannot take "
             f"{type_of_field(ours)}. Use another dataset, or another name for the field."
         )
-    raise conflict(current, f"made field {ours.name!r} {type_of_field(theirs)}, and this one {type_of_field(ours)},")
+    raise conflict(
+        current, f"made field {ours.name!r} {type_of_field(theirs)}, and this one {type_of_field(ours)},"
+    )
 
 
 def current_segment(edit: Edit, current: Snapshot) -> SegmentReader:
@@ -60,7 +66,9 @@ def current_segment(edit: Edit, current: Snapshot) -> SegmentReader:
     if reader.segment == edit.segment:
         return reader
     names = {field.id: field.name for field in current.manifest.schema}
-    ours = [(o.field.name, current.run(reader.layer_rows, layer)) for o in edit.overlays for layer in o.layers]
+    ours = [
+        (o.field.name, current.run(reader.layer_rows, layer)) for o in edit.overlays for layer in o.layers
+    ]
     deleted = RowMap.of(edit.deleted)
 
     def refuse(rows: Ints, cause: str) -> None:

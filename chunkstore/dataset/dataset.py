@@ -183,7 +183,9 @@ class Dataset:
         own = {field.name: field for field in self._view.fields}
         for name in fields:
             if not isinstance(name, str):
-                raise UsageError(f"Give each field as an argument, as in select('jpg', 'cls'); not {name!r:.60}.")
+                raise UsageError(
+                    f"Give each field as an argument, as in select('jpg', 'cls'); not {name!r:.60}."
+                )
             if name not in own and name != KEY:
                 raise unknown_field(name, list(own))
         return self._but(fields=tuple(own[name] for name in dict.fromkeys(fields) if name != KEY))
@@ -195,7 +197,9 @@ class Dataset:
     def shard(self, rank: int, count: int) -> Dataset:
         """Part `rank` of `count` contiguous parts, whose lengths differ by one at most."""
         if not (isinstance(rank, Integral) and isinstance(count, Integral) and 0 <= rank < count):
-            raise UsageError(f"shard(rank, count) needs whole numbers with 0 <= rank < count, not {rank!r}, {count!r}.")
+            raise UsageError(
+                f"shard(rank, count) needs whole numbers with 0 <= rank < count, not {rank!r}, {count!r}."
+            )
         return self[len(self) * int(rank) // int(count) : len(self) * (int(rank) + 1) // int(count)]
 
     def filter(self, predicate: Callable[[Sample], Any], fields: Iterable[str] | None = None) -> Dataset:
@@ -203,8 +207,12 @@ class Dataset:
         view = self._view
         if fields is not None:
             names = [fields] if isinstance(fields, str) else fields
-            view = view.but(fields=tuple(view.stored_field(name) for name in dict.fromkeys(names) if name != KEY))
-        return self.subset(np.fromiter((bool(predicate(sample)) for sample in Dataset(view)), bool, len(self)))
+            view = view.but(
+                fields=tuple(view.stored_field(name) for name in dict.fromkeys(names) if name != KEY)
+            )
+        return self.subset(
+            np.fromiter((bool(predicate(sample)) for sample in Dataset(view)), bool, len(self))
+        )
 
     def with_source(self) -> Dataset:
         """A view whose imported samples have `__url__`, the name of the shard that they came from."""
@@ -238,7 +246,9 @@ class Dataset:
         if snapshot.fetcher.cache:
             batches = cut_batches(snapshot, rows, view.fields)
             fields = (KEY_FIELD, *view.fields)
-            for _ in read_ahead(lambda positions: len(snapshot.columns(positions, fields, True)), batches, True):
+            for _ in read_ahead(
+                lambda positions: len(snapshot.columns(positions, fields, True)), batches, True
+            ):
                 pass
 
     def to_pandas(self, fields: Iterable[str] | None = None, flatten: bool = True) -> pd.DataFrame:

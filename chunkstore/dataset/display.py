@@ -25,7 +25,9 @@ def dataset_html(ds: Dataset) -> str:
     names = ds.field_names[:SHOWN_FIELDS]
     rows = range(min(SAMPLES, len(ds)))
     columns = [[_text(shortened(key, 80)) for key in read_ids(ds, rows)]]
-    columns += [[_cell(name, preview) for preview in read_previews(ds, name, rows, _MAX_READ)] for name in names]
+    columns += [
+        [_cell(name, preview) for preview in read_previews(ds, name, rows, _MAX_READ)] for name in names
+    ]
     parts = [
         f"<p><b>{_text(ds.url)}</b>, version {ds.version}: {counted(len(ds), 'sample')}</p>",
         _table(FieldRow._fields, (map(_text, row) for row in field_rows(ds)[:LISTED_FIELDS])),

@@ -41,7 +41,9 @@ class _Task(NamedTuple):
     high: int
 
 
-def find_repeats(storage: Storage, manifest: Manifest, new: Entries, seen: int, map_tasks: MapTasks) -> Repeats:
+def find_repeats(
+    storage: Storage, manifest: Manifest, new: Entries, seen: int, map_tasks: MapTasks
+) -> Repeats:
     """`new` holds the last rows of the manifest, and the writer has seen the rows before number `seen`."""
     count = -(-count_of(new) // _HASHES_AT_ONCE)
     cuts = [first_hash(number, count) for number in range(count + 1)]
@@ -68,7 +70,9 @@ def find_late_repeats(snapshot: Snapshot, landed: range) -> Repeats:
     return total(found)
 
 
-def _among(snapshot: Snapshot, hashes: Hashes, unseen: range, first_new: int, counted: int | None = None) -> Repeats:
+def _among(
+    snapshot: Snapshot, hashes: Hashes, unseen: range, first_new: int, counted: int | None = None
+) -> Repeats:
     """With `counted`, ids that rows before that number have are known already."""
     if not len(hashes):
         return Repeats()
@@ -79,8 +83,12 @@ def _among(snapshot: Snapshot, hashes: Hashes, unseen: range, first_new: int, co
     numbers, positions = numbers[positions >= 0].tolist(), positions[positions >= 0]
     keys = [bytes(key) for key in snapshot.columns(positions, [KEY_FIELD], raw=True)[0]]
     first = dict(zip(reversed(keys), reversed(numbers), strict=True))
-    new = Counter(key for key, number in zip(keys, numbers, strict=True) if number >= first_new and number != first[key])
+    new = Counter(
+        key for key, number in zip(keys, numbers, strict=True) if number >= first_new and number != first[key]
+    )
     if counted is not None:
         new = Counter({key: 1 for key in new if counted <= first[key] < first_new})
     example = next(iter(new), None)
-    return Repeats() if example is None else Repeats(new.total(), decode_text(example), first[example] in unseen)
+    return (
+        Repeats() if example is None else Repeats(new.total(), decode_text(example), first[example] in unseen)
+    )

@@ -125,7 +125,9 @@ class Fetcher:
             if found[pieces[0]] is None:
                 return None
             origin = pieces[0][1]
-            return b"".join(found[piece] or b"" for piece in pieces)[request[1] - origin : request[2] - origin]
+            return b"".join(found[piece] or b"" for piece in pieces)[
+                request[1] - origin : request[2] - origin
+            ]
 
         return [cut(r, pieces) if pieces else found[r[:3]] for r, pieces in zip(requests, parts, strict=True)]
 

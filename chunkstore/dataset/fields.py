@@ -114,7 +114,9 @@ class FieldReader:
             return self._part(position, tuple(axes)) if axes else self._read(np.array([position]))[0]
         positions = positions_of(self._view, rows, masks=True)
         if axes:
-            return self._stack([self._part(position, tuple(axes)) for position in positions.tolist()], positions)
+            return self._stack(
+                [self._part(position, tuple(axes)) for position in positions.tolist()], positions
+            )
         return self._many(positions)
 
     def values(self, ids: Ids | None = None) -> list[Any]:
@@ -156,7 +158,9 @@ class FieldReader:
             chunk_names=[name for name, _, _ in ranges],
             start_byte=ranges[0][1] if ranges else 0,
             end_byte=ranges[-1][2] if ranges else 0,
-            shape=self._header(position, column, entry).shape if is_array else describe_field(self._field).min_shape,
+            shape=self._header(position, column, entry).shape
+            if is_array
+            else describe_field(self._field).min_shape,
         )
 
     def _key(self, position: int) -> str:
@@ -176,8 +180,13 @@ class FieldReader:
     def _many(self, positions: Ints) -> Any:
         field = self._field
         if field.dtype or self._is_npy:
-            small = field.nbytes < _MAX_GATHERED_VALUE or field.nbytes < _MAX_GATHERED_VALUE // 64 * field.length
-            if small and (stacked := self._snapshot.run(gather, self._snapshot, positions, field)) is not None:
+            small = (
+                field.nbytes < _MAX_GATHERED_VALUE or field.nbytes < _MAX_GATHERED_VALUE // 64 * field.length
+            )
+            if (
+                small
+                and (stacked := self._snapshot.run(gather, self._snapshot, positions, field)) is not None
+            ):
                 return stacked
             if field.dtype and not len(positions):
                 return np.empty((0, *(field.min_shape or ())), numpy_dtype(field.dtype))
@@ -197,7 +206,9 @@ class FieldReader:
             if array is None or first is None:
                 cause = "has no value"
             elif (array.shape, array.dtype) != (first.shape, first.dtype):
-                cause = f"is {array.dtype}{list(array.shape)}, and the first is {first.dtype}{list(first.shape)}"
+                cause = (
+                    f"is {array.dtype}{list(array.shape)}, and the first is {first.dtype}{list(first.shape)}"
+                )
             else:
                 continue
             raise SchemaError(
@@ -246,6 +257,8 @@ class FieldReader:
         dtype, shape, fortran, offset = self._header(position, column, entry)
 
         def read(spans: Sequence[tuple[int, int]]) -> list[bytes]:
-            return self._snapshot.run(lambda: together(column.read_span(entry, offset + a, offset + b) for a, b in spans))
+            return self._snapshot.run(
+                lambda: together(column.read_span(entry, offset + a, offset + b) for a, b in spans)
+            )
 
         return read_part(index, shape, dtype, fortran, read)

@@ -68,7 +68,9 @@ class ColumnWriter:
                 sizes = np.fromiter(map(len, values), np.int64, len(values))
                 self.add(np.array(rows), values, sizes, None if shapes[0] is None else shapes)
 
-    def add(self, rows: Ints, data: Buffer | Sequence[Buffer], sizes: Ints, shapes: Shapes | None = None) -> None:
+    def add(
+        self, rows: Ints, data: Buffer | Sequence[Buffer], sizes: Ints, shapes: Shapes | None = None
+    ) -> None:
         """`data` is the values joined, or each on its own. It must not change afterwards."""
         self.flush()
         if len(rows):
@@ -141,15 +143,21 @@ class ColumnWriter:
         if removed.count:
             layers.append(Layer(field.id, self._folder.store_rows(removed), None))
         if values.count:
-            table, parts = pack_table(encoder.pages(), names.index_name(self._folder.id), self._folder.index_size)
+            table, parts = pack_table(
+                encoder.pages(), names.index_name(self._folder.id), self._folder.index_size
+            )
             self._folder.add_to_index(parts)
             size = next(iter(encoder.sizes)) if len(encoder.sizes) == 1 else None
             shape = next(iter(encoder.shapes)) if len(encoder.shapes) == 1 else None
             totals = encoder.count, encoder.nbytes, encoder.stored
-            column = Column(self._folder.id, self._slot, *totals, field.chunk_size, field.compression, table, size, shape)
+            column = Column(
+                self._folder.id, self._slot, *totals, field.chunk_size, field.compression, table, size, shape
+            )
             layers.append(Layer(field.id, self._folder.store_rows(values), column))
         stored = encoder.stored if values.count else 0
-        return Written(replace(field, length=values.count, nbytes=nbytes, stored_nbytes=stored), tuple(layers))
+        return Written(
+            replace(field, length=values.count, nbytes=nbytes, stored_nbytes=stored), tuple(layers)
+        )
 
     def _resolve(self, limit: int | None) -> tuple[RowMap, RowMap, int]:
         """The rows that end up with a value, those that end up removed, and the bytes of those values."""

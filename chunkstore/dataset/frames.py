@@ -17,7 +17,21 @@ if TYPE_CHECKING:
     from chunkstore.dataset.dataset import Dataset
 
 # A frame is for labels, captions and metadata, so these are decoded even if the view does not decode.
-_TABULAR = {"cls", "cls2", "index", "inx", "id", "txt", "text", "transcript", "json", "jsn", "mp", "msg", "msgpack"}
+_TABULAR = {
+    "cls",
+    "cls2",
+    "index",
+    "inx",
+    "id",
+    "txt",
+    "text",
+    "transcript",
+    "json",
+    "jsn",
+    "mp",
+    "msg",
+    "msgpack",
+}
 
 Path = tuple[Any, ...]
 

@@ -33,7 +33,9 @@ def gather(snapshot: Snapshot, positions: Ints, field: Field) -> Plan[np.ndarray
         except ValueError:
             return None
         header = matrix[rows[0], :start].tobytes()
-        if fortran or any(_cells(m, 0, start)[rows].tobytes() != header * len(rows) for m, _, rows in parts_in_memory):
+        if fortran or any(
+            _cells(m, 0, start)[rows].tobytes() != header * len(rows) for m, _, rows in parts_in_memory
+        ):
             return None
     if start == size or size - start != math.prod(shape) * dtype.itemsize:
         return None

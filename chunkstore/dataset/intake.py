@@ -112,7 +112,9 @@ class Intake:
             check_field_count(len(self._stored | self.fields | new), next(iter(new)))
             self.fields.update(new)
 
-    def value(self, name: str, value: Any, whose: str, field: Field | None = None) -> tuple[Field | None, Encoded | None]:
+    def value(
+        self, name: str, value: Any, whose: str, field: Field | None = None
+    ) -> tuple[Field | None, Encoded | None]:
         field = field or self.fields.get(name)
         if value is None:
             return field or self._field(name, None), None
@@ -138,11 +140,18 @@ class Intake:
         except TypeError as error:
             raise _refusal(name, None, values, whose(0), error) from error
         if len(values) != count:
-            raise SchemaError(f"Field {name!r} has {len(values):,} values for {count:,} samples. Give one for each.")
+            raise SchemaError(
+                f"Field {name!r} has {len(values):,} values for {count:,} samples. Give one for each."
+            )
         if count and name not in self._encoders and (whole := self._whole_array(name, values)):
             return whole
         field = self._field(name, None)
-        if count and not self._encoders and (not field or field.kind == "bytes") and set(map(type, values)) == {bytes}:
+        if (
+            count
+            and not self._encoders
+            and (not field or field.kind == "bytes")
+            and set(map(type, values)) == {bytes}
+        ):
             return Values(field or self._field(name, lambda: BYTES), [(value, None) for value in values])
         items = []
         for place, value in enumerate(values):
@@ -161,12 +170,19 @@ class Intake:
                 given = type_of(values[0])
                 array = np.array(values, kinds.pop())
             elif isinstance(values, np.ndarray) and not isinstance(values, np.ma.MaskedArray):
-                given, array = ValueType("array" if values.ndim > 1 else "scalar", dtype_name(values.dtype)), values
+                given, array = (
+                    ValueType("array" if values.ndim > 1 else "scalar", dtype_name(values.dtype)),
+                    values,
+                )
             else:
                 return None
             field = self._field(name, lambda: given)
             assert field
-            if field.dtype is None or (field.kind == "array") != (array.ndim > 1) or array.ndim > MAX_RANK + 1:
+            if (
+                field.dtype is None
+                or (field.kind == "array") != (array.ndim > 1)
+                or array.ndim > MAX_RANK + 1
+            ):
                 return None
             return Values(field, cast_exactly(np.asarray(array), type_of_field(field)))
         except (TypeError, ValueError, OverflowError):
@@ -182,8 +198,14 @@ def as_column(name: str, values: Any) -> Any:
     """The values in a form that has a length."""
     if hasattr(values, "to_numpy"):
         values = values.to_numpy()
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
-        raise SchemaError(f"{name!r} needs a list or an array with one value for each sample, not {values!r:.60}.")
+    if (
+        isinstance(values, str | bytes | Mapping)
+        or not isinstance(values, Iterable)
+        or getattr(values, "ndim", 1) == 0
+    ):
+        raise SchemaError(
+            f"{name!r} needs a list or an array with one value for each sample, not {values!r:.60}."
+        )
     if isinstance(values, np.ndarray) and values.dtype.kind in "OSUT":
         return values.tolist() if values.dtype.kind != "O" else list(values)
     return values if hasattr(values, "shape") or isinstance(values, list) else list(values)

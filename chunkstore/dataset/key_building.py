@@ -90,7 +90,9 @@ def _merge_each(storage: Storage, sets: Sequence[Sequence[Entries]], map_tasks: 
         parts, each = plan_run(count)
         plans.append((base, span, count, each, parts))
         for part in range(parts):
-            tasks.append(_PartTask(storage, inputs, base, span, range(part * each, (part + 1) * each), parts * each))
+            tasks.append(
+                _PartTask(storage, inputs, base, span, range(part * each, (part + 1) * each), parts * each)
+            )
     built = iter((map_tasks if len(tasks) > 1 else map)(_build_part, tasks))
     return [Run(*head, tuple(next(built) for _ in range(parts))) for *head, parts in plans]  # type: ignore[call-arg,arg-type]
 
@@ -101,7 +103,9 @@ def merge_runs(storage: Storage, inputs: Sequence[Entries], map_tasks: MapTasks 
         return inputs[0]
     scratch: list[str] = []
     while len(inputs) > _FAN_IN:
-        inputs = _merge_each(storage, [inputs[at : at + _FAN_IN] for at in range(0, len(inputs), _FAN_IN)], map_tasks)
+        inputs = _merge_each(
+            storage, [inputs[at : at + _FAN_IN] for at in range(0, len(inputs), _FAN_IN)], map_tasks
+        )
         scratch += objects_of(inputs)
     (run,) = _merge_each(storage, [inputs], map_tasks)
     delete_quietly(storage, scratch)

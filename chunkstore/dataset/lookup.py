@@ -93,10 +93,17 @@ def sort_out(view: View, ids: Ids, masks: bool = False) -> tuple[Ints, dict[int,
         return as_array(view.rows[ids]), {}
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise UsageError(f"Give a list of ids or positions, not {ids!r:.60}. For one, put it in a list.")
-    items: Any = np.asarray(ids) if hasattr(ids, "__array__") else ids if isinstance(ids, range) else list(ids)
+    items: Any = (
+        np.asarray(ids) if hasattr(ids, "__array__") else ids if isinstance(ids, range) else list(ids)
+    )
     if isinstance(items, range):
         items = as_array(items)
-    elif isinstance(items, list) and (kinds := set(map(type, items))) in ({int}, {np.int64}, {bool}, {np.bool_}):
+    elif isinstance(items, list) and (kinds := set(map(type, items))) in (
+        {int},
+        {np.int64},
+        {bool},
+        {np.bool_},
+    ):
         items = np.array(items) if kinds != {int} or max(map(abs, items)) < 1 << 63 else items
     if isinstance(items, np.ndarray):
         if items.ndim != 1:

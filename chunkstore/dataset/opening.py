@@ -79,7 +79,9 @@ def _pinned(storage: Storage, version: int, cache: DiskCache | None) -> Manifest
     try:
         return versions.read_version(storage, version)
     except StorageError as error:
-        if getattr(error, "status", None) in (401, 403, 404) or not (cached := versions.recall(storage, version, cache)):
+        if getattr(error, "status", None) in (401, 403, 404) or not (
+            cached := versions.recall(storage, version, cache)
+        ):
             raise
         return cached
 

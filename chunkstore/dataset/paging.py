@@ -60,4 +60,6 @@ def _pages(items: list[Listed]) -> Iterator[list[Listed]]:
 
 def _group(items: list[Listed], uploader: Uploader | None) -> Group:
     totals = items[0].base, items[-1].end, sum(listed.live for listed in items)
-    return Group(*totals, (), store_page(uploader, encode(items))) if uploader else Group(*totals, tuple(items))
+    return (
+        Group(*totals, (), store_page(uploader, encode(items))) if uploader else Group(*totals, tuple(items))
+    )

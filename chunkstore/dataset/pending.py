@@ -162,7 +162,9 @@ class Pending:
         for segment, mask in self._deleted.items():
             self._edit(segment).deleted = mask.nonzero()[0]
         for edit in self._edits.values():
-            edit.overlays = [overlay for overlay in edit.overlays if overlay.field.id in fields and overlay.layers]
+            edit.overlays = [
+                overlay for overlay in edit.overlays if overlay.field.id in fields and overlay.layers
+            ]
         drafts = [replace(d, fields=tuple(f for f in d.fields if f.id in fields)) for d in self._drafts]
         return drafts, [edit for edit in self._edits.values() if edit.overlays or len(edit.deleted)]
 

@@ -25,7 +25,23 @@ MAX_READ = 64 << 20
 MAX_TEXT = 100_000
 
 IMAGE_EXTENSIONS = frozenset(
-    {"jpg", "jpeg", "png", "gif", "webp", "avif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "qoi"}
+    {
+        "jpg",
+        "jpeg",
+        "png",
+        "gif",
+        "webp",
+        "avif",
+        "bmp",
+        "tif",
+        "tiff",
+        "ppm",
+        "pgm",
+        "pbm",
+        "pnm",
+        "jp2",
+        "qoi",
+    }
 )
 MEDIA_TYPES = {
     "aac": "audio/aac",
@@ -118,7 +134,9 @@ def _of_stored(name: str, value: Any, size: int) -> Preview:
     if isinstance(value, bytes):
         if extension(name) in IMAGE_EXTENSIONS or has_image_signature(value):
             image = open_image(value)
-            return Preview("image", size, note=f"{image.format} {image.width}x{image.height} {image.mode}", value=value)
+            return Preview(
+                "image", size, note=f"{image.format} {image.width}x{image.height} {image.mode}", value=value
+            )
         return _of_bytes(value[:MAX_TEXT], size, whole=len(value) <= MAX_TEXT)
     if isinstance(value, str):
         return _of_text("text", value, size, value)

@@ -28,7 +28,9 @@ class Residence:
         if storage.remote or column.compression:
             return None
         if column.stored <= _COPY_UP_TO and column.chunks <= _MAX_COPIED_CHUNKS:
-            data = b"".join(part or b"" for part in storage.read_ranges(list(column.ranges(0, column.stored))))
+            data = b"".join(
+                part or b"" for part in storage.read_ranges(list(column.ranges(0, column.stored)))
+            )
             fetcher.hold(len(data))
             return cls(column, fetcher, data) if len(data) == column.stored else None
         if (
@@ -51,7 +53,9 @@ class Residence:
         for number in range(start // column.chunk_size, (end - 1) // column.chunk_size + 1):
             if number not in self._attached:
                 path = self._storage.mappable_path(column.chunk_name(number))
-                if not path or not self._map.attach(path, number * column.chunk_size, column.chunk_length(number)):
+                if not path or not self._map.attach(
+                    path, number * column.chunk_size, column.chunk_length(number)
+                ):
                     return False
                 self._attached.add(number)
         return True

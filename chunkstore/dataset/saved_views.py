@@ -34,7 +34,9 @@ def save(view: View, name: str, overwrite: bool) -> None:
         if is_kept():
             return
         storage.delete(target)
-    raise ConflictError(f"gc has expired version {manifest.version} of {storage}. Make the view on the newest.")
+    raise ConflictError(
+        f"gc has expired version {manifest.version} of {storage}. Make the view on the newest."
+    )
 
 
 def parse(storage: Storage, target: str, data: bytes) -> SavedView:
@@ -53,7 +55,9 @@ def load(storage: Storage, name: str) -> SavedView:
 
 
 def missing(storage: Storage, name: str) -> DatasetNotFoundError:
-    return DatasetNotFoundError(f"{storage} has no saved view {name!r}. `saved_views` lists those that it has.")
+    return DatasetNotFoundError(
+        f"{storage} has no saved view {name!r}. `saved_views` lists those that it has."
+    )
 
 
 def load_all(storage: Storage) -> Iterator[SavedView]:

@@ -19,7 +19,9 @@ RESERVED = ("__key__", "__url__", "__pad__", "__source__")
 
 def _checked_text(text: object, what: str, limit: int) -> bytes:
     if not isinstance(text, str):
-        raise SchemaError(f"{what} must be a str, not {type(text).__name__} ({text!r:.60}). Convert it with str().")
+        raise SchemaError(
+            f"{what} must be a str, not {type(text).__name__} ({text!r:.60}). Convert it with str()."
+        )
     try:
         data = encode_text(text)
     except UnicodeError:
@@ -65,7 +67,10 @@ def widen(field: Field, low: Shape | None, high: Shape | None) -> Field:
 
 def add_totals(field: Field, length: int, nbytes: int, stored: int) -> Field:
     return replace(
-        field, length=field.length + length, nbytes=field.nbytes + nbytes, stored_nbytes=field.stored_nbytes + stored
+        field,
+        length=field.length + length,
+        nbytes=field.nbytes + nbytes,
+        stored_nbytes=field.stored_nbytes + stored,
     )
 
 

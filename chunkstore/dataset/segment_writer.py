@@ -49,7 +49,9 @@ class SegmentWriter:
         self.folder, self._layout = FolderWriter(uploader), layout
         self.rows = 0
         self.sources: list[Source] = []
-        self._keys = self.folder.column(replace(KEY_FIELD, chunk_size=layout.chunk_size or layout.default_chunk_size))
+        self._keys = self.folder.column(
+            replace(KEY_FIELD, chunk_size=layout.chunk_size or layout.default_chunk_size)
+        )
         self._hashes: list[Hashes] = []
         self._loose_keys: list[bytes] = []
         self._columns: dict[int, ColumnWriter] = {}
@@ -100,7 +102,9 @@ class SegmentWriter:
         sources = self.folder.add_blob(encode_sources(self.sources)) if self.sources else None
         self.folder.finish()
         layers = tuple(layer for column in (keys, *columns) for layer in column.layers)
-        segment = Segment(self.folder.id, 0, rows or 1, rows, 0, layers, None, None if rows else Rows(0), sources)
+        segment = Segment(
+            self.folder.id, 0, rows or 1, rows, 0, layers, None, None if rows else Rows(0), sources
+        )
         fields = tuple(column.field for column in columns if column.layers)
         hashes = np.concatenate(self._hashes)[:rows]
         if rows <= _LOOSE_KEYS:

@@ -20,7 +20,9 @@ def enclose(index: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[list[range]
     """A box of the array that holds all that a NumPy index picks, and the index that picks it from the box."""
     np.broadcast_to(False, shape)[index]  # NumPy's own errors for a wrong index.
     box = [range(size) for size in shape]
-    items = [item if item is None or item is ... or isinstance(item, slice) else np.asarray(item) for item in index]
+    items = [
+        item if item is None or item is ... or isinstance(item, slice) else np.asarray(item) for item in index
+    ]
     if any(isinstance(item, np.ndarray) and (item.dtype == bool or not item.size) for item in items):
         return box, index
     rest: list[Any] = []
@@ -56,13 +58,17 @@ def read_box(box: list[range], shape: tuple[int, ...], dtype: np.dtype, read: Re
     origin = sum(unit * side.start for unit, side in zip(units, box, strict=True))
     places: Iterator[tuple[int, ...]] = product(*map(range, out.shape[:outer]))
     while batch := list(islice(places, max(_READ_AT_ONCE // max(span, MAX_BLOCK), 1))):
-        starts = [origin + sum(step * stride for step, stride in zip(at, strides, strict=False)) for at in batch]
+        starts = [
+            origin + sum(step * stride for step, stride in zip(at, strides, strict=False)) for at in batch
+        ]
         for place, data in zip(batch, read([(start, start + span) for start in starts]), strict=True):
             out[place] = np.ndarray(out.shape[outer:], dtype, data, strides=strides[outer:])
     return out
 
 
-def read_part(index: tuple[Any, ...], shape: tuple[int, ...], dtype: np.dtype, fortran: bool, read: ReadSpans) -> Any:
+def read_part(
+    index: tuple[Any, ...], shape: tuple[int, ...], dtype: np.dtype, fortran: bool, read: ReadSpans
+) -> Any:
     box, rest = enclose(index, shape)
     whole = read_box(box[::-1], shape[::-1], dtype, read).T if fortran else read_box(box, shape, dtype, read)
     part = whole[rest]

@@ -67,7 +67,14 @@ class Snapshot:
 
     def __reduce__(self) -> tuple[Any, ...]:
         manifest = self.manifest
-        return _restore, (self.storage, manifest.version, manifest.commit, self.cache, self.memory_map, self._memory)
+        return _restore, (
+            self.storage,
+            manifest.version,
+            manifest.commit,
+            self.cache,
+            self.memory_map,
+            self._memory,
+        )
 
     def __len__(self) -> int:
         return self.manifest.samples
@@ -185,7 +192,9 @@ class Snapshot:
         """Pairs of a place among `keys` and the position of a sample with that id, sorted."""
         places, positions = self.candidates(keys)
         (stored,) = self.columns(positions, [KEY_FIELD], raw=True)
-        same = np.array([keys[place] == key for place, key in zip(places.tolist(), stored, strict=True)], bool)
+        same = np.array(
+            [keys[place] == key for place, key in zip(places.tolist(), stored, strict=True)], bool
+        )
         return places[same], positions[same]
 
     def sources(self) -> Iterator[Shelved]:

@@ -43,7 +43,13 @@ class Stack:
         self._runs = self.map.starts.data, self.map.ends.data, self.map.firsts.data, self.owners.data
         self.base: ColumnReader | None = None
         """The first column, if its entries are the segment's rows. It never vouches for a covered one."""
-        if maps and columns[0] and len(maps[0].starts) == 1 and maps[0].count == rows and not maps[0].firsts[0]:
+        if (
+            maps
+            and columns[0]
+            and len(maps[0].starts) == 1
+            and maps[0].count == rows
+            and not maps[0].firsts[0]
+        ):
             self.base = self.reader(0)
             if len(maps) > 1:
                 own = self.owners == 0

@@ -31,7 +31,9 @@ class UnknownOutcome(StorageError):
 
 def check_writable(storage: Storage, single_writer: bool) -> None:
     if not storage.listable:
-        raise StorageError(f"{storage} is read-only. Write to a folder or a bucket, and serve a copy of that.")
+        raise StorageError(
+            f"{storage} is read-only. Write to a folder or a bucket, and serve a copy of that."
+        )
     if not single_writer:
         storage.check_exclusive_create()
 
@@ -48,7 +50,12 @@ def transact(storage: Storage, operation: str, message: bytes, build: Build) -> 
     commit, deadline, losses = names.new_id(), time.monotonic() + _DEADLINE_SECONDS, 0
     while True:
         started, parent = time.monotonic(), newest(storage)
-        stamp: dict[str, Any] = {"commit": commit, "time": time.time(), "operation": operation, "message": message}
+        stamp: dict[str, Any] = {
+            "commit": commit,
+            "time": time.time(),
+            "operation": operation,
+            "message": message,
+        }
         if parent:
             parent.check_writable()
             stub = replace(parent, version=parent.version + 1, **stamp)

@@ -70,7 +70,9 @@ def verify(
         if version is None:
             check.history(last)
     problems = list(check.problems)
-    return VerifyReport(ok=not problems, samples=main.samples, nbytes=check.nbytes, problems=problems, damaged_keys=keys)
+    return VerifyReport(
+        ok=not problems, samples=main.samples, nbytes=check.nbytes, problems=problems, damaged_keys=keys
+    )
 
 
 class _Check:
@@ -82,7 +84,11 @@ class _Check:
         self._bad_buckets: dict[Run, list[int]] = {}
 
     def _note(self, error: CorruptionError) -> None:
-        bare = error.__context__ if isinstance(error.__context__, Damage) and not isinstance(error, Damage) else error
+        bare = (
+            error.__context__
+            if isinstance(error.__context__, Damage) and not isinstance(error, Damage)
+            else error
+        )
         self.problems[str(bare)] = None
 
     def _try(self, action: Callable[..., T], *arguments: Any) -> T | None:
@@ -101,7 +107,10 @@ class _Check:
         for version in range(last.version, 0, -1):
             header = self._try(self._header, version)
             if isinstance(header, Manifest) and version != last.version and last.fence.keeps(version):
-                self._try(lambda manifest: self.version(Snapshot(storage, manifest, None, False, ONE_PASS_MEMORY)), header)
+                self._try(
+                    lambda manifest: self.version(Snapshot(storage, manifest, None, False, ONE_PASS_MEMORY)),
+                    header,
+                )
         for info in storage.list(names.VIEWS) if storage.listable else ():
             if names.is_view(info.name):
                 self._try(self._view, info.name)
@@ -131,8 +140,12 @@ class _Check:
             self._run(snapshot, run)
         for index, group in enumerate(manifest.groups):
             if group.page is None or self._is_new(group.page):
-                for number, listed in enumerate(self._try(snapshot.run, snapshot.catalog.listing, index) or ()):
-                    if self._is_new(listed) and (reader := self._try(snapshot.catalog.segment_of, index, number)):
+                for number, listed in enumerate(
+                    self._try(snapshot.run, snapshot.catalog.listing, index) or ()
+                ):
+                    if self._is_new(listed) and (
+                        reader := self._try(snapshot.catalog.segment_of, index, number)
+                    ):
                         affected += self._segment(snapshot, reader)
         return affected
 
@@ -150,7 +163,9 @@ class _Check:
                 self._try(run, read_blob, blob)
         shown = {field.id for field in (KEY_FIELD, *snapshot.manifest.schema)}
         for field in dict.fromkeys(layer.field for layer in segment.layers):
-            columns = [x.column for x in segment.layers if x.field == field and x.column and self._is_new(x.column)]
+            columns = [
+                x.column for x in segment.layers if x.field == field and x.column and self._is_new(x.column)
+            ]
             bad = {column: self._column(snapshot, column) for column in columns}
             stack = self._try(run, reader.stack, field)
             if field in shown and (stack is None or any(entries.any() for entries in bad.values())):
@@ -186,7 +201,9 @@ class _Check:
             self._advance(size)
         return bad
 
-    def _bad_blocks(self, snapshot: Snapshot, reader: ColumnReader, page: IndexPage, blocks: range) -> list[int]:
+    def _bad_blocks(
+        self, snapshot: Snapshot, reader: ColumnReader, page: IndexPage, blocks: range
+    ) -> list[int]:
         try:
             snapshot.run(reader.read_blocks, page, blocks)
         except CorruptionError as error:
@@ -201,11 +218,16 @@ class _Check:
         if self._bad_buckets:
             for positions, keys in self._readable_keys(snapshot, range(len(snapshot))):
                 hashes = hash_keys(map(names.encode_text, keys), len(keys))
-                affected += [positions[np.isin(bucket_of(hashes, run.buckets), bad)] for run, bad in self._bad_buckets.items()]
+                affected += [
+                    positions[np.isin(bucket_of(hashes, run.buckets), bad)]
+                    for run, bad in self._bad_buckets.items()
+                ]
         positions = np.unique(np.concatenate(affected)) if affected else np.zeros(0, np.int64)
         found = [key for _, keys in self._readable_keys(snapshot, positions) for key in keys]
         if len(found) < len(positions):
-            self.problems[f"the ids of {len(positions) - len(found):,} damaged samples cannot be read either"] = None
+            self.problems[
+                f"the ids of {len(positions) - len(found):,} damaged samples cannot be read either"
+            ] = None
         return found
 
     def _readable_keys(self, snapshot: Snapshot, rows: range | Ints) -> Iterator[tuple[Ints, list[str]]]:

@@ -96,7 +96,9 @@ class View:
     def positions_at(self, indexes: Ints) -> Ints:
         if self.is_whole:
             return indexes
-        return self.rows.start + self.rows.step * indexes if isinstance(self.rows, range) else self.rows[indexes]
+        return (
+            self.rows.start + self.rows.step * indexes if isinstance(self.rows, range) else self.rows[indexes]
+        )
 
     def indexes_of(self, position: int) -> list[int]:
         if isinstance(self.rows, range):
@@ -135,14 +137,18 @@ class View:
                 if name in sample:
                     sample[name] = decode_value(decode, sample[name], name, sample[KEY])
         if self.with_source:
-            for sample, source in zip(samples, self.snapshot.source_names(np.asarray(positions)), strict=True):
+            for sample, source in zip(
+                samples, self.snapshot.source_names(np.asarray(positions)), strict=True
+            ):
                 if source is not None:
                     sample["__url__"] = source
         return samples
 
     def batches(self) -> Iterator[list[Sample]]:
         def read(positions: Ints) -> tuple[list[Sample], Ints]:
-            return (self.read(positions) if self._is_scattered(positions) else self._read_bulk(positions)), positions
+            return (
+                self.read(positions) if self._is_scattered(positions) else self._read_bulk(positions)
+            ), positions
 
         batches = cut_batches(self.snapshot, self.rows, self.fields)
         for samples, positions in read_ahead(read, batches, self.snapshot.storage.remote):

@@ -106,7 +106,9 @@ class Writer:
     def __enter__(self) -> Writer:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
         if error is None:
             self.close()
         else:
@@ -114,7 +116,9 @@ class Writer:
 
     def __del__(self) -> None:
         if hasattr(self, "_origin") and not self._ended and not self._pending.is_empty:
-            warnings.warn(f"A writer to {self._storage} was never committed. Use it in a `with` block.", stacklevel=2)
+            warnings.warn(
+                f"A writer to {self._storage} was never committed. Use it in a `with` block.", stacklevel=2
+            )
 
     @contextmanager
     def _call(self) -> Iterator[None]:
@@ -149,7 +153,9 @@ class Writer:
             key = self._new_key() if sample.get(KEY) is None else sample[KEY]
             stored, intake = check_key(key), self._intake
             whose = repr(key)
-            values = [intake.value(name, value, whose) for name, value in sample.items() if name not in RESERVED]
+            values = [
+                intake.value(name, value, whose) for name, value in sample.items() if name not in RESERVED
+            ]
             self._check_free(key, stored)
             intake.accept(field for field, encoded in values if encoded)
             try:
@@ -177,16 +183,27 @@ class Writer:
         if not isinstance(columns, Mapping):
             raise SchemaError("extend takes a dict of columns. For a list of samples, call append for each.")
         with self._call():
-            given = {name: as_column(name, values) for name, values in columns.items() if name not in RESERVED[1:]}
+            given = {
+                name: as_column(name, values) for name, values in columns.items() if name not in RESERVED[1:]
+            }
             count = len(given.get(KEY, next(iter(given.values()), ())))
             keys = given.pop(KEY) if KEY in given else [self._new_key() for _ in range(count)]
             stored = encode_keys(keys)
-            encoded = [self._intake.column(name, values, count, lambda at: repr(keys[at])) for name, values in given.items()]
+            encoded = [
+                self._intake.column(name, values, count, lambda at: repr(keys[at]))
+                for name, values in given.items()
+            ]
             if self._unique and count <= _STEP_ROWS // 16:
                 self._check_all_free(keys, stored)
-            encoded = [values for values in encoded if values.field and (isinstance(values.items, np.ndarray) or any(values.items))]
+            encoded = [
+                values
+                for values in encoded
+                if values.field and (isinstance(values.items, np.ndarray) or any(values.items))
+            ]
             self._intake.accept(values.field for values in encoded)
-            step = min(_STEP_ROWS, max(_STEP_BYTES * count // (sum(values.nbytes for values in encoded) + 1), 1))
+            step = min(
+                _STEP_ROWS, max(_STEP_BYTES * count // (sum(values.nbytes for values in encoded) + 1), 1)
+            )
             try:
                 for start in range(0, count, step):
                     segment, where = self._pending.segment(), slice(start, start + step)
@@ -245,7 +262,9 @@ class Writer:
             places = self._places(ids, masks=True)
             gone = (places < 0) | self._pending.are_deleted(np.maximum(places, 0))
             if gone.any():
-                raise IndexError(f"The sample at place {int(gone.argmax())} of the ids was deleted by this writer.")
+                raise IndexError(
+                    f"The sample at place {int(gone.argmax())} of the ids was deleted by this writer."
+                )
             self._set(places, columns, ids)
 
     def _set(self, places: Ints, columns: Mapping[str, Any], ids: Any = None) -> None:
@@ -254,14 +273,23 @@ class Writer:
                 return self._view.snapshot.keys(places[at : at + 1])[0]
             return str(list(ids)[at])
 
-        given = {name: as_column(name, values) for name, values in columns.items() if name not in RESERVED[1:]}
-        if (keys := given.pop(KEY, None)) is not None and list(keys) != [key_at(at) for at in range(len(places))]:
+        given = {
+            name: as_column(name, values) for name, values in columns.items() if name not in RESERVED[1:]
+        }
+        if (keys := given.pop(KEY, None)) is not None and list(keys) != [
+            key_at(at) for at in range(len(places))
+        ]:
             raise SchemaError("An id cannot be changed. Delete the sample, and append it with its new id.")
         intake = self._intake
-        encoded = [intake.column(name, values, len(places), lambda at: repr(key_at(at))) for name, values in given.items()]
+        encoded = [
+            intake.column(name, values, len(places), lambda at: repr(key_at(at)))
+            for name, values in given.items()
+        ]
         for name, values in zip(given, encoded, strict=True):
             if values.field is None and len(places) and ids is not None:
-                warnings.warn(str(unknown_field(name, intake.known_names())) + " Nothing is removed.", stacklevel=3)
+                warnings.warn(
+                    str(unknown_field(name, intake.known_names())) + " Nothing is removed.", stacklevel=3
+                )
         self._write_overlays(places, [values for values in encoded if values.field])
 
     def _write_overlays(self, places: Ints, encoded: list[Values]) -> None:
@@ -288,7 +316,9 @@ class Writer:
             if self._intake.knows(name):
                 raise SchemaError(f"There is a field {name!r} already. Use update_many, or drop_field first.")
             if self._pending.appended:
-                raise UsageError("add_field is for committed samples. Call it before append, or call commit() first.")
+                raise UsageError(
+                    "add_field is for committed samples. Call it before append, or call commit() first."
+                )
             try:
                 self._fill(name, values)
             except BaseException:
@@ -298,7 +328,11 @@ class Writer:
 
     def _fill(self, name: str, values: Any) -> None:
         total, done = len(self._view), 0
-        if hasattr(values, "ndim") or isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        if (
+            hasattr(values, "ndim")
+            or isinstance(values, str | bytes | Mapping)
+            or not isinstance(values, Iterable)
+        ):
             values = as_column(name, values)
         if hasattr(values, "ndim") and len(values) == total:
             step = max(_STEP_BYTES // max(getattr(values[:1], "nbytes", 1), 1), 1)
@@ -313,7 +347,9 @@ class Writer:
             self._set(np.arange(done - len(part), done), {name: part})
         if done != total:
             count = f"more than {total:,}" if done > total else f"{done:,}"
-            raise SchemaError(f"Field {name!r} has {count} values for {total:,} samples. Give one for each; None is absent.")
+            raise SchemaError(
+                f"Field {name!r} has {count} values for {total:,} samples. Give one for each; None is absent."
+            )
 
     def drop_field(self, name: str) -> None:
         """Remove a field from every sample."""
@@ -331,7 +367,12 @@ class Writer:
             fields, pending = list(self._intake.fields.values()), self._pending
             try:
                 drafts, edits = pending.finish({field.id for field in fields})
-                if self._base and self._mode == "edit" and not (drafts or edits or self._dropped) and pack_plain(attrs) == pack_plain(old_attrs):
+                if (
+                    self._base
+                    and self._mode == "edit"
+                    and not (drafts or edits or self._dropped)
+                    and pack_plain(attrs) == pack_plain(old_attrs)
+                ):
                     return self._base.version
                 change = Change(
                     operation="edit" if self._base and self._mode == "edit" else "create",

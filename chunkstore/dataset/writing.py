@@ -18,7 +18,14 @@ from chunkstore.dataset.layout import CompressionOption, Layout
 from chunkstore.dataset.schema import check_field_name
 from chunkstore.dataset.snapshot import Snapshot
 from chunkstore.dataset.transaction import check_message, check_unchanged, check_writable, transact
-from chunkstore.dataset.versions import check_version, newest, not_found, open_newest, read_version, split_storage
+from chunkstore.dataset.versions import (
+    check_version,
+    newest,
+    not_found,
+    open_newest,
+    read_version,
+    split_storage,
+)
 from chunkstore.dataset.writer import OnDuplicate, Writer, check_attrs
 from chunkstore.errors import ConflictError, SchemaError
 from chunkstore.format.manifest import Manifest
@@ -61,7 +68,9 @@ def create(
     if base and not overwrite:
         raise exists(storage)
     check_writable(root, single_writer)
-    writer = Writer(root, split, base, "overwrite" if base else "create", layout, encoders, on_duplicate, message)
+    writer = Writer(
+        root, split, base, "overwrite" if base else "create", layout, encoders, on_duplicate, message
+    )
     writer.attrs = check_attrs({} if attrs is None else attrs)
     return writer
 
@@ -101,11 +110,18 @@ def revert(
 
     def build(parent: Manifest | None, stub: Manifest, _: Uploader) -> Manifest:
         if not check_unchanged(storage, base, parent, "a revert").fence.keeps(old.version):
-            raise ConflictError(f"gc has expired version {old.version} of {storage}. `history` lists the others.")
-        content = {name: getattr(old, name) for name in ("schema", "groups", "runs", "attrs", "chunk_size", "compression")}
+            raise ConflictError(
+                f"gc has expired version {old.version} of {storage}. `history` lists the others."
+            )
+        content = {
+            name: getattr(old, name)
+            for name in ("schema", "groups", "runs", "attrs", "chunk_size", "compression")
+        }
         return replace(stub, lineage=stub.commit, **content)
 
-    manifest = transact(storage, "revert", check_message(f"to version {version}" if message is None else message), build)
+    manifest = transact(
+        storage, "revert", check_message(f"to version {version}" if message is None else message), build
+    )
     assert manifest
     return manifest.version
 
@@ -162,12 +178,19 @@ def _after_last_value(snapshot: Snapshot, name: str) -> int:
 
 
 def read_array(
-    name: str, url: Url, *, version: int | None = None, split: str | None = None, storage_options: Options = None
+    name: str,
+    url: Url,
+    *,
+    version: int | None = None,
+    split: str | None = None,
+    storage_options: Options = None,
 ) -> np.ndarray:
     """A field's values, stacked. Samples that lack it are passed over."""
     ds = opening.open(url, version=version, split=split, storage_options=storage_options)
     field = ds.decode().field(name)
     values = field[field.present()]
     if not isinstance(values, np.ndarray):
-        raise SchemaError(f"Field {name!r} holds neither numbers nor arrays. Use open(url).field({name!r}).values().")
+        raise SchemaError(
+            f"Field {name!r} holds neither numbers nor arrays. Use open(url).field({name!r}).values()."
+        )
     return values

@@ -172,10 +172,14 @@ class EpochReader:
     def _row_at(self, position: int) -> int:
         return int(self._order.rows(np.array([position], np.int64))[0])
 
-    def _add_stand_in(self, batch: list[Any], position: int, failures: list[Failure], pad: bool = False) -> None:
+    def _add_stand_in(
+        self, batch: list[Any], position: int, failures: list[Failure], pad: bool = False
+    ) -> None:
         limit = self._plan.max_errors
         rows = self._order.stand_ins(position, self._row_at(position))
-        if any(self._add(batch, row, failures, pad) for row in islice(rows, max(limit + 1 - len(failures), 0))):
+        if any(
+            self._add(batch, row, failures, pad) for row in islice(rows, max(limit + 1 - len(failures), 0))
+        ):
             return
         if len(failures) > limit:
             raise too_many_errors(limit, failures[-1])

@@ -59,7 +59,9 @@ class Loader:
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self.rank, self.world_size = find_rank(rank, world_size)
         mix = _as_mix(dataset, epoch_size)
-        block_rows, prefetched = _plan_blocks(mix, self.world_size) if shuffle == "blocks" else (1, frozenset())
+        block_rows, prefetched = (
+            _plan_blocks(mix, self.world_size) if shuffle == "blocks" else (1, frozenset())
+        )
         if read_ahead is None:
             read_ahead = _default_read_ahead(mix, self.batch_size)
         self._plan = Plan(

@@ -120,7 +120,9 @@ def _load_yaml(data: bytes, name: str) -> Any:
 
 def _entry(item: object, where: str) -> Entry:
     if not isinstance(item, Mapping):
-        raise UsageError(f"{where} must be keys with values, such as '- url: data/train', not {_shown(item)}.")
+        raise UsageError(
+            f"{where} must be keys with values, such as '- url: data/train', not {_shown(item)}."
+        )
     if isinstance(item.get("name"), str):
         where += f" ({item['name']!r})"
     values = _read_keys(item, _ENTRY_KEYS, where)

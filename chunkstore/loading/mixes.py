@@ -35,7 +35,7 @@ class MixSource:
 
     dataset: Dataset
     name: str | None = None
-    sampling: Sampling = Sampling()  # noqa: RUF009
+    sampling: Sampling = Sampling()
     identity: Mapping[str, Any] | None = None
     """Stands in for the dataset's own in a state, where each machine has imported a copy for itself."""
 
@@ -65,7 +65,9 @@ class MixSummary(tuple[SourceSummary, ...]):
             (s.name, f"{s.samples:,}", f"{s.per_epoch:,}", f"{s.share:.1%}", f"{s.passes:.3g}") for s in self
         ]
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows)
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows
+        )
 
 
 class Mix:
@@ -99,7 +101,9 @@ class Mix:
         """How often each source is seen in an epoch."""
         total = max(len(self), 1)
         return MixSummary(
-            SourceSummary(name, len(source.dataset), count, count / total, count / max(len(source.dataset), 1))
+            SourceSummary(
+                name, len(source.dataset), count, count / total, count / max(len(source.dataset), 1)
+            )
             for name, source, count in zip(self.names, self.sources, self.counts, strict=True)
         )
 
@@ -157,7 +161,9 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
     return counts
 
 
-def split_by_source(values: np.ndarray, starts: Sequence[int]) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+def split_by_source(
+    values: np.ndarray, starts: Sequence[int]
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each source that owns some of these rows or slots: its number, where in `values` they are, and
     their offsets from its start."""
     owners = np.searchsorted(starts, values, side="right") - 1

@@ -56,7 +56,9 @@ class DiskCache:
         self.size = int(size)
 
     def _path(self, storage: Storage, name: str) -> str:
-        return os.path.join(self.folder, xxhash.xxh3_128_hexdigest(os.fsencode(f"{storage}\0{name}")) + ".piece")
+        return os.path.join(
+            self.folder, xxhash.xxh3_128_hexdigest(os.fsencode(f"{storage}\0{name}")) + ".piece"
+        )
 
     def read(self, storage: Storage, ranges: Sequence[Range], fetch: Fetch) -> list[bytes | None]:
         """The ranges. Of processes that miss the same one together, one fetches it and the others wait."""
@@ -64,7 +66,10 @@ class DiskCache:
         found = _look_up(paths, ranges)
         if missing := [wanted for wanted in ranges if wanted not in found]:
             with self._locks() as locks:
-                keys = {r: xxhash.xxh3_64_intdigest(os.fsencode(f"{paths[r[0]]}{r[1:]}")) // 4 + 8 for r in missing}
+                keys = {
+                    r: xxhash.xxh3_64_intdigest(os.fsencode(f"{paths[r[0]]}{r[1:]}")) // 4 + 8
+                    for r in missing
+                }
                 deadline = time.monotonic() + _PATIENCE_SECONDS
                 while missing:
                     # Locks are only tried, and all are let go before any wait, so none can deadlock.
@@ -94,7 +99,10 @@ class DiskCache:
                 self._keep({name: self._path(storage, name)}, {(name, 0, len(data)): data}, locks)
 
     def load(self, storage: Storage, name: str) -> bytes | None:
-        with suppress(OSError), _opened(self._path(storage, name + storage.endpoint), os.O_RDONLY) as descriptor:
+        with (
+            suppress(OSError),
+            _opened(self._path(storage, name + storage.endpoint), os.O_RDONLY) as descriptor,
+        ):
             return disk.read_at(descriptor, _DATA_AT, max(os.fstat(descriptor).st_size - _DATA_AT, 0))
         return None
 
@@ -180,7 +188,11 @@ def _look_up(paths: dict[str, str], ranges: Sequence[Range]) -> dict[Range, byte
             for wanted in own:
                 _, start, end = wanted
                 at = bisect_right(extents, (start, 1 << 64)) - 1
-                if at >= 0 and end <= extents[at][1] and len(data := disk.read_at(descriptor, _DATA_AT + start, end - start)) == end - start:
+                if (
+                    at >= 0
+                    and end <= extents[at][1]
+                    and len(data := disk.read_at(descriptor, _DATA_AT + start, end - start)) == end - start
+                ):
                     found[wanted] = data
             os.utime(paths[name])
     return found  # type: ignore[return-value]
@@ -191,7 +203,9 @@ def _add_pieces(path: str, pieces: list[tuple[int, bytes]]) -> None:
         for start, data in pieces:
             _write_at(descriptor, data, _DATA_AT + start)
         joined: list[tuple[int, int]] = []
-        for start, end in sorted([*_extents(descriptor), *((start, start + len(data)) for start, data in pieces)]):
+        for start, end in sorted(
+            [*_extents(descriptor), *((start, start + len(data)) for start, data in pieces)]
+        ):
             if joined and start <= joined[-1][1]:
                 joined[-1] = joined[-1][0], max(end, joined[-1][1])
             else:

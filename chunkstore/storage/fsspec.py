@@ -41,7 +41,9 @@ def translated(action: str, url: str) -> Iterator[None]:
     except (FileNotFoundError, FileExistsError, ChunkstoreError):
         raise
     except Exception as error:
-        raise StorageError(f"Cannot {action} {redact(url)}: {redact(repr(error))}. Check the store.") from None
+        raise StorageError(
+            f"Cannot {action} {redact(url)}: {redact(repr(error))}. Check the store."
+        ) from None
 
 
 def time_of(entry: Mapping[str, Any]) -> float:
@@ -49,7 +51,13 @@ def time_of(entry: Mapping[str, Any]) -> float:
     value = next((entry[key] for key in _TIME_KEYS if entry.get(key)), None)
     with suppress(ValueError):
         value = datetime.fromisoformat(value) if isinstance(value, str) else value
-    return value.timestamp() if isinstance(value, datetime) else value if isinstance(value, int | float) else float("inf")
+    return (
+        value.timestamp()
+        if isinstance(value, datetime)
+        else value
+        if isinstance(value, int | float)
+        else float("inf")
+    )
 
 
 class FsspecStorage(Storage):

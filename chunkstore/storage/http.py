@@ -26,17 +26,27 @@ class HttpSite(Site):
                 raise ValueError
         except ValueError:
             raise UsageError(f"{redact(url)} is not a valid URL.") from None
-        super().__init__(Policy(redact(url), options), options.get("headers") or {}, options.get("verify", True))
+        super().__init__(
+            Policy(redact(url), options), options.get("headers") or {}, options.get("verify", True)
+        )
 
     def url_of(self, name: str) -> URL:
         root = self._root
-        return root.with_path(f"{root.raw_path.rstrip('/')}/{name}", encoded=True, keep_query=True) if name else root
+        return (
+            root.with_path(f"{root.raw_path.rstrip('/')}/{name}", encoded=True, keep_query=True)
+            if name
+            else root
+        )
 
     def failure(self, name: str, status: int, headers: Mapping[str, str], body: bytes) -> Exception:
         place = redact(str(self.url_of(name)))
         if status in (404, 410):
             return FileNotFoundError(f"There is nothing at {place}.")
-        remedy = "Pass credentials in storage_options={'headers': ...}." if status in (401, 403) else "Check the URL."
+        remedy = (
+            "Pass credentials in storage_options={'headers': ...}."
+            if status in (401, 403)
+            else "Check the URL."
+        )
         return refusal(status, f"The server answered {status} for {place}. {remedy}")
 
 
@@ -56,7 +66,9 @@ class HttpStorage(Storage):
         return self._site.read_ranges([(check_name(name), start, end) for name, start, end in ranges])
 
     def _read_only(self) -> StorageError:
-        return StorageError(f"{self} is served over HTTP, which can only fetch. Use the folder or bucket behind it.")
+        return StorageError(
+            f"{self} is served over HTTP, which can only fetch. Use the folder or bucket behind it."
+        )
 
     def put(self, name: str, data: bytes) -> None:
         raise self._read_only()

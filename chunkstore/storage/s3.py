@@ -70,7 +70,9 @@ class S3Storage(Storage):
         for page in self._bucket.listing(self._prefix + check_prefix(prefix), _FIRST_PAGE):
             for entry in page.get("Contents", ()):
                 if not entry["Key"].endswith("/"):
-                    yield ObjectInfo(entry["Key"][len(self._prefix) :], entry["Size"], entry["LastModified"].timestamp())
+                    yield ObjectInfo(
+                        entry["Key"][len(self._prefix) :], entry["Size"], entry["LastModified"].timestamp()
+                    )
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -22,14 +22,30 @@ from chunkstore.storage.retries import Policy, Transient, Unreachable, is_transi
 from chunkstore.storage.web import Site
 
 _OPTIONS = (
-    *("key", "secret", "token", "anon", "profile", "endpoint_url", "region_name", "use_ssl", "requester_pays"),
+    *(
+        "key",
+        "secret",
+        "token",
+        "anon",
+        "profile",
+        "endpoint_url",
+        "region_name",
+        "use_ssl",
+        "requester_pays",
+    ),
     *("client_kwargs", "config_kwargs", "s3_additional_kwargs", "retry_seconds"),
 )
 _TUNING_OF_S3FS = ("use_listings_cache", "skip_instance_cache", "listings_expiry_time", "max_concurrency")
 _SIGNED_SECONDS, _RESIGN_SECONDS = 3600, 300
 _MAX_URLS = 8192
 _WRONG_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
-_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody", "InternalError")
+_TRANSIENT_CODES = (
+    "RequestTimeout",
+    "SlowDown",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "InternalError",
+)
 
 _clients: dict[tuple[int, str], Any] = {}
 _locks: dict[int, threading.Lock] = {}
@@ -67,9 +83,14 @@ def _make_client(options: dict[str, Any], region: str | None) -> Any:
     if "request_checksum_calculation" in Config.OPTION_DEFAULTS:
         # Many S3-compatible stores refuse the newer trailing checksums. The signature covers the body.
         settings["request_checksum_calculation"] = "when_required"  # type: ignore[assignment]
-    fixed = {"signature_version": UNSIGNED if options.get("anon") else "s3v4", "retries": {"total_max_attempts": 1}}
+    fixed = {
+        "signature_version": UNSIGNED if options.get("anon") else "s3v4",
+        "retries": {"total_max_attempts": 1},
+    }
     config = Config(**settings | (options.get("config_kwargs") or {}) | fixed)
-    client = botocore.session.Session(profile=options.get("profile")).create_client("s3", config=config, **arguments)
+    client = botocore.session.Session(profile=options.get("profile")).create_client(
+        "s3", config=config, **arguments
+    )
     client.meta.events.unregister("before-call.s3", add_expect_header)  # It costs each upload a round trip.
     return client
 
@@ -88,7 +109,9 @@ class Bucket(Site):
             self._extra["RequestPayer"] = "requester"
         more = self._options.get("client_kwargs") or {}
         given = self._options.get("endpoint_url") or more.get("endpoint_url")
-        self.endpoint = redact(given or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", ""))
+        self.endpoint = redact(
+            given or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
+        )
         verify = more["verify"] if more.get("verify") is not None else os.environ.get("AWS_CA_BUNDLE") or True
         headers = {"x-amz-request-payer": "requester"} if pays else {}
         super().__init__(Policy(f"s3://{bucket}", self._options), headers, verify)
@@ -118,7 +141,9 @@ class Bucket(Site):
         if url is None or not 0 <= time.time() - signed_at < _RESIGN_SECONDS:
             payer = {key: value for key, value in self._extra.items() if key == "RequestPayer"}
             try:
-                text = self.client.generate_presigned_url("get_object", {"Bucket": self.bucket, "Key": name, **payer}, _SIGNED_SECONDS)
+                text = self.client.generate_presigned_url(
+                    "get_object", {"Bucket": self.bucket, "Key": name, **payer}, _SIGNED_SECONDS
+                )
             except (aws.BotoCoreError, aws.ClientError) as error:
                 raise self._setup_failure(error) from None
             if len(self._urls) > _MAX_URLS:
@@ -160,32 +185,49 @@ class Bucket(Site):
         if is_transient(status) or status == 409 or code in _TRANSIENT_CODES:
             return Transient(f"it answered {status} {code}")
         if code == "NoSuchBucket":
-            return refusal(404, f"There is no bucket {self.bucket!r} at {server}. Check its name, or create it.")
+            return refusal(
+                404, f"There is no bucket {self.bucket!r} at {server}. Check its name, or create it."
+            )
         if status == 404:
             return FileNotFoundError(f"There is no object {place}.")
         if status == 412:
             return FileExistsError(f"{place} exists already.")
         if code in _WRONG_CREDENTIALS:
-            return refusal(403, f"{server} does not accept the credentials ({code}). Check the key and the secret, or renew them.")
+            return refusal(
+                403,
+                f"{server} does not accept the credentials ({code}). Check the key and the secret, or renew them.",
+            )
         if status == 403:
-            return refusal(403, f"Access to {place} is denied ({code}). Check the credentials, and what they may do.")
-        return refusal(status, f"{server} refused a request for {place}: {status} {code}. Check the endpoint and the options.")
+            return refusal(
+                403, f"Access to {place} is denied ({code}). Check the credentials, and what they may do."
+            )
+        return refusal(
+            status,
+            f"{server} refused a request for {place}: {status} {code}. Check the endpoint and the options.",
+        )
 
     def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
         return self.policy.run(lambda: self.call_once(operation, **arguments))
 
     def call_once(self, operation: str, **arguments: Any) -> dict[str, Any]:
         client = self.client
-        shape = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[operation]).input_shape
+        shape = client.meta.service_model.operation_model(
+            client.meta.method_to_api_mapping[operation]
+        ).input_shape
         extra = {key: value for key, value in self._extra.items() if key in shape.members}
         try:
             return getattr(client, operation)(Bucket=self.bucket, **extra | arguments)
         except aws.ClientError as error:
             self.policy.reached = True
-            status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response.get("Error", {}).get("Code", "")
+            status, code = (
+                error.response["ResponseMetadata"]["HTTPStatusCode"],
+                error.response.get("Error", {}).get("Code", ""),
+            )
             raise self._meaning(arguments.get("Key", arguments.get("Prefix", "")), status, code) from None
         except aws.SSLError:
-            raise StorageError(f"The certificate of {self.endpoint or 'Amazon S3'} was not accepted.") from None
+            raise StorageError(
+                f"The certificate of {self.endpoint or 'Amazon S3'} was not accepted."
+            ) from None
         except aws.ConnectionError:
             raise Unreachable(f"{self.endpoint or 'Amazon S3'} takes no connection") from None
         except (aws.HTTPClientError, aws.IncompleteReadError) as error:

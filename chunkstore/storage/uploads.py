@@ -29,7 +29,9 @@ class Uploader:
         """The parts must not change afterwards."""
         size = sum(map(len, parts))
         pending = self._pending
-        while pending and (self._waiting + size > self._budget or len(pending) > _MAX_WAITING or pending[0][0].done()):
+        while pending and (
+            self._waiting + size > self._budget or len(pending) > _MAX_WAITING or pending[0][0].done()
+        ):
             self._finish_one()
         self._pool = self._pool or ThreadPoolExecutor(self._threads, "chunkstore-upload")
         self.names.append(name)
@@ -63,7 +65,9 @@ class Uploader:
     def __enter__(self) -> Uploader:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
         try:
             if error is None:
                 self.wait()

@@ -126,7 +126,10 @@ class Site:
         url, headers = self.url_of(name), self._headers
         if start or end is not None:
             headers = headers | {"Range": f"bytes={start}-{'' if end is None else end - 1}"}
-        options: dict[str, Any] = {"proxy": _proxy_for(url.scheme, url.host or ""), "ssl": tls_context(self._verify)}
+        options: dict[str, Any] = {
+            "proxy": _proxy_for(url.scheme, url.host or ""),
+            "ssl": tls_context(self._verify),
+        }
         try:
             async with _own_loop().session.get(url, headers=headers, **options) as reply:
                 self.policy.reached = True
@@ -137,13 +140,17 @@ class Site:
                 yield reply
         # The library's own messages hold the URL, which may be signed.
         except aiohttp.ClientSSLError as error:
-            raise StorageError(f"The certificate of {url.host} was not accepted ({type(error).__name__}).") from None
+            raise StorageError(
+                f"The certificate of {url.host} was not accepted ({type(error).__name__})."
+            ) from None
         except aiohttp.ClientConnectorError as error:
             raise Unreachable(f"{url.host}:{url.port} says {error.os_error.strerror or 'nothing'}") from None
         except aiohttp.ConnectionTimeoutError:
             raise Unreachable(f"{url.host}:{url.port} does not answer") from None
         except (aiohttp.TooManyRedirects, aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
-            raise StorageError(f"Cannot fetch {self.policy.place}: {type(error).__name__}. Check the URL.") from None
+            raise StorageError(
+                f"Cannot fetch {self.policy.place}: {type(error).__name__}. Check the URL."
+            ) from None
         except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
             raise Transient(f"the connection broke ({type(error).__name__})") from None
 

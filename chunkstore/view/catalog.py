@@ -56,7 +56,10 @@ class Catalog:
             "splits": splits,
             "view": choice.view,
             "views": list(cs.saved_views(self._url, split=choice.split, **self._where)),
-            "fields": [row._asdict() | {"bytes": ds.fields[name].nbytes} for name, row in zip(ds.field_names, field_rows(ds), strict=True)],
+            "fields": [
+                row._asdict() | {"bytes": ds.fields[name].nbytes}
+                for name, row in zip(ds.field_names, field_rows(ds), strict=True)
+            ],
             "attrs": printable(shortened(attrs, 50_000), keep="\n"),
         }
 

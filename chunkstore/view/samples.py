@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from chunkstore.dataset.dataset import Dataset
-from chunkstore.dataset.previews import IMAGE_EXTENSIONS, Preview, extension, media_type, read_ids, read_previews
+from chunkstore.dataset.previews import (
+    IMAGE_EXTENSIONS,
+    Preview,
+    extension,
+    media_type,
+    read_ids,
+    read_previews,
+)
 from chunkstore.dataset.summary import printable, shortened, size_text
 from chunkstore.dataset.thumbnails import holds_pixels
 from chunkstore.errors import CorruptionError, UnknownKeyError
@@ -33,7 +40,9 @@ def _role(ds: Dataset, name: str) -> str:
     info, last = ds.fields[name], extension(name.removesuffix(".gz"))
     if info.kind == "bytes" and last in _PICTURE_NAMES:
         return "picture"
-    if info.kind == "array" and all(holds_pixels(info.dtype, shape or ()) for shape in (info.min_shape, info.max_shape)):
+    if info.kind == "array" and all(
+        holds_pixels(info.dtype, shape or ()) for shape in (info.min_shape, info.max_shape)
+    ):
         return "picture"
     if media_type(ds, name):
         return "media"
@@ -45,7 +54,9 @@ def _role(ds: Dataset, name: str) -> str:
 def _card_fields(ds: Dataset) -> dict[str, list[str]]:
     """The few fields that cards are made of, by role: the best named and most common first."""
     roles: dict[str, list[str]] = {role: [] for role in ("picture", "media", "label", "caption", "other")}
-    for name in sorted(ds.field_names, key=lambda n: (extension(n) not in _CAPTION_NAMES, -ds.fields[n].length)):
+    for name in sorted(
+        ds.field_names, key=lambda n: (extension(n) not in _CAPTION_NAMES, -ds.fields[n].length)
+    ):
         roles[_role(ds, name)].append(name)
     if roles["picture"]:
         # Beside a picture, other fields matter only if they may hold its caption.

@@ -55,7 +55,12 @@ class Grouper:
         return rows, openers
 
     def _split_repeats(
-        self, members: np.ndarray, groups: np.ndarray, fields: np.ndarray, earlier: np.ndarray, owners: np.ndarray
+        self,
+        members: np.ndarray,
+        groups: np.ndarray,
+        fields: np.ndarray,
+        earlier: np.ndarray,
+        owners: np.ndarray,
     ) -> None:
         """Set the owners of the members whose id has some field twice."""
         current: dict[int, tuple[int, int]] = {}

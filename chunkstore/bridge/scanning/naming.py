@@ -10,7 +10,7 @@ import numpy as np
 from chunkstore.bridge.scanning.ranges import bytes_of, strings_at
 
 _LITTER = re.compile(rb"(\./)*__[^/]*__(/|$)|(.*/)?__MACOSX/", re.DOTALL)
-_RESERVED = (b"__key__", b"__url__")
+_RESERVED = (b"__key__", b"__url__", b"__pad__", b"__source__")
 
 
 class Names(NamedTuple):

@@ -55,7 +55,9 @@ class Download:
 
     def _check_unchanged(self, headers: Mapping[str, str], whole: bool = True) -> None:
         if not whole or (self._stat.stamp and web.stamp_of(headers) not in ("", self._stat.stamp)):
-            raise StorageError(f"A file of {self._site.policy.place} changed while it was being read. Run it again.")
+            raise StorageError(
+                f"A file of {self._site.policy.place} changed while it was being read. Run it again."
+            )
 
     async def _piece(self, start: int, end: int) -> bytes:
         data, headers = await self._site.retrying(self._site.read_once, self._name, start, end)

@@ -56,6 +56,10 @@ class LocalFiles(Files):
         with _translated("read", url):
             return open(_path(url), "rb", buffering=0)  # type: ignore[return-value]
 
+    def read_bytes(self, url: str, limit: int = 1 << 62) -> bytes:
+        with _translated("read", url), open(_path(url), "rb") as file:
+            return file.read(limit + 1 if limit < 1 << 40 else -1)
+
     def write(self, url: str) -> Sink:
         return _LocalSink(_path(url))
 

@@ -27,8 +27,13 @@ class FsspecFiles(Files):
     def children(self, url: str) -> dict[str, bool]:
         system, path = open_file_system(url, self._options)
         with suppress(FileNotFoundError), translated("list", url):
-            entries = [entry for entry in system.ls(path, detail=True) if entry["name"].strip("/") != path.strip("/")]
-            return {entry["name"].rstrip("/").rpartition("/")[2]: entry["type"] == "directory" for entry in entries}
+            entries = [
+                entry for entry in system.ls(path, detail=True) if entry["name"].strip("/") != path.strip("/")
+            ]
+            return {
+                entry["name"].rstrip("/").rpartition("/")[2]: entry["type"] == "directory"
+                for entry in entries
+            }
         return {}
 
     def read(self, url: str, stat: Stat | None = None) -> Reader:

@@ -37,7 +37,9 @@ class HttpFiles(Files):
         return Download(site, "", stat or site.stat(""))
 
     def write(self, url: str) -> Sink:
-        raise StorageError(f"Cannot write {redact(url)}: HTTP can only fetch. Use a path, a bucket, or pipe:.")
+        raise StorageError(
+            f"Cannot write {redact(url)}: HTTP can only fetch. Use a path, a bucket, or pipe:."
+        )
 
     def remove(self, url: str) -> None:
         self.write(url)
@@ -104,14 +106,21 @@ class _Multipart(Sink):
     def _send(self, data: bytes) -> None:
         call = self._bucket.call
         if not self._upload:
-            self._upload = {"Key": self._key, "UploadId": call("create_multipart_upload", Key=self._key)["UploadId"]}
+            self._upload = {
+                "Key": self._key,
+                "UploadId": call("create_multipart_upload", Key=self._key)["UploadId"],
+            }
         self._drain(_PARTS_IN_FLIGHT - 1)
         number, self._size = len(self._parts) + len(self._pending) + 1, self._size + len(data)
-        self._pending.append(self._pool.submit(call, "upload_part", PartNumber=number, Body=data, **self._upload))
+        self._pending.append(
+            self._pool.submit(call, "upload_part", PartNumber=number, Body=data, **self._upload)
+        )
 
     def _drain(self, left: int) -> None:
         while len(self._pending) > left:
-            self._parts.append({"PartNumber": len(self._parts) + 1, "ETag": self._pending.popleft().result()["ETag"]})
+            self._parts.append(
+                {"PartNumber": len(self._parts) + 1, "ETag": self._pending.popleft().result()["ETag"]}
+            )
 
     def publish(self) -> None:
         if not self._upload:
@@ -122,13 +131,17 @@ class _Multipart(Sink):
         self._drain(0)
         self._pool.shutdown()
         try:
-            self._bucket.call("complete_multipart_upload", MultipartUpload={"Parts": self._parts}, **self._upload)
+            self._bucket.call(
+                "complete_multipart_upload", MultipartUpload={"Parts": self._parts}, **self._upload
+            )
         except FileNotFoundError:
             # After a lost reply, the upload is gone because it has become the object.
             with suppress(FileNotFoundError):
                 if self._bucket.stat(self._key).size == self._size:
                     return
-            raise StorageError(f"The upload of s3://{self._bucket.bucket}/{self._key} was aborted. Run it again.") from None
+            raise StorageError(
+                f"The upload of s3://{self._bucket.bucket}/{self._key} was aborted. Run it again."
+            ) from None
 
     def discard(self) -> None:
         self._pool.shutdown(cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Writes samples as new WebDataset shards."""

@@ -1,0 +1,123 @@
+"""`load_mix`: opens the datasets that a mix file lists, and imports its shards into the cache folder."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+import xxhash
+
+from chunkstore.bridge.importing.tars import import_tars
+from chunkstore.bridge.pipes import PIPE
+from chunkstore.bridge.sources import STDIN, find_shards
+from chunkstore.dataset import opening
+from chunkstore.dataset.dataset import Dataset, identity_of, view_of
+from chunkstore.errors import ChunkstoreError, DatasetNotFoundError, UsageError
+from chunkstore.loading.mix_file import MAX_BYTES, Entry, parse_mix_file
+from chunkstore.loading.mixes import Mix, MixSource, warn_of_unseen
+from chunkstore.storage import disk
+from chunkstore.storage.cache import default_cache_dir
+from chunkstore.storage.files import files_at
+from chunkstore.storage.locks import Locks
+from chunkstore.storage.names import local_path, redact, scheme_of
+from chunkstore.storage.resolve import Options, check_url
+
+
+def load_mix(
+    path: str | os.PathLike[str],
+    *,
+    allow_pipe: bool = False,
+    progress: bool | None = None,
+    storage_options: Options = None,
+) -> Mix:
+    """The mix that a `*.ds.yml` file describes. `allow_pipe` lets the file run commands."""
+    text = check_url(path, storage_options)
+    url, name = local_path(text) or text, redact(text)
+    try:
+        data = files_at(url, storage_options).read_bytes(url, MAX_BYTES)
+    except FileNotFoundError:
+        raise DatasetNotFoundError(f"There is no mix file {name}. Check the path.") from None
+    file, folder = (
+        parse_mix_file(data, name),
+        url.partition("?")[0].rpartition("/")[0] if scheme_of(url) else os.path.dirname(url),
+    )
+    patterns = [_patterns(entry, file.prefix, folder, allow_pipe) for entry in file.entries]
+    for warning in file.warnings:
+        warnings.warn(warning, stacklevel=2)
+    sources = []
+    for entry, shards in zip(file.entries, patterns, strict=True):
+        try:
+            sources.append(_open(entry, shards, folder, progress, storage_options))
+        except ChunkstoreError as error:
+            raise type(error)(f"{entry.where}: {error}") from error
+    try:
+        mixed = Mix(sources, file.epoch)
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+    warn_of_unseen(mixed)
+    return mixed
+
+
+def _from(folder: str, location: str) -> str:
+    return location if scheme_of(location) or location.startswith(("/", "~")) else f"{folder}/{location}"
+
+
+def _patterns(entry: Entry, prefix: str, folder: str, allow_pipe: bool) -> list[str]:
+    patterns = []
+    for text in (prefix + bucket + shards for bucket in entry.buckets for shards in entry.shards):
+        for part in [text] if text.startswith(PIPE) or "::" in scheme_of(text) else text.split("::"):
+            if part == STDIN or (PIPE in part and not allow_pipe):
+                raise UsageError(
+                    f"{entry.where}: 'shards' would run a command or read standard input. If you trust the file, "
+                    "pass allow_pipe=True for commands."
+                )
+            patterns.append(part if part.startswith(PIPE) else _from(folder, part))
+    return patterns
+
+
+def _open(entry: Entry, shards: list[str], folder: str, progress: bool | None, options: Options) -> MixSource:
+    cache = (
+        default_cache_dir()
+        if entry.cachedir is None
+        else _from(local_path(folder) or os.getcwd(), entry.cachedir)
+    )
+    identity = None
+    if entry.url is None:
+        ds, identity = _imported(shards, cache, progress, options)
+    else:
+        sizes: dict[str, Any] = {} if entry.cachesize is None else {"cache_size": entry.cachesize}
+        choice: dict[str, Any] = {"version": entry.version, "split": entry.split, "view": entry.view}
+        ds = opening.open(
+            _from(folder, entry.url), cache_dir=cache, storage_options=options, **choice, **sizes
+        )
+    if entry.fields is not None:
+        ds = ds.select(*entry.fields)
+    if identity:
+        identity["fields"] = identity_of(ds)["fields"]
+    return MixSource(ds, entry.name, entry.sampling, identity)
+
+
+def _imported(
+    patterns: list[str], cache: str, progress: bool | None, options: Options
+) -> tuple[Dataset, dict[str, Any]]:
+    """A copy is named after the shards as they are now, so a changed shard gives a new one."""
+    shards = find_shards(patterns, options).shards
+    name = xxhash.xxh3_128_hexdigest(ascii([(shard.origin, shard.stat) for shard in shards]))
+    folder = os.path.join(os.path.expanduser(cache), "shards", name)
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise disk.failure("make the cache folder", folder, error) from error
+    locks = Locks(folder + ".lock")
+    try:
+        locks.acquire(0, float("inf"))
+        try:
+            ds = opening.open(folder)
+        except DatasetNotFoundError:
+            import_tars([shard.url for shard in shards], folder, progress=progress, source_options=options)
+            ds = opening.open(folder)
+    finally:
+        locks.close()
+    digests = (source.details["digest"] for source, _, _ in view_of(ds).snapshot.sources())
+    return ds, {"shards": xxhash.xxh3_64_hexdigest(b"".join(digests))}
