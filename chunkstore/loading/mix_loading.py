@@ -103,7 +103,7 @@ def _imported(
 ) -> tuple[Dataset, dict[str, Any]]:
     """A copy is named after the shards as they are now, so a changed shard gives a new one."""
     shards = find_shards(patterns, options).shards
-    name = xxhash.xxh3_128_hexdigest(ascii([(shard.origin, shard.stat) for shard in shards]))
+    name = xxhash.xxh3_128_hexdigest(ascii([(shard.origin, shard.stat) for shard in shards]).encode())
     folder = os.path.join(os.path.expanduser(cache), "shards", name)
     try:
         os.makedirs(folder, exist_ok=True)

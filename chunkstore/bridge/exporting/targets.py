@@ -93,7 +93,7 @@ class Journal:
 
     def __init__(self, targets: Targets, first: int, identity: object) -> None:
         self._targets = targets
-        self._identity = xxhash.xxh3_128_hexdigest(ascii(identity))
+        self._identity = xxhash.xxh3_128_hexdigest(ascii(identity).encode())
         self._url = (
             ""
             if targets.is_piped

@@ -53,7 +53,7 @@ class Book(NamedTuple):
 
     @classmethod
     def of(cls, storage: Storage, options: object) -> Book:
-        return cls(storage, f"imports/{xxhash.xxh3_64_hexdigest(ascii(options))}/")
+        return cls(storage, f"imports/{xxhash.xxh3_64_hexdigest(ascii(options).encode())}/")
 
     def name(self, first: bytes) -> str:
         return self.folder + first.hex()
@@ -92,4 +92,4 @@ def fingerprint(shard: Shard) -> bytes:
     """Changes with the shard. It is empty where a change could not be seen without reading."""
     if not shard.stat or not shard.stat.stamp:
         return b""
-    return xxhash.xxh3_128_digest(ascii((shard.origin, shard.name, shard.stat.size, shard.stat.stamp)))
+    return xxhash.xxh3_128_digest(ascii((shard.origin, shard.name, shard.stat.size, shard.stat.stamp)).encode())
