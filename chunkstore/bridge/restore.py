@@ -24,7 +24,7 @@ from chunkstore.dataset.fetching import corruption
 from chunkstore.dataset.plans import read_blob, scatter
 from chunkstore.dataset.snapshot import Snapshot
 from chunkstore.dataset.views import View
-from chunkstore.errors import DatasetExistsError, UsageError
+from chunkstore.errors import ChunkstoreError, DatasetExistsError, UsageError
 from chunkstore.format.manifest import Field
 from chunkstore.format.names import decode_text
 from chunkstore.format.records import Damage, damage
@@ -123,7 +123,7 @@ def _wanted(view: View) -> Iterator[tuple[Source, range, bool]]:
             yield source, positions, count == source.rows
 
 
-def _refusal(refused: list[Source], done: int, version: int) -> UsageError:
+def _refusal(refused: list[Source], done: int, version: int) -> ChunkstoreError:
     source = refused[0]
     if "damaged" in source.details:
         cause, remedy = "it was damaged, and only salvaged", ""
@@ -134,7 +134,7 @@ def _refusal(refused: list[Source], done: int, version: int) -> UsageError:
         remedy = f"Version {source.version} has it as it was imported: restore from open(url, version={source.version}). "
     others = f" So it is with {len(refused) - 1:,} more." if len(refused) > 1 else ""
     written = f" The other {done:,} shards were restored." if done else ""
-    return UsageError(
+    return ChunkstoreError(
         f"{source.name} cannot be restored: {cause}.{others}{written} {remedy}export_tars writes the samples as they are now."
     )
 

@@ -9,8 +9,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import chunkstore as cs
-from chunkstore.cli import reading
-from chunkstore.cli.output import say
+from chunkstore.cli import maintenance, reading, transfer
+from chunkstore.cli.demo_shards import write_shards
+from chunkstore.cli.output import say, say_heading
 
 _EXPORTED_SHARDS = 3
 
@@ -39,3 +40,37 @@ def demo(
                 "",
                 "Done, and the files are removed. Add --folder FOLDER to keep them, or --view to look at them.",
             )
+
+
+def _step(*words: str) -> None:
+    say("")
+    say_heading(f"$ chunkstore {shlex.join(words)}")
+
+
+def _run(sources: list[str] | None, folder: Path) -> str:
+    url, exported, restored = (
+        str(folder / name) for name in ("dataset", "exported/part-%06d.tar", "restored")
+    )
+    if not sources:
+        say("Drawing some images, and packing them as WebDataset shards.")
+        write_shards(folder / "shards")
+        sources = [str(folder / "shards")]
+    _step("import", *sources, url)
+    transfer.import_(sources, url)
+    split = next(iter(cs.splits(url)), None)
+    chosen = ["--split", split] if split else []
+    _step("info", url)
+    reading.info(url)
+    ds = cs.open(url, split=split)
+    _step("get", url, "--position", str(len(ds) // 2), *chosen)
+    reading.get(url, str(len(ds) // 2), position=True, split=split)
+    _step("verify", url)
+    maintenance.verify(url)
+    each = -(-len(ds) // _EXPORTED_SHARDS)
+    _step("export", url, exported, "--max-count", str(each), "--shuffle-seed", "0", "--renumber", *chosen)
+    transfer.export(url, exported, split=split, max_count=each, shuffle_seed=0, renumber=True)
+    if "__url__" in ds.select().with_source()[0]:
+        _step("restore", url, restored, *chosen)
+        transfer.restore(url, restored, split=split)
+        say("Each has the hash of the tar that was imported.")
+    return url

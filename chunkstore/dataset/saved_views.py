@@ -61,7 +61,8 @@ def missing(storage: Storage, name: str) -> DatasetNotFoundError:
 
 
 def load_all(storage: Storage) -> Iterator[SavedView]:
-    for info in storage.list(names.VIEWS):
+    """A store that cannot list shows none, though they open by name."""
+    for info in storage.list(names.VIEWS) if storage.listable else ():
         if names.is_view(info.name):
             try:
                 yield parse(storage, info.name, storage.read(info.name))

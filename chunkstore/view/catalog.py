@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import chunkstore as cs
+from chunkstore.dataset.dataset import identity_of
 from chunkstore.dataset.summary import field_rows, printable, shortened, size_text
 from chunkstore.storage.resolve import Url
 
@@ -84,7 +85,7 @@ class Catalog:
         return ds
 
     def _keep(self, ds: cs.Dataset) -> str:
-        token = hashlib.sha256(json.dumps([ds.identity(), ds.field_names]).encode()).hexdigest()[:24]
+        token = hashlib.sha256(json.dumps([identity_of(ds), ds.field_names]).encode()).hexdigest()[:24]
         with self._lock:
             self._opened[token] = self._opened.pop(token, ds)
             if len(self._opened) > _MAX_OPEN:

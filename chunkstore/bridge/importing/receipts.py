@@ -92,4 +92,6 @@ def fingerprint(shard: Shard) -> bytes:
     """Changes with the shard. It is empty where a change could not be seen without reading."""
     if not shard.stat or not shard.stat.stamp:
         return b""
-    return xxhash.xxh3_128_digest(ascii((shard.origin, shard.name, shard.stat.size, shard.stat.stamp)).encode())
+    return xxhash.xxh3_128_digest(
+        ascii((shard.origin, shard.name, shard.stat.size, shard.stat.stamp)).encode()
+    )
