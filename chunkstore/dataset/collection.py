@@ -71,6 +71,7 @@ def gc(
     def fence_after(parent: Manifest) -> Fence:
         was, first = parent.fence, max(oldest, parent.fence.oldest)
         pinned = {view.version for view in saved_views.load_all(storage) if was.keeps(view.version)}
+        pinned.update(version for version in was.pinned if version >= oldest)
         return Fence(
             parent.version + 1, max(cutoff, was.cutoff), first, tuple(sorted(v for v in pinned if v < first))
         )
@@ -108,10 +109,10 @@ def _store_time(storage: Storage) -> float:
 
 def _oldest_to_keep(storage: Storage, manifests: dict[int, ObjectInfo], keep: int, cutoff: float) -> int:
     oldest = 1
-    for oldest in manifests:
+    for oldest in (version for version, info in manifests.items() if info.size > _TOMBSTONE_SIZE):
         header = read_header(storage, oldest)
         # A fence repeats the version before it, so it does not count as one of those to keep.
-        keep -= not isinstance(header, Manifest) or header.operation != "gc"
+        keep -= isinstance(header, Manifest) and header.operation != "gc"
         if not keep:
             break
     young = [

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ _WARM_PER_TOUCH = 256 << 10
 _MAX_WARM = 16 << 20
 """A local page's values are all checked at once, when its single reads have cost about as much."""
 _FEW = 8
+_COPIED_TWICE_UP_TO = 1024
 
 
 class ColumnReader:
@@ -37,6 +39,7 @@ class ColumnReader:
         self.visible: np.ndarray | None = None
         """If set, the only entries that `checked` may vouch for."""
         self._pages: dict[int, IndexPage] = {}
+        self._sound_pages: set[int] = set()
         self._residence = Residence.of(column, fetcher)
         self.buffer: Any = self._residence.buffer if self._residence else None
         self._piece = 0
@@ -113,6 +116,9 @@ class ColumnReader:
     def read(self, entries: Ints, views: bool = False) -> Plan[list[Any]]:
         """The values, as bytes or, with `views`, perhaps as memoryviews."""
         if (yield from self.make_resident(entries)):
+            views = views and self.column.nbytes > _SMALL_VALUE * self.column.count
+            if not views and len(entries) > _FEW and (entries[1:] - entries[:-1] == 1).all():
+                return list(self.cut(int(entries[0]), int(entries[-1]) + 1))
             data = memoryview(self.buffer) if views else self.buffer
             starts, ends = self._offsets[entries].tolist(), self._offsets[entries + 1].tolist()
             return [data[start:end] for start, end in zip(starts, ends, strict=True)]
@@ -137,6 +143,15 @@ class ColumnReader:
         data, origin = (yield from self.read_blocks(page, blocks)), page.bounds[blocks.start]
         return [data[start - origin : end - origin] for start, end in zip(starts, ends, strict=True)]
 
+    def cut(self, first: int, last: int) -> Iterator[bytes]:
+        """Consecutive values that are resident."""
+        offsets = self._offsets[first : last + 1]
+        if offsets[-1] - offsets[0] <= _COPIED_TWICE_UP_TO * (last - first):
+            # One call a value, with no object made but the value.
+            return map(BytesIO(self.buffer[offsets[0] : offsets[-1]]).read, np.diff(offsets).tolist())
+        bounds = offsets.tolist()
+        return map(self.buffer.__getitem__, map(slice, bounds, bounds[1:]))
+
     def matrix(self, size: int) -> np.ndarray:
         """The resident stream of a column whose values all have `size` bytes, with a row for each."""
         return np.ndarray((len(self.buffer) // size, size), np.uint8, self.buffer)
@@ -159,6 +174,18 @@ class ColumnReader:
             entries = entries[~self._checked[entries]]
         return all(self.checked[e] or self._check(self._pages[e >> PAGE_BITS], e) for e in entries.tolist())
 
+    def make_run_resident(self, first: int, last: int) -> Plan[bool]:
+        """The same for consecutive entries, whether or not later layers cover them."""
+        if self._residence is None:
+            return False
+        if not self._checked[first:last].all():
+            for number in range(first >> PAGE_BITS, (last - 1 >> PAGE_BITS) + 1):
+                page = yield from self.page(number)
+                low, high = max(first, page.first), min(last, page.last)
+                if number not in self._sound_pages and not self._check_run(page, low, high):
+                    return False
+        return True
+
     def _check(self, page: IndexPage, entry: int) -> bool:
         if self._residence is None:
             return False
@@ -178,6 +205,8 @@ class ColumnReader:
                 return False
             first = bisect_left(offsets, start, page.first, first)
             last = bisect_right(offsets, end, last, page.last + 1) - 1
+        if (first, last) == (page.first, page.last):
+            self._sound_pages.add(first >> PAGE_BITS)
         self._checked[first:last] = True if self.visible is None else self.visible[first:last]
         return True
 

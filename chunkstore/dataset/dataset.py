@@ -16,7 +16,7 @@ from chunkstore.dataset import lookup, saved_views
 from chunkstore.dataset.batches import cut_batches, read_ahead
 from chunkstore.dataset.fields import FieldInfo, FieldReader, describe_field
 from chunkstore.dataset.lookup import Ids
-from chunkstore.dataset.single import Sample
+from chunkstore.dataset.row_reader import Sample
 from chunkstore.dataset.snapshot import Snapshot
 from chunkstore.dataset.versions import newest, not_found, remember
 from chunkstore.dataset.views import View, unknown_field
@@ -240,10 +240,12 @@ class Dataset:
         return Dataset(View.whole(Snapshot(old.storage, manifest, old.cache, old.memory_map)))
 
     def prefetch(self, ids: Ids | None = None) -> None:
-        """Bring these samples of a remote dataset, or all, into the disk cache."""
+        """Bring these samples of a remote dataset into the disk cache; or all, and the index of ids."""
         view, snapshot = self._view, self._view.snapshot
         rows = view.rows if ids is None else lookup.positions_of(view, ids, masks=True)
         if snapshot.fetcher.cache:
+            if ids is None:
+                snapshot.key_index.prefetch()
             batches = cut_batches(snapshot, rows, view.fields)
             fields = (KEY_FIELD, *view.fields)
             for _ in read_ahead(

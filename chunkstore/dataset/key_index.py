@@ -22,6 +22,10 @@ def read_bucket(run: Run, bucket: int) -> Plan[tuple[Hashes, Ints]]:
     return run.parse_bucket((yield from read_page(part.table, bucket % run.part_buckets, name)), name)
 
 
+def read_buckets(run: Run, buckets: range) -> Plan[list[tuple[Hashes, Ints]]]:
+    return together(read_bucket(run, bucket) for bucket in buckets)
+
+
 class KeyIndex:
     def __init__(self, runs: Sequence[Run], fetcher: Fetcher) -> None:
         self._fetcher = fetcher
@@ -56,6 +60,11 @@ class KeyIndex:
     def _load(self, run: Run, bucket: int) -> tuple[memoryview, memoryview]:
         index = next(index for index, entry in enumerate(self._runs) if entry[0] is run)
         return self._fetcher.run(self._bucket, index, bucket)
+
+    def prefetch(self) -> None:
+        for run, buckets, _ in self._runs:
+            for start in range(0, buckets, _BUCKETS_AT_ONCE):
+                self._fetcher.run(read_buckets, run, range(start, min(start + _BUCKETS_AT_ONCE, buckets)))
 
     def candidates(self, digests: Hashes) -> Plan[tuple[Ints, Ints]]:
         """Pairs of a place among `digests` and a row number under that hash."""

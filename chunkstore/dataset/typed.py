@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.names import decode_text, segment_folder
 from chunkstore.format.records import Damage, damage
 from chunkstore.format.rows import Ints
+from chunkstore.format.segment import Column
 
 Convert = Callable[[ColumnReader, int, bytes], Any]
 
@@ -41,6 +43,32 @@ def converter(field: Field) -> Convert | None:
             raise misfit(column, field) from None
 
     return convert
+
+
+def plain_converter(field: Field, column: Column) -> Callable[[bytes], Any] | None:
+    """The function of its bytes alone that gives a value of this column, if it needs one and there is one."""
+    if field.kind == "array":
+        return (
+            None
+            if column.shape is None
+            else partial(decode_array, dtype=numpy_dtype(field.dtype), shape=column.shape)
+        )
+    if field.dtype and column.size != numpy_dtype(field.dtype).itemsize:
+        return None
+    return value_decoder(ValueType(field.kind, field.dtype))
+
+
+def cut_run(field: Field, column: ColumnReader, first: int, last: int) -> Iterable[Any]:
+    """The values of consecutive entries that have been checked in memory. Bytes are cut out as they are asked for."""
+    if field.id == KEY_FIELD.id:
+        offsets = np.asarray(column.offsets[first : last + 1])
+        if b"\0" not in (data := column.buffer[offsets[0] : offsets[-1]]):
+            joined = np.insert(np.frombuffer(data, np.uint8), offsets[1:-1] - offsets[0], 0)
+            return decode_text(joined.tobytes()).split("\0")
+    values = column.cut(first, last)
+    return (
+        values if field.kind == "bytes" else convert_all(field, column, np.arange(first, last), list(values))
+    )
 
 
 def convert_all(field: Field, column: ColumnReader, entries: Ints, values: list[bytes]) -> list[Any]:

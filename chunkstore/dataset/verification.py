@@ -12,8 +12,8 @@ from chunkstore.dataset import saved_views
 from chunkstore.dataset.batches import cut_batches, cut_by_size, read_ahead
 from chunkstore.dataset.columns import ColumnReader
 from chunkstore.dataset.fetching import ONE_PASS_MEMORY
-from chunkstore.dataset.key_index import read_bucket
-from chunkstore.dataset.plans import read_blob, together
+from chunkstore.dataset.key_index import read_bucket, read_buckets
+from chunkstore.dataset.plans import read_blob
 from chunkstore.dataset.segments import SegmentReader
 from chunkstore.dataset.snapshot import Snapshot
 from chunkstore.dataset.versions import check_version, open_newest, read_header, read_version
@@ -152,7 +152,7 @@ class _Check:
     def _run(self, snapshot: Snapshot, run: Run) -> None:
         for start in range(0, run.buckets, _BUCKETS_AT_ONCE):
             buckets = range(start, min(start + _BUCKETS_AT_ONCE, run.buckets))
-            if not self._try(snapshot.run, lambda own: together(read_bucket(run, b) for b in own), buckets):
+            if not self._try(snapshot.run, read_buckets, run, buckets):
                 bad = [bucket for bucket in buckets if not self._try(snapshot.run, read_bucket, run, bucket)]
                 self._bad_buckets.setdefault(run, []).extend(bad)
 

@@ -5,7 +5,7 @@ An *index* counts the samples of a view, and a *position* those of the whole ver
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from functools import cached_property
@@ -15,7 +15,9 @@ import numpy as np
 
 from chunkstore.codecs.decoding import Decode, Decoder
 from chunkstore.dataset.batches import Selection, as_array, cut_batches, read_ahead
-from chunkstore.dataset.single import Sample, SingleReader
+from chunkstore.dataset.row_reader import Sample
+from chunkstore.dataset.scans import scan
+from chunkstore.dataset.single import SingleReader
 from chunkstore.dataset.snapshot import Snapshot
 from chunkstore.errors import DecodeError, UnknownKeyError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
@@ -144,24 +146,15 @@ class View:
                     sample["__url__"] = source
         return samples
 
-    def batches(self) -> Iterator[list[Sample]]:
-        def read(positions: Ints) -> tuple[list[Sample], Ints]:
-            return (
-                self.read(positions) if self._is_scattered(positions) else self._read_bulk(positions)
-            ), positions
-
-        batches = cut_batches(self.snapshot, self.rows, self.fields)
-        for samples, positions in read_ahead(read, batches, self.snapshot.storage.remote):
+    def batches(self) -> Iterator[Iterable[Sample]]:
+        if self.single:
+            parts = scan(self.snapshot, self.rows, self.fields, self.read)
+        else:
+            batches = cut_batches(self.snapshot, self.rows, self.fields)
+            parts = read_ahead(lambda positions: (self.read(positions), positions), batches, True)
+        for samples, positions in parts:
             if self.decoders:
                 # A decoded batch may be far larger than the budget, so each sample is let go in turn.
-                samples.reverse()
-                yield from (self.finish([samples.pop()], [position]) for position in positions.tolist())
+                yield (self.finish([dict(s)], [p])[0] for s, p in zip(samples, positions, strict=True))
             else:
-                yield self.finish(samples, positions)
-
-    def _is_scattered(self, positions: Ints) -> bool:
-        """Whether a batch lies in so many columns that reading its samples one by one costs less."""
-        if len(positions) < _BULK_FROM:
-            return True
-        spread = self.snapshot.run(self.snapshot.catalog.split, positions)
-        return len(spread) * _BULK_FROM > len(positions)
+                yield self.finish(list(samples), positions) if self.with_source else samples

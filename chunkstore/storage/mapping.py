@@ -21,6 +21,8 @@ MAX_MAPPED_FILES = 24_000
 """For the whole process. Linux allows 65,530 mappings by default, and a file may cost two."""
 
 _MAP_FIXED = 0x10
+_HUGE_PAGE = 2 << 20
+"""Linux aligns a reservation that is a multiple of this, which lets it map files in large pages."""
 _SUPPORTED = sys.platform in ("linux", "darwin") and sys.maxsize > 1 << 32
 _total = [0]
 
@@ -62,7 +64,7 @@ class FileMap:
         """Raises `OSError` if the platform or the process's limits do not allow it."""
         if not _SUPPORTED:
             raise OSError("files cannot be mapped side by side on this platform")
-        self.buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+        self.buffer = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
         self.address: int = np.frombuffer(self.buffer, np.uint8).ctypes.data
         self._files: set[int] = set()
         weakref.finalize(self.buffer, _release, self._files).atexit = False

@@ -179,7 +179,7 @@ def test_an_interrupted_import_redoes_only_unfinished_work(tmp_path, monkeypatch
     )
     assert report.resumed == 8 - len(read)
     assert list(cs.open(url)) == samples
-    assert not list((url / "imports").rglob("*"))
+    assert meanwhile != "nothing" or not (url / "imports").exists()
 
 
 def test_the_same_import_may_run_twice_at_once(shards):

@@ -202,7 +202,7 @@ def test_a_change_writes_only_what_changed():
 
 
 def attach(url, rank):
-    part = cs.open(url).shard(rank, 8)
+    part = cs.open(url, version=1).shard(rank, 8)
     keys = list(part.keys())
     with cs.edit(url) as writer:
         writer.update_many(keys, {"emb": np.array([[int(key), rank] for key in keys], "f4")})

@@ -31,16 +31,20 @@ class TestPrefixed(StorageSuite):
 
 class TestS3(StorageSuite):
     @pytest.fixture
-    def storage(self, s3_url, s3_server, request):
+    def url(self, s3_url, s3_server, request):
         if s3_server.kind != "minio" and "racing" in request.node.name:
             pytest.skip("moto's conditional write is not atomic")
-        return resolve(s3_url)
+        return s3_url
+
+    @pytest.fixture
+    def storage(self, url):
+        return resolve(url)
 
 
 class TestS3ThroughFsspec(TestS3):
     @pytest.fixture
-    def storage(self, storage, s3_url, s3_server):
-        return FsspecStorage(s3_url, {"endpoint_url": s3_server.endpoint})
+    def storage(self, url, s3_server):
+        return FsspecStorage(url, {"endpoint_url": s3_server.endpoint})
 
 
 class PlainFiles(LocalFileSystem):

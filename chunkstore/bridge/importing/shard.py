@@ -94,6 +94,8 @@ class ShardCopy:
             return
         codes = self._field_codes(names.spellings, names.codes)
         rows, openers = self._grouper.add(names.ids, codes)
+        if is_explosion(self._uses, self._grouper.rows):
+            raise self._too_many_fields()
         self._add_keys(names.ids[openers].tolist(), batch)
         chosen, fields = names.chosen, list(self._codes)
         if self._rules.fields is not None:
@@ -139,20 +141,20 @@ class ShardCopy:
         if len(self._uses) > known:
             for code in dict.fromkeys(codes.tolist()):
                 self._codes.setdefault(fields[code], len(self._codes))
-            self._check_fields(list(self._codes)[known:], self._grouper.rows + len(codes))
+            self._check_fields(list(self._codes)[known:])
         return np.array([self._codes[name] for name in fields], np.int64)[codes]
 
-    def _check_fields(self, new: list[str], samples: int) -> None:
-        if len(self._codes) > MAX_FIELDS or is_explosion(self._uses, samples):
-            remedy = (
-                "Its ids seem to hold dots: pass key_split='last'."
-                if self._rules.key_split == "first"
-                else "Rename its members."
-            )
-            raise SchemaError(
-                f"{self._shard.label} would give {len(self._codes):,} fields or more, such as {new[-1]!r:.80}; "
-                f"the limit is {MAX_FIELDS:,}. {remedy}"
-            )
+    def _too_many_fields(self) -> SchemaError:
+        dots = "Its ids seem to hold dots: pass key_split='last'."
+        return SchemaError(
+            f"{self._shard.label} would give {len(self._codes):,} fields or more, such as "
+            f"{list(self._codes)[-1]!r:.80}; the limit is {MAX_FIELDS:,}. "
+            + (dots if self._rules.key_split == "first" else "Rename its members.")
+        )
+
+    def _check_fields(self, new: list[str]) -> None:
+        if len(self._codes) > MAX_FIELDS:
+            raise self._too_many_fields()
         for name in new:
             if len(encode_text(name)) > MAX_NAME:
                 raise Damage(f"has a field name of more than {MAX_NAME:,} bytes, {name!r:.60}", PACK_AGAIN)

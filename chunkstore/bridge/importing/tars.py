@@ -56,7 +56,7 @@ from chunkstore.storage.uploads import delete_quietly
 _CLUSTER_TASKS = 32
 """An executor does not tell its size, so its work is cut into at least this many tasks."""
 _PROCESSES_FROM = 4 << 30
-"""Threads start at once, and a scan holds the interpreter's lock for little of its time."""
+"""Bytes of shards, times the workers beyond the first. Below it, threads win by starting at once."""
 
 
 def import_tars(
@@ -270,7 +270,7 @@ def _scan(jobs: list[_Job], workers: int, executor: Executor | None, progress: b
     processes = (
         not here
         and not jobs[0].storage.in_process
-        and (size is None or size >= _PROCESSES_FROM)
+        and (size is None or size * (workers - 1) >= _PROCESSES_FROM)
         and len(left) > 2
     )
     with track("import", size, progress) as bar:

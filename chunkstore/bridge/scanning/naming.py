@@ -56,6 +56,7 @@ def split_names(names: np.ndarray, eligible: np.ndarray, key_split: str) -> Name
     underscores = flat == ord("_")
     if (underscores[1:] & underscores[:-1]).any():
         suspect = (np.char.find(names, b"__/") >= 0) | np.char.endswith(names, b"__")
+        suspect |= np.char.find(names, b"__MACOSX/") >= 0
         for index in np.flatnonzero(eligible & suspect).tolist():
             name = bytes(names[index])
             eligible[index] = not _LITTER.match(name) and name[dots[index] + 1 :].lower() not in _RESERVED
