@@ -5,14 +5,14 @@ from chunkstore.bridge.importing.folders import import_folder
 from chunkstore.bridge.importing.report import ImportReport
 from chunkstore.bridge.importing.tars import import_tars
 from chunkstore.bridge.restore import RestoreReport, restore_tars
-from chunkstore.dataset.collection import GcReport, gc
-from chunkstore.dataset.compaction import CompactReport, compact
+from chunkstore.dataset.changing import create, edit, read_array, revert, write_array
 from chunkstore.dataset.dataset import Dataset
 from chunkstore.dataset.fields import FieldInfo, FieldReader, Location
 from chunkstore.dataset.opening import VersionInfo, delete_view, history, open, saved_views, splits
-from chunkstore.dataset.verification import VerifyReport, verify
+from chunkstore.dataset.upkeep.collection import GcReport, gc
+from chunkstore.dataset.upkeep.compaction import CompactReport, compact
+from chunkstore.dataset.upkeep.verification import VerifyReport, verify
 from chunkstore.dataset.writer import Writer
-from chunkstore.dataset.writing import create, edit, read_array, revert, write_array
 from chunkstore.errors import (
     AmbiguousKeyError,
     ChunkstoreError,

@@ -12,10 +12,10 @@ from benchmarks.harness import Bench
 from benchmarks.metered import MeteredStorage
 from benchmarks.results import Row, check
 from benchmarks.workloads import KEY, key_of, make_sample
+from chunkstore.dataset.commits.paging import regroup
+from chunkstore.dataset.commits.transaction import transact
 from chunkstore.dataset.dataset import view_of
-from chunkstore.dataset.paging import regroup
-from chunkstore.dataset.schema import add_totals
-from chunkstore.dataset.transaction import transact
+from chunkstore.dataset.writing.schema import add_totals
 
 SEGMENTS = 100_000
 ROWS = 10_000

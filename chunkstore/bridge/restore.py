@@ -18,12 +18,12 @@ from chunkstore.bridge.scanning.headers import BLOCK
 from chunkstore.bridge.scanning.tape import Tape
 from chunkstore.bridge.sources import join, plain_name
 from chunkstore.bridge.workers import Report, run_tasks, worker_count
-from chunkstore.dataset.batches import as_array, read_ahead
 from chunkstore.dataset.dataset import Dataset, view_of
-from chunkstore.dataset.fetching import corruption
-from chunkstore.dataset.plans import read_blob, scatter
-from chunkstore.dataset.snapshot import Snapshot
-from chunkstore.dataset.views import View
+from chunkstore.dataset.reading.batches import as_array, read_ahead
+from chunkstore.dataset.reading.fetching import corruption
+from chunkstore.dataset.reading.plans import read_blob, scatter
+from chunkstore.dataset.reading.snapshot import Snapshot
+from chunkstore.dataset.reading.views import View
 from chunkstore.errors import ChunkstoreError, DatasetExistsError, UsageError
 from chunkstore.format.manifest import Field
 from chunkstore.format.names import decode_text

@@ -16,8 +16,16 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.cli import options as flags
 from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
-from chunkstore.dataset.previews import media_type, read_previews
-from chunkstore.dataset.summary import FieldRow, counted, field_rows, plain, printable, shortened, size_text
+from chunkstore.dataset.showing.previews import media_type, read_previews
+from chunkstore.dataset.showing.summary import (
+    FieldRow,
+    counted,
+    field_rows,
+    plain,
+    printable,
+    shortened,
+    size_text,
+)
 from chunkstore.view.downloads import download_of
 
 DEFAULT_PORT = 8765

@@ -15,7 +15,7 @@ from chunkstore.bridge.sources import SHARD_NAME
 from chunkstore.cli import options as flags
 from chunkstore.cli.failures import when_stopped
 from chunkstore.cli.output import say, say_json
-from chunkstore.dataset.summary import counted, size_text
+from chunkstore.dataset.showing.summary import counted, size_text
 from chunkstore.storage.files import files_at
 from chunkstore.storage.names import redact
 

@@ -12,14 +12,15 @@ import numpy as np
 import xxhash
 
 from chunkstore.codecs.decoding import Decode, Decoder
-from chunkstore.dataset import lookup, saved_views
-from chunkstore.dataset.batches import cut_batches, read_ahead
+from chunkstore.dataset import saved_views
 from chunkstore.dataset.fields import FieldInfo, FieldReader, describe_field
-from chunkstore.dataset.lookup import Ids
-from chunkstore.dataset.row_reader import Sample
-from chunkstore.dataset.snapshot import Snapshot
+from chunkstore.dataset.reading import lookup
+from chunkstore.dataset.reading.batches import cut_batches, read_ahead
+from chunkstore.dataset.reading.lookup import Ids
+from chunkstore.dataset.reading.row_reader import Sample
+from chunkstore.dataset.reading.snapshot import Snapshot
+from chunkstore.dataset.reading.views import View, unknown_field
 from chunkstore.dataset.versions import newest, not_found, remember
-from chunkstore.dataset.views import View, unknown_field
 from chunkstore.errors import UsageError
 from chunkstore.format.manifest import KEY, KEY_FIELD
 
@@ -104,7 +105,7 @@ class Dataset:
         return f"<chunkstore.Dataset {self.url!r}, version {self.version}: {count} samples{form}; fields {fields or 'none'}>"
 
     def _repr_html_(self) -> str:
-        from chunkstore.dataset.display import dataset_html
+        from chunkstore.dataset.showing.display import dataset_html
 
         return dataset_html(self)
 
@@ -142,7 +143,7 @@ class Dataset:
         found = {place: sample for place, sample in read if keys.get(place, sample[KEY]) == sample[KEY]}
         if missing == "raise" and len(found) < len(positions):
             raise lookup.unknown_key(view, next(key for place, key in keys.items() if place not in found))
-        view.finish(list(found.values()), positions[list(found)])
+        found = dict(zip(found, view.finish(list(found.values()), positions[list(found)]), strict=True))
         return [found.get(place) for place in range(len(positions))]
 
     def __getitems__(self, ids: Ids) -> list[Sample]:
@@ -255,7 +256,7 @@ class Dataset:
 
     def to_pandas(self, fields: Iterable[str] | None = None, flatten: bool = True) -> pd.DataFrame:
         """A frame indexed by id. Labels, text and JSON are decoded, and JSON objects spread into columns."""
-        from chunkstore.dataset.frames import to_frame
+        from chunkstore.dataset.showing.frames import to_frame
 
         return to_frame(self, fields, flatten)
 

@@ -12,15 +12,15 @@ import numpy as np
 from chunkstore.codecs.extensions import FORMATS, split_extension
 from chunkstore.codecs.npy import HEADER_PROBE, NpyHeader, parse_header
 from chunkstore.codecs.values import numpy_dtype
-from chunkstore.dataset.batches import as_array, cut_batches, read_ahead
-from chunkstore.dataset.columns import ColumnReader
-from chunkstore.dataset.fetching import corruption
-from chunkstore.dataset.gathering import gather
-from chunkstore.dataset.lookup import Ids, position_of, positions_of
-from chunkstore.dataset.plans import together
-from chunkstore.dataset.slicing import read_part
-from chunkstore.dataset.typed import misfit
-from chunkstore.dataset.views import View, decode_value
+from chunkstore.dataset.reading.batches import as_array, cut_batches, read_ahead
+from chunkstore.dataset.reading.columns import ColumnReader
+from chunkstore.dataset.reading.fetching import corruption
+from chunkstore.dataset.reading.gathering import gather
+from chunkstore.dataset.reading.lookup import Ids, position_of, positions_of
+from chunkstore.dataset.reading.plans import together
+from chunkstore.dataset.reading.slicing import read_part
+from chunkstore.dataset.reading.typed import misfit
+from chunkstore.dataset.reading.views import View, decode_value
 from chunkstore.errors import DecodeError, SchemaError, UnknownKeyError
 from chunkstore.format.index_map import PAGE_BITS
 from chunkstore.format.manifest import Field

@@ -10,9 +10,9 @@ from enum import Enum
 from chunkstore.dataset import saved_views as stored_views
 from chunkstore.dataset import versions
 from chunkstore.dataset.dataset import Dataset
-from chunkstore.dataset.fetching import corruption
-from chunkstore.dataset.snapshot import Snapshot
-from chunkstore.dataset.views import View
+from chunkstore.dataset.reading.fetching import corruption
+from chunkstore.dataset.reading.snapshot import Snapshot
+from chunkstore.dataset.reading.views import View
 from chunkstore.errors import DatasetNotFoundError, StorageError, UsageError
 from chunkstore.format import names
 from chunkstore.format.manifest import Manifest

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from chunkstore.dataset.fetching import corruption
+from chunkstore.dataset.reading.fetching import corruption
+from chunkstore.dataset.reading.views import View
 from chunkstore.dataset.versions import check_label, newest
-from chunkstore.dataset.views import View
 from chunkstore.errors import ConflictError, DatasetExistsError, DatasetNotFoundError
 from chunkstore.format import names
 from chunkstore.format.records import Damage

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from numbers import Integral
 
-from chunkstore.dataset.fetching import corruption
+from chunkstore.dataset.reading.fetching import corruption
 from chunkstore.errors import CorruptionError, DatasetNotFoundError, StorageError, UsageError
 from chunkstore.format import names
 from chunkstore.format.limits import MAX_NAME, MAX_VERSION

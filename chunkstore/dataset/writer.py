@@ -16,18 +16,18 @@ from typing import Any, Literal
 import numpy as np
 
 from chunkstore.codecs.values import pack_plain
-from chunkstore.dataset import lookup
-from chunkstore.dataset.changes import Change
-from chunkstore.dataset.commit import commit, register_split, taken
-from chunkstore.dataset.intake import Encoders, Intake, Values, as_column, encode_keys
-from chunkstore.dataset.layout import Layout
-from chunkstore.dataset.pending import Pending
-from chunkstore.dataset.schema import RESERVED, check_key
-from chunkstore.dataset.segment_writer import SEGMENT_ROWS
-from chunkstore.dataset.snapshot import Snapshot
-from chunkstore.dataset.transaction import check_message
+from chunkstore.dataset.commits.changes import Change
+from chunkstore.dataset.commits.commit import commit, register_split, taken
+from chunkstore.dataset.commits.transaction import check_message
+from chunkstore.dataset.reading import lookup
+from chunkstore.dataset.reading.snapshot import Snapshot
+from chunkstore.dataset.reading.views import View, unknown_field
 from chunkstore.dataset.versions import newest, split_storage
-from chunkstore.dataset.views import View, unknown_field
+from chunkstore.dataset.writing.intake import Encoders, Intake, Values, as_column, encode_keys
+from chunkstore.dataset.writing.layout import Layout
+from chunkstore.dataset.writing.pending import Pending
+from chunkstore.dataset.writing.schema import RESERVED, check_key
+from chunkstore.dataset.writing.segment_writer import SEGMENT_ROWS
 from chunkstore.errors import ConflictError, CorruptionError, DatasetExistsError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY, Manifest
 from chunkstore.format.names import ID_SIZE

@@ -14,6 +14,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from numbers import Real
 
 import xxhash
@@ -34,6 +35,7 @@ _PAGE = 4096
 _USAGE_LOCK = 0
 _PATIENCE_SECONDS = 30.0
 _EVICT_TO = 0.85
+_WORTH_A_CUT = 48 << 10
 
 
 def default_cache_dir() -> str:
@@ -66,24 +68,31 @@ class DiskCache:
         found = _look_up(paths, ranges)
         if missing := [wanted for wanted in ranges if wanted not in found]:
             with self._locks() as locks:
-                keys = {
-                    r: xxhash.xxh3_64_intdigest(os.fsencode(f"{paths[r[0]]}{r[1:]}")) // 4 + 8
-                    for r in missing
-                }
+                spans = {wanted: _lock_span(paths[wanted[0]], *wanted[1:]) for wanted in missing}
                 deadline = time.monotonic() + _PATIENCE_SECONDS
                 while missing:
                     # Locks are only tried, and all are let go before any wait, so none can deadlock.
                     late = time.monotonic() > deadline
-                    own = [wanted for wanted in missing if locks.try_lock(keys[wanted]) or late]
-                    found |= _look_up(paths, own)
-                    if own := [wanted for wanted in own if wanted not in found]:
-                        fetched = dict(zip(own, fetch(own), strict=True))
-                        self._keep(paths, fetched, locks)
-                        found |= fetched
+                    own = [wanted for wanted in missing if locks.try_lock(*spans[wanted]) or late]
+                    found |= self._complete(paths, own, fetch, locks)
                     locks.release_all()
                     if missing := [wanted for wanted in missing if wanted not in found]:
-                        locks.wait_for(keys[missing[0]], deadline)
+                        locks.wait_for(*spans[missing[0]], deadline)
         return [found[wanted] for wanted in ranges]
+
+    def _complete(
+        self, paths: dict[str, str], ranges: list[Range], fetch: Fetch, locks: Locks
+    ) -> dict[Range, bytes | None]:
+        """Fetch what the cache lacks of these ranges."""
+        parts = {wanted: _cut_at_extents(paths[wanted[0]], wanted) for wanted in ranges}
+        needed = list(dict.fromkeys(part for own in parts.values() for part in own))
+        found = _look_up(paths, needed)
+        if needed := [part for part in needed if part not in found]:
+            fetched = dict(zip(needed, fetch(needed), strict=True))
+            self._keep(paths, fetched, locks)
+            found |= fetched
+        pieces = {wanted: [found[part] for part in own] for wanted, own in parts.items()}
+        return {wanted: None if None in own else b"".join(own) for wanted, own in pieces.items()}  # type: ignore[arg-type]
 
     def forget(self, storage: Storage, names: Iterable[str]) -> None:
         for name in names:
@@ -176,6 +185,24 @@ def _extents(descriptor: int) -> list[tuple[int, int]]:
     size = min(_EXTENT.size * (int.from_bytes(head[:8], "little") + 1), _DATA_AT)
     data = head[:size] if size <= _PAGE else disk.read_at(descriptor, 0, size)
     return list(_EXTENT.iter_unpack(data[_EXTENT.size :])) if len(data) == size else []
+
+
+def _lock_span(path: str, start: int, end: int) -> tuple[int, int]:
+    """Ranges of one object have locks that overlap as they do."""
+    return (xxhash.xxh32_intdigest(os.fsencode(path)) + 1 << 30) + start % (1 << 30), end - start
+
+
+def _cut_at_extents(path: str, wanted: Range) -> list[Range]:
+    """The range in parts, so that long stretches of it that are cached need not be fetched."""
+    name, start, end = wanted
+    if end - start <= _WORTH_A_CUT:
+        return [wanted]
+    cuts = {start, end}
+    with suppress(OSError), _opened(path, os.O_RDONLY) as descriptor:
+        for low, high in _extents(descriptor):
+            if min(high, end) - max(low, start) >= _WORTH_A_CUT:
+                cuts |= {max(low, start), min(high, end)}
+    return [(name, low, high) for low, high in pairwise(sorted(cuts))]
 
 
 def _look_up(paths: dict[str, str], ranges: Sequence[Range]) -> dict[Range, bytes | None]:

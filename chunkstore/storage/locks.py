@@ -39,24 +39,25 @@ class Locks:
                 pass
         return True
 
-    def try_lock(self, number: int) -> bool:
-        return self._set(True, number)
+    def try_lock(self, number: int, count: int = 1) -> bool:
+        """Take `count` consecutive locks, if all are free."""
+        return self._set(True, number, count)
 
     def release_all(self) -> None:
         self._set(False, 0, 0)
 
-    def acquire(self, number: int, deadline: float) -> bool:
+    def acquire(self, number: int, deadline: float, count: int = 1) -> bool:
         pause = 0.0005
-        while not self.try_lock(number):
+        while not self.try_lock(number, count):
             if time.monotonic() > deadline:
                 return False
             time.sleep(pause)
             pause = min(1.5 * pause, 0.01)
         return True
 
-    def wait_for(self, number: int, deadline: float) -> None:
-        if self.acquire(number, deadline):
-            self._set(False, number)
+    def wait_for(self, number: int, count: int, deadline: float) -> None:
+        if self.acquire(number, deadline, count):
+            self._set(False, number, count)
 
     @contextmanager
     def held(self, number: int) -> Iterator[None]:

@@ -20,7 +20,7 @@ class Uploader:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.names: list[str] = []
-        self._threads, self._budget = (8, 96 << 20) if storage.remote else (3, 48 << 20)
+        self._threads, self._budget = (8, 64 << 20) if storage.remote else (3, 48 << 20)
         self._pool: ThreadPoolExecutor | None = None
         self._pending: deque[tuple[Future[None], int]] = deque()
         self._waiting = 0

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 
 import chunkstore as cs
 from chunkstore.dataset.dataset import identity_of
-from chunkstore.dataset.summary import field_rows, printable, shortened, size_text
+from chunkstore.dataset.showing.summary import field_rows, printable, shortened, size_text
 from chunkstore.storage.resolve import Url
 
 _MAX_OPEN = 32

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkstore.dataset.dataset import Dataset, view_of
-from chunkstore.dataset.summary import plain
+from chunkstore.dataset.showing.summary import plain
 from chunkstore.errors import UnknownKeyError
 
 _PIECE = 8 << 20

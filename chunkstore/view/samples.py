@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from chunkstore.dataset.dataset import Dataset
-from chunkstore.dataset.previews import (
+from chunkstore.dataset.showing.previews import (
     IMAGE_EXTENSIONS,
     Preview,
     extension,
@@ -19,8 +19,8 @@ from chunkstore.dataset.previews import (
     read_ids,
     read_previews,
 )
-from chunkstore.dataset.summary import printable, shortened, size_text
-from chunkstore.dataset.thumbnails import holds_pixels
+from chunkstore.dataset.showing.summary import printable, shortened, size_text
+from chunkstore.dataset.showing.thumbnails import holds_pixels
 from chunkstore.errors import CorruptionError, UnknownKeyError
 
 _CARD_READ = 256 << 10

@@ -16,9 +16,9 @@ from typing import Any
 from urllib.parse import parse_qsl, quote
 
 from chunkstore.dataset.dataset import Dataset
-from chunkstore.dataset.previews import decode_failure, media_type, read_ids, read_previews
-from chunkstore.dataset.summary import printable, size_text
-from chunkstore.dataset.thumbnails import render
+from chunkstore.dataset.showing.previews import decode_failure, media_type, read_ids, read_previews
+from chunkstore.dataset.showing.summary import printable, size_text
+from chunkstore.dataset.showing.thumbnails import render
 from chunkstore.errors import DatasetNotFoundError, DecodeError, UnknownKeyError, UsageError
 from chunkstore.view import samples
 from chunkstore.view.catalog import Catalog, Choice

@@ -11,7 +11,7 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.bridge.importing import tars, tasks
-from chunkstore.dataset import key_building, segment_writer
+from chunkstore.dataset.writing import key_building, segment_writer
 from chunkstore.format import key_runs
 from tests.support import (
     NOW,

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import chunkstore as cs
-from chunkstore.dataset import paging
+from chunkstore.dataset.commits import paging
 from chunkstore.format.manifest import decode_manifest, encode_manifest
 from chunkstore.storage.resolve import resolve
 from tests.support import NOW, Watched, build, copy_of, exact, write_shards

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import chunkstore as cs
-from chunkstore.dataset import folder_writer, paging, pending, segment_writer
+from chunkstore.dataset.commits import paging
+from chunkstore.dataset.writing import folder_writer, pending, segment_writer
 from tests.support import NOW, Watched, exact
 
 MAKERS = {

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkstore as cs
-from chunkstore.dataset import segment_writer
 from chunkstore.dataset.dataset import view_of
-from chunkstore.dataset.snapshot import Snapshot
-from chunkstore.dataset.views import View
+from chunkstore.dataset.reading.snapshot import Snapshot
+from chunkstore.dataset.reading.views import View
+from chunkstore.dataset.writing import segment_writer
 from chunkstore.format import key_runs
 from tests.support import Watched, build, make_samples, run_python
 
@@ -141,7 +141,7 @@ def test_a_repeated_id_is_ambiguous_only_where_the_view_has_both(tmp_path):
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_colliding_hashes_give_no_wrong_sample(monkeypatch, remote):
-    for module in (key_runs, sys.modules["chunkstore.dataset.single"]):
+    for module in (key_runs, sys.modules["chunkstore.dataset.reading.single"]):
         monkeypatch.setattr(module, "checksum", lambda key: len(key))
     samples = [{"__key__": key, "n": n} for n, key in enumerate(["a", "b", "cc"])]
     ds = build(Watched(remote=remote), samples)

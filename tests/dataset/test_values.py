@@ -12,7 +12,8 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 import chunkstore as cs
-from chunkstore.dataset import folder_writer, slicing
+from chunkstore.dataset.reading import slicing
+from chunkstore.dataset.writing import folder_writer
 from tests.support import Watched, build, exact
 
 dtypes = arrays.boolean_dtypes() | arrays.integer_dtypes() | arrays.unsigned_integer_dtypes()

@@ -17,8 +17,8 @@ from chunkstore.bridge.workers import Report
 from chunkstore.codecs.encoding import encoder_for
 from chunkstore.codecs.npy import encode_header
 from chunkstore.codecs.values import numpy_dtype
-from chunkstore.dataset.batches import Selection, as_array, cut_by_size, read_ahead
-from chunkstore.dataset.snapshot import Snapshot
+from chunkstore.dataset.reading.batches import Selection, as_array, cut_by_size, read_ahead
+from chunkstore.dataset.reading.snapshot import Snapshot
 from chunkstore.errors import CorruptionError, SchemaError
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.rows import Ints

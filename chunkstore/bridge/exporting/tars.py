@@ -24,9 +24,9 @@ from chunkstore.bridge.exporting.targets import Journal, Targets
 from chunkstore.bridge.sidecars import SIDECARS, Entry
 from chunkstore.bridge.workers import run_tasks, worker_count
 from chunkstore.dataset.dataset import Dataset, identity_of, view_of
-from chunkstore.dataset.fetching import ONE_PASS_MEMORY
-from chunkstore.dataset.schema import check_key
-from chunkstore.dataset.snapshot import Snapshot
+from chunkstore.dataset.reading.fetching import ONE_PASS_MEMORY
+from chunkstore.dataset.reading.snapshot import Snapshot
+from chunkstore.dataset.writing.schema import check_key
 from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY
 from chunkstore.permutation import derive_key, permute

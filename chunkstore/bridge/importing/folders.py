@@ -16,14 +16,14 @@ from chunkstore.bridge.importing.report import ImportReport
 from chunkstore.bridge.sources import SHARD_NAME, join
 from chunkstore.bridge.workers import Report, ordered_map, run_tasks, worker_count
 from chunkstore.codecs.values import BYTES, ValueType
-from chunkstore.dataset.batches import read_ahead
-from chunkstore.dataset.changes import Change
-from chunkstore.dataset.commit import commit, register_split
-from chunkstore.dataset.layout import CompressionOption, Layout
-from chunkstore.dataset.segment_writer import Draft, SegmentWriter, new_field
-from chunkstore.dataset.transaction import check_message, check_writable
+from chunkstore.dataset.changing import find_target
+from chunkstore.dataset.commits.changes import Change
+from chunkstore.dataset.commits.commit import commit, register_split
+from chunkstore.dataset.commits.transaction import check_message, check_writable
+from chunkstore.dataset.reading.batches import read_ahead
 from chunkstore.dataset.writer import check_attrs
-from chunkstore.dataset.writing import find_target
+from chunkstore.dataset.writing.layout import CompressionOption, Layout
+from chunkstore.dataset.writing.segment_writer import Draft, SegmentWriter, new_field
 from chunkstore.errors import DatasetExistsError, ShardError
 from chunkstore.format.names import encode_text
 from chunkstore.permutation import derive_key, permute

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import xxhash
 
 from chunkstore.bridge.sources import Shard
-from chunkstore.dataset.inventory import out_of_reach, segment_objects
-from chunkstore.dataset.key_building import objects_of
-from chunkstore.dataset.segment_writer import Draft
+from chunkstore.dataset.commits.inventory import out_of_reach, segment_objects
+from chunkstore.dataset.writing.key_building import objects_of
+from chunkstore.dataset.writing.segment_writer import Draft
 from chunkstore.format.manifest import Fence
 from chunkstore.format.records import Count, Damage, Record, decode, seal, unseal
 from chunkstore.storage.base import Storage

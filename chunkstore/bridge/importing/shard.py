@@ -20,7 +20,7 @@ from chunkstore.bridge.scanning.ranges import join_ranges
 from chunkstore.bridge.scanning.scanner import Batch, Scanner
 from chunkstore.bridge.scanning.sparse import expand_sparse
 from chunkstore.bridge.sources import Shard
-from chunkstore.dataset.segment_writer import SegmentWriter
+from chunkstore.dataset.writing.segment_writer import SegmentWriter
 from chunkstore.errors import SchemaError
 from chunkstore.format.limits import MAX_FIELDS, MAX_KEY, MAX_NAME, MAX_SEGMENT_ROWS
 from chunkstore.format.names import encode_text

@@ -28,16 +28,16 @@ from chunkstore.bridge.sources import (
     with_names,
 )
 from chunkstore.bridge.workers import ordered_map, run_tasks, worker_count
-from chunkstore.dataset.changes import Change
-from chunkstore.dataset.commit import commit, register_split
-from chunkstore.dataset.conflicts import conflict
-from chunkstore.dataset.duplicates import Repeats, total
-from chunkstore.dataset.key_building import MapTasks
-from chunkstore.dataset.layout import CompressionOption, Layout
-from chunkstore.dataset.snapshot import Snapshot
-from chunkstore.dataset.transaction import check_message, check_writable
+from chunkstore.dataset.changing import find_target
+from chunkstore.dataset.commits.changes import Change
+from chunkstore.dataset.commits.commit import commit, register_split
+from chunkstore.dataset.commits.conflicts import conflict
+from chunkstore.dataset.commits.duplicates import Repeats, total
+from chunkstore.dataset.commits.transaction import check_message, check_writable
+from chunkstore.dataset.reading.snapshot import Snapshot
 from chunkstore.dataset.writer import check_attrs
-from chunkstore.dataset.writing import find_target
+from chunkstore.dataset.writing.key_building import MapTasks
+from chunkstore.dataset.writing.layout import CompressionOption, Layout
 from chunkstore.errors import (
     ConflictError,
     CorruptionError,

@@ -14,8 +14,8 @@ from chunkstore.bridge.importing.shard import Rules, ShardCopy
 from chunkstore.bridge.scanning.damage import Damage
 from chunkstore.bridge.sources import Shard
 from chunkstore.bridge.workers import Report
-from chunkstore.dataset.layout import Layout
-from chunkstore.dataset.segment_writer import SEGMENT_BYTES, SegmentWriter
+from chunkstore.dataset.writing.layout import Layout
+from chunkstore.dataset.writing.segment_writer import SEGMENT_BYTES, SegmentWriter
 from chunkstore.errors import ChunkstoreError, ShardError
 from chunkstore.format.names import encode_text
 from chunkstore.format.sources import Source

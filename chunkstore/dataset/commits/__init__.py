@@ -1,0 +1,1 @@
+"""Making a change into the next version, beside other writers."""

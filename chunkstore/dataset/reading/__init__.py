@@ -1,0 +1,1 @@
+"""Reading one version: from positions and ids to checked bytes and values."""

@@ -1,0 +1,1 @@
+"""Datasets as text, HTML and frames."""

@@ -1,0 +1,1 @@
+"""compact, gc and verify."""

@@ -1,0 +1,1 @@
+"""Writing values into new objects, which no version names yet."""
