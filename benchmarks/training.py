@@ -33,7 +33,10 @@ SIDE = 256
 
 
 def shuffled_epoch(bench: Bench) -> Iterator[Row]:
-    """Each of our epochs opens the dataset anew. webdataset goes at a steady rate, and is timed on a tenth."""
+    """Each of our epochs opens the dataset anew.
+
+    webdataset goes at a steady rate, and is timed on a tenth.
+    """
     import webdataset
 
     workload, dataset = bench.workload("small"), bench.dataset("small")

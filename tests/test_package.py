@@ -13,8 +13,8 @@ import chunkstore as cs
 from tests.support import ROOT
 
 LAYERS = [
-    {"errors", "progress", "permutation"}, {"storage"}, {"format"}, {"codecs"}, {"dataset"}, {"bridge"}, {"loading"},
-    {"__init__"}, {"view", "torch", "testing"}, {"cli"}, {"__main__"},
+    {"errors", "progress", "permutation"}, {"storage"}, {"format"}, {"codecs"}, {"dataset"}, {"bridge"},
+    {"loading"}, {"__init__"}, {"view", "torch", "testing"}, {"cli"}, {"__main__"},
 ]  # fmt: skip
 
 
@@ -35,7 +35,8 @@ def test_imports_point_down_only():
 
 def test_the_public_functions_are_documented_and_take_options_by_keyword():
     for name in cs.__all__:
-        assert (thing := getattr(cs, name)).__doc__
+        thing = getattr(cs, name)
+        assert thing.__doc__
         if inspect.isfunction(thing):
             loose = [
                 p.name

@@ -1,4 +1,7 @@
-"""What the fuzzer runs. Each target takes any bytes, and may raise only `ChunkstoreError`, which it catches."""
+"""What the fuzzer runs.
+
+Each target takes any bytes, and may raise only `ChunkstoreError`, which it catches.
+"""
 
 from __future__ import annotations
 

@@ -23,5 +23,6 @@ def check_seed(seed: object) -> int | None:
 def check_shared(storage: Storage, executor: Executor | None) -> None:
     if storage.in_process and executor is not None and not isinstance(executor, ThreadPoolExecutor):
         raise UsageError(
-            f"{storage} is in this process's memory, where the executor's workers cannot reach it. Leave out executor=."
+            f"{storage} is in this process's memory, where the executor's workers cannot reach it. "
+            "Leave out executor=."
         )

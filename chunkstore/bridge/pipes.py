@@ -54,7 +54,8 @@ class CommandInput(Sink):
 
     def _failure(self) -> StorageError:
         return StorageError(
-            f"The command that takes {self._label} ended with status {self._process.wait()}, or before it had "
+            f"The command that takes {self._label} ended with status {self._process.wait()}, "
+            "or before it had "
             "read all of it. Run the command by itself to see why."
         )
 

@@ -131,11 +131,15 @@ def _refusal(refused: list[Source], done: int, version: int) -> ChunkstoreError:
         cause, remedy = "fields= left some of its values out", ""
     else:
         cause = "some of its values have been changed or deleted, or are not in this view"
-        remedy = f"Version {source.version} has it as it was imported: restore from open(url, version={source.version}). "
+        remedy = (
+            f"Version {source.version} has it as it was imported: restore from open(url, "
+            f"version={source.version}). "
+        )
     others = f" So it is with {len(refused) - 1:,} more." if len(refused) > 1 else ""
     written = f" The other {done:,} shards were restored." if done else ""
     return ChunkstoreError(
-        f"{source.name} cannot be restored: {cause}.{others}{written} {remedy}export_tars writes the samples as they are now."
+        f"{source.name} cannot be restored: "
+        f"{cause}.{others}{written} {remedy}export_tars writes the samples as they are now."
     )
 
 

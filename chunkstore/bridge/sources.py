@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import xxhash
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from chunkstore.bridge.pipes import PIPE
 from chunkstore.bridge.sidecars import read_expected_count
@@ -209,7 +209,8 @@ class _Finder:
         first = next(at for at, part in enumerate(parts) if re.search(r"[*?[]", part))
         root = "/".join(parts[:first]) or ("/" if first else ".")
         matches = sorted(set(self._match(root, parts[first:])), key=natural)
-        # Where some look like shards, the others are sidecars. Where none does, the pattern is taken at its word.
+        # Where some look like shards, the others are sidecars. Where none does, the pattern is taken at its
+        # word.
         shards = [url for url in matches if SHARD_NAME.fullmatch(url.rpartition("/")[2])]
         shards = shards or [
             url for url in matches if not url.lower().endswith((".json", ".tmp", ".parquet", ".txt", ".md"))
@@ -238,9 +239,8 @@ class _Finder:
             if head == "**":
                 if is_folder and not os.path.islink(join(folder, name)):
                     yield from self._match(join(folder, name), parts)
-            elif name == head or fnmatchcase(name, head):
-                if is_folder == bool(rest):
-                    yield from self._match(join(folder, name), rest) if rest else [join(folder, name)]
+            elif (name == head or fnmatchcase(name, head)) and is_folder == bool(rest):
+                yield from self._match(join(folder, name), rest) if rest else [join(folder, name)]
 
     def _add_folder(self, folder: str, entries: dict[str, bool]) -> None:
         if self._add_shards_in(folder, entries, None):
@@ -255,7 +255,8 @@ class _Finder:
                 self._add_shards_in(join(folder, name), files.children(join(folder, name)), name)
         if len(self.found.shards) == count:
             raise ShardError(
-                f"{redact(folder)} holds no shards (*.tar, *.tar.gz and the like). Name the files with a pattern; "
+                f"{redact(folder)} holds no shards (*.tar, *.tar.gz and the like). "
+                "Name the files with a pattern; "
                 "or, for class folders of images, use import_folder."
             )
 
@@ -283,7 +284,7 @@ def _expand_braces(text: str) -> list[str]:
             url.replace("\0", "{").replace("\1", "}")
             for url in islice(braceexpand(guarded, escape=False), MAX_SHARDS + 1)
         ]
-    except UnbalancedBracesError:
+    except ValueError:  # The braces do not balance.
         return [text]
     if len(urls) > MAX_SHARDS:
         raise UsageError(f"The pattern stands for more than {MAX_SHARDS:,} shards. Check its braces.")
@@ -296,11 +297,14 @@ def plain_name(name: str) -> str:
 
 
 def with_names(shards: list[Shard], taken: Iterable[str]) -> list[Shard]:
-    """Each with a unique name: its path from the folder that they all share, behind a number if that is taken."""
+    """Each with a unique name: its path from the folder that they all share, behind a number if that is
+    taken.
+    """
     paths = [shard.path_parts for shard in shards]
     folders = [parts[:-1] for parts, shard in zip(paths, shards, strict=True) if not shard.is_piped]
     shared = len(os.path.commonprefix(folders))  # type: ignore[arg-type]  # noqa: RUF071
-    used, named, copies = set(map(plain_name, taken)), [], {}
+    used, named = set(map(plain_name, taken)), []
+    copies: dict[str, int] = {}
     for shard, parts in zip(shards, paths, strict=True):
         name = first = "/".join(parts[0 if shard.is_piped else shared :])
         while plain_name(name) in used:

@@ -38,7 +38,8 @@ def demo(
         else:
             say(
                 "",
-                "Done, and the files are removed. Add --folder FOLDER to keep them, or --view to look at them.",
+                "Done, and the files are removed. Add --folder FOLDER to keep them, "
+                "or --view to look at them.",
             )
 
 

@@ -78,7 +78,10 @@ def _explain(error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
-    return f"{type(error).__name__}: {error}\nThis is unexpected. Set CHUNKSTORE_TRACEBACK=1 to see where it happened."
+    return (
+        f"{type(error).__name__}: {error}\nThis is unexpected. "
+        "Set CHUNKSTORE_TRACEBACK=1 to see where it happened."
+    )
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:

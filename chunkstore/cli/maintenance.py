@@ -34,7 +34,7 @@ def _for_splits(
                 say_heading(f"split {name}")
             show(reports[name])
     if json:
-        say_json(reports[split] if split in reports else {"splits": reports})
+        say_json(reports.get(split, {"splits": reports}))
     return list(reports.values())
 
 

@@ -73,7 +73,8 @@ def _say_info(ds: cs.Dataset, facts: dict[str, Any]) -> None:
     chosen = [f"{name} {facts[name]}" for name in ("split", "version", "view") if facts[name] is not None]
     say_heading(ds.url)
     say(
-        f"{counted(len(ds), 'sample')}, {'about ' * bool(facts['view'])}{size_text(ds.nbytes)}; {', '.join(chosen)}"
+        f"{counted(len(ds), 'sample')}, {'about ' * bool(facts['view'])}{size_text(ds.nbytes)}; "
+        f"{', '.join(chosen)}"
     )
     if ds.field_names:
         say("")

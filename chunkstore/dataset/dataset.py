@@ -102,7 +102,10 @@ class Dataset:
         count = f"{len(view):,}" if view.is_whole else f"{len(view):,} of {len(view.snapshot):,}"
         fields = ", ".join(map(repr, self.field_names[:12])) + ", ..." * (len(view.fields) > 12)
         form = ", decoded" if view.decoder else ""
-        return f"<chunkstore.Dataset {self.url!r}, version {self.version}: {count} samples{form}; fields {fields or 'none'}>"
+        return (
+            f"<chunkstore.Dataset {self.url!r}, version {self.version}: {count} samples{form}; "
+            f"fields {fields or 'none'}>"
+        )
 
     def _repr_html_(self) -> str:
         from chunkstore.dataset.showing.display import dataset_html
@@ -177,7 +180,7 @@ class Dataset:
         return found[0]
 
     def field(self, name: str) -> FieldReader:
-        return FieldReader(self._view, KEY_FIELD if name == KEY else self._view.stored_field(name))
+        return FieldReader(self._view, self._view.stored_field(name))
 
     def select(self, *fields: str) -> Dataset:
         """A view that reads only these fields, and the id."""

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import islice
-from numbers import Integral
 from types import TracebackType
 from typing import Any, Literal
 
@@ -306,7 +305,10 @@ class Writer:
     def delete(self, ids: int | str | lookup.Ids) -> None:
         """Remove one sample or many. Their values stay in older versions until `compact` and `gc`."""
         with self._call():
-            places = self._places([ids] if isinstance(ids, str | Integral) else ids, masks=True)
+            several = (
+                isinstance(ids, Iterable | slice) and not isinstance(ids, str) and getattr(ids, "ndim", 1)
+            )
+            places = self._places(ids if several else [ids], masks=True)  # type: ignore[arg-type]
             for target in self._pending.targets(places[places >= 0]):
                 self._pending.delete(target, SEGMENT_ROWS + _STEP_ROWS)
 
@@ -361,7 +363,10 @@ class Writer:
                 self._dropped.append(name)
 
     def commit(self) -> int:
-        """Commit what has been written, if anything, and return the version. The writer goes on from there."""
+        """Commit what has been written, if anything, and return the version.
+
+        The writer goes on from there.
+        """
         with self._call():
             attrs, old_attrs = check_attrs(self.attrs), self._view.snapshot.attrs
             fields, pending = list(self._intake.fields.values()), self._pending

@@ -78,8 +78,8 @@ class Loader:
         )
         self._pins: dict[str, Any] | None = None
         self._padded = False
-        self._moves = 0
-        self._move(0, 0)
+        self._epoch = self._start = self._position = self._moves = 0
+        self._delivered_all = False
 
     @property
     def epoch(self) -> int:

@@ -179,7 +179,7 @@ def _text(value: object) -> str:
 
 
 def _texts(value: object) -> tuple[str, ...]:
-    items = value if isinstance(value, list) else [value]
+    items: list[Any] = value if isinstance(value, list) else [value]
     if not items or not all(isinstance(item, str) and "\0" not in item for item in items):
         raise ValueError("text or a list of texts")
     return tuple(items)

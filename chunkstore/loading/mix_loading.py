@@ -69,7 +69,8 @@ def _patterns(entry: Entry, prefix: str, folder: str, allow_pipe: bool) -> list[
         for part in [text] if text.startswith(PIPE) or "::" in scheme_of(text) else text.split("::"):
             if part == STDIN or (PIPE in part and not allow_pipe):
                 raise UsageError(
-                    f"{entry.where}: 'shards' would run a command or read standard input. If you trust the file, "
+                    f"{entry.where}: 'shards' would run a command or read standard input. "
+                    "If you trust the file, "
                     "pass allow_pipe=True for commands."
                 )
             patterns.append(part if part.startswith(PIPE) else _from(folder, part))

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from numbers import Real
+from typing import Any
 
 import xxhash
 
@@ -49,13 +50,13 @@ def default_cache_dir() -> str:
 class DiskCache:
     """Any failure of the disk makes a miss."""
 
-    def __init__(self, folder: str | os.PathLike[str], size: float) -> None:
-        if isinstance(size, bool) or not isinstance(size, Real) or not 0 <= size < 1 << 63:
+    def __init__(self, folder: str | os.PathLike[str], size: Any) -> None:
+        if isinstance(size, bool) or not isinstance(size, Real) or not 0 <= float(size) < 1 << 63:
             raise UsageError(f"cache_size must be a number of bytes, not {size!r}.")
         if not isinstance(folder, str | os.PathLike):
             raise UsageError(f"cache_dir must be a path, or None for no cache; not {folder!r}.")
-        self.folder = os.path.join(os.path.abspath(os.path.expanduser(folder)), "pieces-1")
-        self.size = int(size)
+        self.folder: str = os.path.join(os.path.abspath(os.path.expanduser(folder)), "pieces-1")
+        self.size: int = int(size)
 
     def _path(self, storage: Storage, name: str) -> str:
         return os.path.join(

@@ -59,7 +59,8 @@ class Policy:
                 ) from None
         elif waited >= self.seconds:
             raise StorageError(
-                f"{self.place} still failed after {failures} tries in {waited:.0f} s: {error}. Try again later, "
+                f"{self.place} still failed after {failures} tries in {waited:.0f} s: {error}. "
+                "Try again later, "
                 "or allow more with storage_options={'retry_seconds': ...}."
             ) from None
         return random.uniform(0, min(_FIRST_PAUSE * 2 ** min(failures, 20), _LONGEST_PAUSE, self.seconds))

@@ -95,7 +95,8 @@ class S3Storage(Storage):
             with suppress(StorageError):
                 self.delete(name)
         raise StorageError(
-            f"The store of {self} ignores If-None-Match, so two writers could overwrite each other's commits. "
+            f"The store of {self} ignores If-None-Match, "
+            "so two writers could overwrite each other's commits. "
             "Pass single_writer=True if only one will ever write at a time."
         )
 

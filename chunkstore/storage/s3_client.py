@@ -56,7 +56,8 @@ def split_url(url: str) -> tuple[str, str]:
     bucket, _, key = url.partition("://")[2].partition("/")
     if not re.fullmatch(r"[\w.-]+", bucket):
         raise UsageError(
-            f"{redact(url) if '@' in url else url} does not start with a bucket's name. Write s3://bucket/path, "
+            f"{redact(url) if '@' in url else url} does not start with a bucket's name. "
+            "Write s3://bucket/path, "
             "and give credentials in the AWS variables or in storage_options."
         )
     return bucket, key
@@ -156,7 +157,8 @@ class Bucket(Site):
         if isinstance(error, aws.NoCredentialsError):
             return refusal(
                 403,
-                f"There are no credentials for s3://{self.bucket}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                f"There are no credentials for s3://{self.bucket}. "
+                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
                 "or for a public bucket pass storage_options={'anon': True}.",
             )
         return StorageError(f"Cannot make a request to s3://{self.bucket}: {redact(str(error))}")
@@ -195,7 +197,8 @@ class Bucket(Site):
         if code in _WRONG_CREDENTIALS:
             return refusal(
                 403,
-                f"{server} does not accept the credentials ({code}). Check the key and the secret, or renew them.",
+                f"{server} does not accept the credentials ({code}). Check the key and the secret, "
+                "or renew them.",
             )
         if status == 403:
             return refusal(

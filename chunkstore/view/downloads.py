@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
+from chunkstore.codecs.npy import encode_header
+from chunkstore.codecs.values import numpy_dtype
 from chunkstore.dataset.dataset import Dataset, view_of
 from chunkstore.dataset.showing.summary import plain
 from chunkstore.errors import UnknownKeyError
@@ -40,23 +39,17 @@ def download_of(ds: Dataset, row: int, name: str) -> Download:
     size = int(values.sizes([row])[0])
     if size < 0:
         raise UnknownKeyError(f"The sample at position {row} has no value for {name!r}.")
-    view, info = view_of(ds), ds.fields[name]
-    position = int(view.positions(np.array([row]))[0])
+    view = view_of(ds)
+    info = view.stored_field(name)
+    position = int(view.rows[row])
 
     def read_stored(start: int, end: int) -> bytes:
-        return b"".join(view.snapshot.stream(position, view.stored_field(name), start, end))
+        return b"".join(view.snapshot.stream(position, info, start, end))
 
     if info.kind in ("bytes", "str"):
         suffix, head = ".txt" * (info.kind == "str"), b""
     elif info.kind == "array":
-        suffix, head = ".npy", _npy_header(np.dtype(info.dtype), values.shape(row))
+        suffix, head = ".npy", encode_header(numpy_dtype(info.dtype), values.shape(row))
     else:
         suffix, head, size = ".json", json.dumps(plain(values[row])).encode(), 0
     return Download("" if f".{name}".endswith(suffix) else suffix, len(head) + size, head, read_stored)
-
-
-def _npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
-    header = io.BytesIO()
-    description = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(header, description)
-    return header.getvalue()

@@ -187,7 +187,10 @@ class _Handler(BaseHTTPRequestHandler):
         return self.server.routes[path](Query(self.server.catalog, query))
 
     def _prepare(self, reply: Reply) -> tuple[int, dict[str, str], Any]:
-        """The status, headers and pieces to send. The first piece is read here, while an error can be told."""
+        """The status, headers and pieces to send.
+
+        The first piece is read here, while an error can be told.
+        """
         headers = {**_HEADERS, "Content-Type": reply.media_type, **reply.headers}
         if isinstance(reply.body, bytes):
             return reply.status, {**headers, "Content-Length": str(len(reply.body))}, [reply.body]

@@ -6,6 +6,7 @@ import os
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,8 @@ def imported(sources, **options):
     "sources",
     [
         "in", "in/", "in/*", "in/s-*.tar", "**/s-00?.tar", "in/s-{000..002}.tar", "in/s-00{0,1,2}.tar",
-        "in/s-000.tar::in/s-{001..002}.tar", ["in/s-000.tar", "in/s-00[12].tar"], "pipe:cat in/s-{000..002}.tar | gzip",
+        "in/s-000.tar::in/s-{001..002}.tar", ["in/s-000.tar", "in/s-00[12].tar"],
+        "pipe:cat in/s-{000..002}.tar | gzip",
         "pipe:cat in/s-000.tar::pipe:cat in/s-001.tar ${NOTHING} in/s-002.tar",
     ],
 )  # fmt: skip
@@ -94,7 +96,8 @@ def test_standard_input(shards, tmp_path):
 def test_a_folder_of_splits_gives_one_dataset_each(tmp_path, middle):
     for split, count in (("train", 3), ("val", 1)):
         write_shards(tmp_path / f"in/{middle}{split}", count)
-    assert cs.import_tars(tmp_path / "in", url := tmp_path / "out").splits == {"train": 60, "val": 20}
+    url = tmp_path / "out"
+    assert cs.import_tars(tmp_path / "in", url).splits == {"train": 60, "val": 20}
     assert (cs.splits(url), list(cs.open(url, split="val"))) == (["train", "val"], make_samples(20))
     for call in (cs.open, cs.edit, cs.gc, cs.create, lambda url: cs.open(url, split="test")):
         with pytest.raises(cs.DatasetNotFoundError, match="'train', 'val'"):
@@ -142,9 +145,9 @@ def test_the_same_call_again_does_nothing_and_other_shards_need_append(shards, t
     other = write_tar(tmp_path / "other/s-000.tar", members_of(make_samples(20, 100)))
     cs.import_tars(other, "data", append=True)
     assert list(cs.open("data")) == samples + make_samples(20, 100)
-    assert [open(p, "rb").read() for p in cs.restore_tars(cs.open("data"), "back").paths] == [
+    assert [Path(p).read_bytes() for p in cs.restore_tars(cs.open("data"), "back").paths] == [
         p.read_bytes() for p in (*paths, other)
-    ]  # noqa: SIM115
+    ]
     paths[0].write_bytes(paths[0].read_bytes().replace(b"caption", b"CAPTION"))
     with pytest.raises(cs.DatasetExistsError, match="has changed"):
         cs.import_tars(paths[:2], "data")
@@ -191,7 +194,8 @@ def test_the_same_import_may_run_twice_at_once(shards):
 def test_worker_processes_need_no_main_guard(shards, tmp_path):
     (tmp_path / "script.py").write_text(
         "import chunkstore\nfrom chunkstore.bridge.importing import tars\ntars._PROCESSES_FROM = 0\n"
-        f"print(chunkstore.import_tars({str(tmp_path / 'in')!r}, {str(tmp_path / 'data')!r}, workers=3).samples)"
+        f"print(chunkstore.import_tars({str(tmp_path / 'in')!r}, {str(tmp_path / 'data')!r}, "
+        "workers=3).samples)"
     )
     assert (
         run_python(

@@ -156,8 +156,8 @@ def test_scattered_members_and_links_in_any_wrapping(load, compression, piped):
     members = [
         ("a.jpg", b"A"), ("d/b.jpg", b"B"), ("noext", b"N"), ("early.txt", tarfile.SYMTYPE, "late.txt"),
         ("a.cls", b""), ("d/b.cls", tarfile.LNKTYPE, "a.jpg"), ("d/c.jpg", tarfile.SYMTYPE, "../noext"),
-        ("late.txt", b"L"), ("out.jpg", tarfile.SYMTYPE, "/etc/hostname"), ("loop.a", tarfile.SYMTYPE, "loop.a"),
-        ("dev.bin", tarfile.CHRTYPE, ""),
+        ("late.txt", b"L"), ("out.jpg", tarfile.SYMTYPE, "/outside.jpg"),
+        ("loop.a", tarfile.SYMTYPE, "loop.a"), ("dev.bin", tarfile.CHRTYPE, ""),
     ]  # fmt: skip
     with pytest.warns(UserWarning, match="3 members were skipped"):
         found = load(tar_bytes(members), COMPRESSORS[compression], piped)

@@ -216,6 +216,9 @@ def test_what_is_not_there_is_named(folder, tmp_path):
 
 
 def test_the_heavy_libraries_are_imported_only_when_used():
-    code = "import sys, chunkstore; print(*{'torch', 'PIL', 'botocore', 'aiohttp', 'typer', 'pandas'} & {*sys.modules})"
+    code = (
+        "import sys, chunkstore; print(*{'torch', 'PIL', 'botocore', 'aiohttp', 'typer', "
+        "'pandas'} & {*sys.modules})"
+    )
     result = run_python(code)
     assert (result.returncode, result.stdout.strip()) == (0, "")

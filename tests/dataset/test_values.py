@@ -139,8 +139,8 @@ def test_a_value_that_fits_exactly_is_converted():
 
 @pytest.mark.parametrize(
     "sample",
-    [{"__key__": 3}, {"__key__": ""}, {"__key__": "\ud800"}, {"__key__": "\udcc3\udca9"}, {"__key__": "a" * 70_000},
-     {"": 1}, {7: 1}, {"f" * 2000: 1}, {f"f{n}": 1 for n in range(1001)}, [1]],
+    [{"__key__": 3}, {"__key__": ""}, {"__key__": "\ud800"}, {"__key__": "\udcc3\udca9"},
+     {"__key__": "a" * 70_000}, {"": 1}, {7: 1}, {"f" * 2000: 1}, {f"f{n}": 1 for n in range(1001)}, [1]],
 )  # fmt: skip
 def test_wrong_ids_and_names_are_refused(sample):
     with cs.create(store := cs.MemoryStorage()) as writer, pytest.raises(cs.SchemaError):

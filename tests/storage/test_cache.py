@@ -124,7 +124,10 @@ def test_readers_that_miss_together_fetch_once(tmp_path):
 
 @linux_only
 def test_no_lock_outlives_a_killed_process(tmp_path):
-    code = "import sys; from chunkstore.storage.locks import Locks; Locks(sys.argv[1]).try_lock(7); print(); input()"
+    code = (
+        "import sys; from chunkstore.storage.locks import Locks; Locks(sys.argv[1]).try_lock(7); "
+        "print(); input()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-uc", code, tmp_path / "lock"], cwd=ROOT, **pipes) as holder:
         holder.stdout.readline()

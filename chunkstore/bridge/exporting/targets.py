@@ -35,7 +35,8 @@ class Targets:
         braces = re.search(r"\{\d+\.\.\d+\}|\{:?\d*d?\}", self._pattern)
         if count > 1 or (not count and (braces or self._pattern.endswith("/") or os.path.isdir(self.url(0)))):
             raise UsageError(
-                f"{redact(self._pattern)} must name one file, or have one place for the shard's number, as in "
+                f"{redact(self._pattern)} must name one file, "
+                "or have one place for the shard's number, as in "
                 "out/train-%06d.tar."
             )
 
@@ -73,7 +74,8 @@ class Targets:
     def check_free(self, urls: Iterable[str]) -> None:
         for url in filter(self.exists, urls):
             raise DatasetExistsError(
-                f"{redact(url)} exists already, and is not from an unfinished export of the same samples. Pass "
+                f"{redact(url)} exists already, "
+                "and is not from an unfinished export of the same samples. Pass "
                 "overwrite=True, or use another pattern or start_shard."
             )
 

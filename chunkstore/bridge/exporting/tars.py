@@ -57,7 +57,10 @@ class _Limits:
     shards: int | None
 
     def cuts(self, total: int, sizes: Iterable[np.ndarray] | None = None) -> list[int]:
-        """Where each shard starts, and the last ends. `sizes` gives the samples' sizes, a window at a time."""
+        """Where each shard starts, and the last ends.
+
+        `sizes` gives the samples' sizes, a window at a time.
+        """
         if self.shards:
             if total < self.shards:
                 raise UsageError(f"{total:,} samples cannot fill shards={self.shards:,}. Ask for fewer.")
@@ -133,14 +136,10 @@ def export_tars(
 
 
 def _whole(name: str, value: Any, least: int) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not value >= least
-        or (value % 1 > 0 and name != "max_size")
-    ):
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else -1.0
+    if not number >= least or (number % 1 > 0 and name != "max_size"):
         raise UsageError(f"{name} must be a whole number from {least}, not {value!r}.")
-    return value  # type: ignore[return-value]
+    return number
 
 
 class _Export:
@@ -336,7 +335,8 @@ class _Export:
             and targets.exists(targets.url(after := self._first + len(done)))
         ):
             warnings.warn(
-                f"{targets.label(after)} is not from this export. Remove it and any later ones, if they are stale.",
+                f"{targets.label(after)} is not from this export. Remove it and any later ones, "
+                "if they are stale.",
                 stacklevel=4,
             )
         return ExportReport(

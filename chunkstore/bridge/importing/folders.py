@@ -185,7 +185,8 @@ def _survey(files: Files, root: str) -> tuple[list[str], dict[str | None, list[_
     paths = [path for path, is_folder in entries if not is_folder and len(path) > 1 and _is_image(path)]
     if not paths:
         raise ShardError(
-            f"{redact(root)} holds no images in class folders, such as cat/1.jpg or train/cat/1.jpg. Check the path."
+            f"{redact(root)} holds no images in class folders, such as cat/1.jpg or train/cat/1.jpg. "
+            "Check the path."
         )
     flat, deep = {path[0] for path in paths if len(path) == 2}, {path[0] for path in paths if len(path) > 2}
     depth = int(not flat or any(name.lower() in _SPLITS for name in deep))

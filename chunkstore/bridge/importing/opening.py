@@ -67,7 +67,7 @@ class OpenShard:
     @contextmanager
     def _temporary(self) -> Iterator[IO[bytes]]:
         try:
-            file = self._stack.enter_context(tempfile.TemporaryFile(prefix="chunkstore-"))
+            file = self._stack.enter_context(tempfile.TemporaryFile(prefix="chunkstore-"))  # noqa: SIM115
             yield file
             file.flush()
         except OSError as error:

@@ -63,7 +63,9 @@ class Book(NamedTuple):
             self.storage.put(self.name(receipt.outcomes[0].fingerprint), seal(receipt))
 
     def usable(self, shards: Sequence[Shard], fence: Fence) -> dict[int, Receipt]:
-        """By the index of its first shard, each receipt whose shards are unchanged and whose objects are safe."""
+        """By the index of its first shard, each receipt whose shards are unchanged and whose objects are
+        safe.
+        """
         listed = {info.name for info in self.storage.list(self.folder)}
         prints, found, at = [fingerprint(shard) for shard in shards] if listed else [], {}, 0
         while at < len(prints):

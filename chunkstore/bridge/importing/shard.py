@@ -167,7 +167,8 @@ class ShardCopy:
             raise Damage(f"has an id of more than {MAX_KEY:,} bytes, after byte {batch.offset:,}", PACK_AGAIN)
         if self._writer.rows + len(keys) > MAX_SEGMENT_ROWS:
             raise Damage(
-                f"has too many samples by byte {batch.offset:,}: the limit is {MAX_SEGMENT_ROWS * 15 // 16:,}",
+                f"has too many samples by byte {batch.offset:,}: "
+                f"the limit is {MAX_SEGMENT_ROWS * 15 // 16:,}",
                 "Split it.",
             )
         self._writer.add_keys(keys)

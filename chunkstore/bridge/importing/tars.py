@@ -184,7 +184,8 @@ class _Job:
             known = any(source.details.get("origin") == new[0].origin for source in sources)
             cause = "has changed since it was imported, or had other options" if known else "is not in it"
             raise DatasetExistsError(
-                f"There is a dataset at {self.storage} already, and {new[0].label} {cause}. Pass append=True to add "
+                f"There is a dataset at {self.storage} already, and {new[0].label} {cause}. "
+                "Pass append=True to add "
                 "to it, or import to another place."
             )
         # Naming them all gives a shard the same name, whichever others are in the dataset already.
@@ -312,7 +313,8 @@ def _check_samples(jobs: list[_Job], rules: Rules) -> None:
         )
         first = next(job.shards[0].label for job in jobs if job.shards)
         raise ShardError(
-            f"There are no samples in {first}{' or the other shards' * (len(outcomes) > 1)}: {cause}. Check the sources."
+            f"There are no samples in {first}{' or the other shards' * (len(outcomes) > 1)}: {cause}. "
+            "Check the sources."
         )
     if rules.fields and any(outcome.samples for outcome in outcomes) and not _field_names(jobs):
         raise SchemaError(
@@ -342,17 +344,20 @@ def _report(jobs: list[_Job], found: Found, rules: Rules) -> ImportReport:
         warn(errors[0] + (f" The report's errors list {len(errors) - 1:,} more." if len(errors) > 1 else ""))
     if repeats.count:
         warn(
-            f"{repeats.count:,} samples have the id of an earlier one, such as {repeats.example!r}. All are kept, and "
+            f"{repeats.count:,} samples have the id of an earlier one, such as {repeats.example!r}. "
+            "All are kept, and "
             "can be read by position. on_duplicate='prefix' puts each shard's name before its ids."
         )
     if strange := sum(outcome.strange for outcome in outcomes):
         warn(
-            f"{strange:,} members were skipped: they are devices, or links to something that is not in their shard."
+            f"{strange:,} members were skipped: they are devices, "
+            "or links to something that is not in their shard."
         )
     names = _field_names(jobs)
     if rules.key_split == "first" and (suspects := parts_of_ids(names)):
         warn(
-            f"The field {suspects[0]!r} looks like the end of an id with a dot in it. If so, pass key_split='last'."
+            f"The field {suspects[0]!r} looks like the end of an id with a dot in it. If so, "
+            "pass key_split='last'."
         )
     if not unchanged and (absent := [name for name in rules.fields or () if name not in names]):
         warn(f"fields= names {absent[0]!r}, but no sample has it.")

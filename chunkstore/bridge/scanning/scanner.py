@@ -117,7 +117,7 @@ class Scanner:
         """Pass over zero blocks. Two end an archive, after which another may start."""
         if data[0] == 0:
             used = data[: min(len(data) // BLOCK, 256) * BLOCK].reshape(-1, BLOCK).any(axis=1)
-            if count := int(used.argmax()) if used.any() else len(used):
+            if count := int(used.argmax()) if used.any() else used.size:
                 self._zeros += count
                 self.longest_gap = max(self.longest_gap, self._zeros * BLOCK)
                 return count * BLOCK

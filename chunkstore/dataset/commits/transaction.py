@@ -46,7 +46,10 @@ def check_message(message: object) -> bytes:
 
 
 def transact(storage: Storage, operation: str, message: bytes, build: Build) -> Manifest | None:
-    """Returns the version that was committed. All that it names must be durable, or go through the uploader."""
+    """Returns the version that was committed.
+
+    All that it names must be durable, or go through the uploader.
+    """
     commit, deadline, losses = names.new_id(), time.monotonic() + _DEADLINE_SECONDS, 0
     while True:
         started, parent = time.monotonic(), newest(storage)
@@ -88,7 +91,8 @@ def _publish(storage: Storage, manifest: Manifest) -> bool:
             header = read_header(storage, manifest.version)
         if header is None:
             raise UnknownOutcome(
-                f"Version {manifest.version} of {storage} may not have been committed; `history` will tell. {error}"
+                f"Version {manifest.version} of {storage} may not have been committed; "
+                f"`history` will tell. {error}"
             ) from error
         if header.commit != manifest.commit:
             return False

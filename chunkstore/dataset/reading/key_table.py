@@ -12,7 +12,8 @@ UNSURE = (1 << 64) - 1
 
 
 def build_key_table(snapshot: Snapshot) -> tuple[memoryview, int]:
-    """Pairs of a hash and its position, or `UNSURE` if it has several; and the shift that gives a hash's slot.
+    """Pairs of a hash and its position, or `UNSURE` if it has several; and the shift that gives a hash's
+    slot.
 
     A hash is in its slot or, with no empty one between, in a later one.
     """

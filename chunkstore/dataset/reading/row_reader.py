@@ -86,7 +86,8 @@ class RowReader:
             self._fetcher.hold(self._row.size * min(segment.segment.live, 1 << _STRETCH_BITS))
         if misses >= _FIRST_FILL and not misses & misses - 1:
             self._fill(stretch)
-        row, bounds = segment.kept.row_at(rank) if segment.kept else rank, []
+        row = segment.kept.row_at(rank) if segment.kept else rank
+        bounds: list[int] = []
         for column in self._columns:
             if not column.checked[row]:
                 return sample

@@ -1,4 +1,7 @@
-"""Goes through local samples in order. Runs of them are cut straight from their columns, as they are asked for."""
+"""Goes through local samples in order.
+
+Runs of them are cut straight from their columns, as they are asked for.
+"""
 
 from __future__ import annotations
 

@@ -37,7 +37,9 @@ class SegmentReader:
         return self
 
     def layer_rows(self, layer: Layer) -> Plan[RowMap]:
-        return read_rows(layer.rows, self.segment.rows, layer.column and layer.column.count, self.name)
+        return read_rows(
+            layer.rows, self.segment.rows, layer.column.count if layer.column else None, self.name
+        )
 
     def stack(self, field: int) -> Plan[Stack]:
         if (stack := self.stacks.get(field)) is None:

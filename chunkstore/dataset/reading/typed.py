@@ -59,7 +59,10 @@ def plain_converter(field: Field, column: Column) -> Callable[[bytes], Any] | No
 
 
 def cut_run(field: Field, column: ColumnReader, first: int, last: int) -> Iterable[Any]:
-    """The values of consecutive entries that have been checked in memory. Bytes are cut out as they are asked for."""
+    """The values of consecutive entries that have been checked in memory.
+
+    Bytes are cut out as they are asked for.
+    """
     if field.id == KEY_FIELD.id:
         offsets = np.asarray(column.offsets[first : last + 1])
         if b"\0" not in (data := column.buffer[offsets[0] : offsets[-1]]):

@@ -72,6 +72,8 @@ class View:
 
     def stored_field(self, name: str) -> Field:
         known = self.snapshot.manifest.fields
+        if name == KEY:
+            return KEY_FIELD
         if not isinstance(name, str) or name not in known:
             raise unknown_field(name, list(known))
         return known[name]

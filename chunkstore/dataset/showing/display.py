@@ -35,7 +35,10 @@ def dataset_html(ds: Dataset) -> str:
     if rows:
         parts.append(_table(["id", *names], zip(*columns, strict=True)))
     if len(ds) > SAMPLES or len(ds.field_names) > SHOWN_FIELDS:
-        shown = f"{len(rows)} of {counted(len(ds), 'sample')} and {len(names)} of {counted(len(ds.field_names), 'field')}"
+        shown = (
+            f"{len(rows)} of {counted(len(ds), 'sample')} and {len(names)} of "
+            f"{counted(len(ds.field_names), 'field')}"
+        )
         parts.append(f"<p><small>Showing {shown}.</small></p>")
     # The classes stop Jupyter from typesetting text between dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

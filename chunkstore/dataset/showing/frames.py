@@ -52,7 +52,8 @@ def to_frame(ds: Dataset, fields: Iterable[str] | None, flatten: bool) -> pd.Dat
             title = ".".join(map(str, path))
             if title in columns:
                 raise SchemaError(
-                    f"Two columns would be named {title!r}. Pass flatten=False, or leave one out with fields=."
+                    f"Two columns would be named {title!r}. Pass flatten=False, "
+                    "or leave one out with fields=."
                 )
             columns[title] = _column(cells)
     index = pd.Index(_column(list(ds.keys())), name="__key__")
@@ -90,7 +91,9 @@ def _leaves(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
 
 
 def _column(cells: list[Any]) -> pd.Series:
-    """The cells in the narrowest column that holds them exactly: pandas would turn integers with gaps into floats."""
+    """The cells in the narrowest column that holds them exactly: pandas would turn integers with gaps into
+    floats.
+    """
     import pandas as pd
 
     present = [cell for cell in cells if cell is not None]

@@ -85,7 +85,7 @@ def extension(name: str) -> str:
 
 def media_type(ds: Dataset, name: str) -> str | None:
     """The type to play a field as, if it holds sound or video."""
-    return MEDIA_TYPES.get(extension(name)) if ds.fields[name].kind == "bytes" else None
+    return MEDIA_TYPES.get(extension(name)) if view_of(ds).stored_field(name).kind == "bytes" else None
 
 
 def read_previews(ds: Dataset, name: str, rows: Sequence[int], limit: int = MAX_READ) -> list[Preview | None]:
@@ -100,11 +100,12 @@ def read_previews(ds: Dataset, name: str, rows: Sequence[int], limit: int = MAX_
 
 def _read(ds: Dataset, name: str, rows: Sequence[int], limit: int) -> list[Preview | None]:
     view = view_of(ds)
-    positions = view.positions(np.asarray(rows, dtype=np.int64))
-    sizes = view.snapshot.sizes(positions, [view.stored_field(name)])[0]
+    field = view.stored_field(name)
+    positions = view.positions_at(np.asarray(rows, dtype=np.int64))
+    sizes = view.snapshot.sizes(positions, [field])[0]
     if media := media_type(ds, name):
         return [None if size < 0 else Preview(media.partition("/")[0], size) for size in sizes.tolist()]
-    values = iter(view.snapshot.columns(positions[(sizes >= 0) & (sizes <= limit)], [name])[name])
+    values = iter(view.snapshot.columns(positions[(sizes >= 0) & (sizes <= limit)], [field])[0])
     previews: list[Preview | None] = []
     for row, position, size in zip(rows, positions.tolist(), sizes.tolist(), strict=True):
         try:
@@ -112,10 +113,10 @@ def _read(ds: Dataset, name: str, rows: Sequence[int], limit: int) -> list[Previ
                 previews.append(None)
             elif size <= limit:
                 previews.append(_of_stored(name, next(values), size))
-            elif ds.fields[name].kind == "array":
-                previews.append(_of_shape(ds.fields[name].dtype, ds.field(name).shape(row), size))
+            elif field.kind == "array":
+                previews.append(_of_shape(field.dtype, ds.field(name).shape(row), size))
             else:
-                start = b"".join(view.snapshot.stream(position, view.stored_field(name), 0, HEADER_PROBE))
+                start = b"".join(view.snapshot.stream(position, field, 0, HEADER_PROBE))
                 previews.append(_of_start(name, start, size))
         except ChunkstoreError:
             raise

@@ -14,12 +14,15 @@ import numpy as np
 if TYPE_CHECKING:
     from chunkstore.dataset.dataset import Dataset
 
-# Control characters, line separators, marks that reorder text, and the stand-ins for bytes that are not UTF-8.
+# Control characters, line separators, marks that reorder text, and the stand-ins for bytes that are not
+# UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str, *, keep: str = "") -> str:
-    """The text with a backslash escape for each character that could steer a terminal, except those in `keep`."""
+    """The text with a backslash escape for each character that could steer a terminal, except those in
+    `keep`.
+    """
     if text.isprintable():
         return text
 

@@ -134,7 +134,8 @@ class _Check:
 
     def version(self, snapshot: Snapshot) -> list[Ints]:
         """Check what has not been checked yet, and return the positions that damage there affects."""
-        manifest, affected = snapshot.manifest, []
+        manifest = snapshot.manifest
+        affected: list[Ints] = []
         self._try(lambda: snapshot.attrs)
         for run in filter(self._is_new, manifest.runs):
             self._run(snapshot, run)

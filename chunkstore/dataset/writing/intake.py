@@ -67,9 +67,9 @@ class Values(NamedTuple):
                 elif removes:
                     column.remove(row)
         else:
-            data, shapes = zip(*chosen, strict=True)  # type: ignore[assignment]
-            sizes = np.fromiter(map(len, data), np.int64, len(data))
-            column.add(rows, data, sizes, shapes if column.field.kind == "array" else None)
+            values, own_shapes = zip(*chosen, strict=True)
+            sizes = np.fromiter(map(len, values), np.int64, len(values))
+            column.add(rows, values, sizes, own_shapes if column.field.kind == "array" else None)
 
 
 class Intake:
@@ -168,7 +168,7 @@ class Intake:
         try:
             if isinstance(values, list) and (kinds := set(map(type, values))) in ({int}, {float}, {bool}):
                 given = type_of(values[0])
-                array = np.array(values, kinds.pop())
+                array: np.ndarray = np.array(values, kinds.pop())
             elif isinstance(values, np.ndarray) and not isinstance(values, np.ma.MaskedArray):
                 given, array = (
                     ValueType("array" if values.ndim > 1 else "scalar", dtype_name(values.dtype)),

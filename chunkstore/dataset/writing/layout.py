@@ -39,7 +39,8 @@ class Layout:
         methods = compression.values() if isinstance(compression, Mapping) else [compression]
         if any(method not in ("zstd", None) for method in methods):
             raise UsageError(
-                f"compression must be 'zstd' for every field, or a dict such as {{'json': 'zstd'}}; not {compression!r}."
+                f"compression must be 'zstd' for every field, or a dict such as {{'json': 'zstd'}}; "
+                f"not {compression!r}."
             )
         return cls(
             chunk_size and int(chunk_size),

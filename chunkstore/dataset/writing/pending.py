@@ -37,7 +37,9 @@ class Target(NamedTuple):
 
 
 class Pending:
-    """A sample's *place* is its position in the base, or the base's length plus its number among the appended."""
+    """A sample's *place* is its position in the base, or the base's length plus its number among the
+    appended.
+    """
 
     def __init__(self, base: Snapshot, layout: Layout) -> None:
         self._base, self._layout = base, layout

@@ -96,7 +96,10 @@ class SegmentWriter:
         self._keys.add(np.arange(self.rows - len(keys), self.rows), b"".join(keys), sizes)
 
     def finish(self, rows: int | None = None) -> Draft:
-        """With `rows`, the later ones are left out. The draft is durable once the uploader has been waited for."""
+        """With `rows`, the later ones are left out.
+
+        The draft is durable once the uploader has been waited for.
+        """
         self._flush_keys()
         rows = self.rows if rows is None else rows
         keys, *columns = (column.finish(rows) for column in (self._keys, *self._columns.values()))

@@ -64,7 +64,8 @@ class S3Files(Files):
 
     def children(self, url: str) -> dict[str, bool]:
         bucket, key = self._split(url)
-        prefix, found = key.rstrip("/") + "/" if key.strip("/") else "", {}
+        prefix = key.rstrip("/") + "/" if key.strip("/") else ""
+        found: dict[str, bool] = {}
         for page in bucket.listing(prefix, Delimiter="/"):
             found |= {entry["Key"][len(prefix) :]: False for entry in page.get("Contents", ())}
             found |= {entry["Prefix"][len(prefix) : -1]: True for entry in page.get("CommonPrefixes", ())}
