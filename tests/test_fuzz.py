@@ -1,4 +1,4 @@
-"""The fuzzer's seeds and findings give a result or a `ChunkstoreError`: the targets raise on anything else."""
+"""The fuzzer's seeds and findings give a result or a `ChunkstoreError`. The targets raise on all else."""
 
 from pathlib import Path
 

@@ -112,9 +112,9 @@ def _objects() -> dict[str, bytes]:
         patch("chunkstore.bridge.importing.tasks.details_of", lambda *_: {}),
         patch("time.time", lambda: 1.0),
         patch.object(folder_writer, "_INLINE_RUNS", 1),
-        patch.object(paging, "_INLINE_BYTES", 400),
     ):
-        cs.import_tars(_SHARD, store, workers=1, chunk_size=512)
+        with patch.object(paging, "_INLINE_BYTES", 0):
+            cs.import_tars(_SHARD, store, workers=1, chunk_size=512)
         with cs.edit(store, compression={"z": "zstd"}) as writer:
             columns = {
                 "a": [np.ones((n % 2, 2), "u1") for n in range(20)],

@@ -17,24 +17,14 @@ from chunkstore.storage.files import Sink
 PIPE = "pipe:"
 
 
-def _start(command: str, **streams: int) -> subprocess.Popen[bytes]:
-    # In a group of its own, so that a whole pipeline can be stopped.
-    return subprocess.Popen(command, shell=True, bufsize=0, process_group=0, **streams)  # type: ignore[call-overload]
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    for stream in (process.stdin, process.stdout):
-        if stream:
-            stream.close()
-    process.wait()
-
-
 class CommandOutput:
     def __init__(self, command: str) -> None:
-        self._process, self._size = _start(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE), 0
+        self._process, self._size = (
+            subprocess.Popen(
+                command, shell=True, bufsize=0, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+            ),
+            0,
+        )
 
     def readinto(self, buffer: memoryview, /) -> int:
         count = self._process.stdout.readinto(buffer)  # type: ignore[union-attr]
@@ -45,12 +35,17 @@ class CommandOutput:
         return count
 
     def close(self) -> None:
-        _stop(self._process)
+        with self._process:
+            self._process.kill()
 
 
 class CommandInput(Sink):
     def __init__(self, command: str, label: str) -> None:
-        self._process, self._label = _start(command, stdin=subprocess.PIPE), label
+        # In a group of its own, so that a whole pipeline can be stopped.
+        self._process = subprocess.Popen(
+            command, shell=True, bufsize=0, stdin=subprocess.PIPE, process_group=0
+        )
+        self._label = label
 
     def _failure(self) -> StorageError:
         return StorageError(
@@ -72,4 +67,6 @@ class CommandInput(Sink):
 
     def discard(self) -> None:
         """The command is killed before its input ends, so that it does not take the part for the whole."""
-        _stop(self._process)
+        with self._process, suppress(ProcessLookupError):
+            if self._process.returncode is None:
+                os.killpg(self._process.pid, signal.SIGKILL)

@@ -306,7 +306,7 @@ class Writer:
         """Remove one sample or many. Their values stay in older versions until `compact` and `gc`."""
         with self._call():
             several = (
-                isinstance(ids, Iterable | slice) and not isinstance(ids, str) and getattr(ids, "ndim", 1)
+                isinstance(ids, Iterable | slice) and not isinstance(ids, str) and getattr(ids, "ndim", 1) > 0
             )
             places = self._places(ids if several else [ids], masks=True)  # type: ignore[arg-type]
             for target in self._pending.targets(places[places >= 0]):

@@ -56,7 +56,7 @@ class DiskCache:
         if not isinstance(folder, str | os.PathLike):
             raise UsageError(f"cache_dir must be a path, or None for no cache; not {folder!r}.")
         self.folder: str = os.path.join(os.path.abspath(os.path.expanduser(folder)), "pieces-1")
-        self.size: int = int(size)
+        self.size: int = int(float(size))
 
     def _path(self, storage: Storage, name: str) -> str:
         return os.path.join(

@@ -50,7 +50,7 @@ class Policy:
         self.place, self.seconds, self.reached = place, seconds, False
 
     def pause(self, error: Transient, failures: int, since: float) -> float:
-        """How long to wait after `failures` failures, the first of them at `since`; or else the final error."""
+        """How long to wait after these failures, the first of them at `since`. Past the deadline, raises."""
         waited = time.monotonic() - since
         if isinstance(error, Unreachable):
             if waited >= (self.seconds if self.reached else min(self.seconds, _NEVER_REACHED_SECONDS)):

@@ -123,7 +123,7 @@ class Bucket(Site):
 
     @property
     def client(self) -> Any:
-        """A client does not survive a fork, and takes long to make, so each process keeps those that it made."""
+        """A client does not survive a fork, and takes long to make, so each process keeps its own."""
         pid = os.getpid()
         if self._own[0] != pid:
             variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))

@@ -1,4 +1,4 @@
-"""What the page says about samples: a card for each one in the grid, and every field of the one that is open."""
+"""What the page says about samples: a card for each in the grid, and every field of the open one."""
 
 from __future__ import annotations
 

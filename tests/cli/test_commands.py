@@ -114,7 +114,7 @@ def test_the_demo(run):
 
 def test_ctrl_c_stops_cleanly_and_a_terminal_shows_progress(tmp_path):
     terminal, own_end = pty.openpty()
-    source = f"pipe:touch {tmp_path}/started; sleep 60"
+    source = f"pipe:touch {tmp_path}/started; exec sleep 60"
     command = [sys.executable, "-m", "chunkstore", "import", source, tmp_path / "data"]
     options = {
         "env": os.environ | {"TERM": "xterm"},

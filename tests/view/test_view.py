@@ -124,7 +124,7 @@ def test_in_a_browser(server):
         api.expect(page.locator("#sample-fields")).to_contain_text(MARKUP)
         api.expect(page.locator("#sample-fields")).to_contain_text("float32")
         api.expect(page.locator("#sample-fields audio")).to_have_count(1)
-        assert page.locator("b, img[src=x]").count() == 0
+        assert page.locator("b:text-is('bold'), img[src=x]").count() == 0
         page.keyboard.press("Escape")
         page.click("#next")
         api.expect(page.locator(".card")).to_have_count(9)

@@ -1,4 +1,4 @@
-"""The one atomic step of a commit: creating the next manifest, and going round again if another writer did."""
+"""The one atomic step of a commit: creating the next manifest, and trying again after a lost race."""
 
 from __future__ import annotations
 

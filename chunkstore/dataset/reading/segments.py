@@ -77,7 +77,7 @@ class SegmentReader:
         return self.segment.base + (self.numbered.rows_at(rows) if self.numbered else rows)
 
     def positions_of(self, numbers: Ints) -> Ints:
-        """The positions of the samples with these numbers, which the segment covers; -1 for one that is gone."""
+        """The positions of the samples with these numbers; -1 for one that is gone."""
         ranks = numbers - self.segment.base
         for rows in (self.numbered, self.kept):
             if rows:

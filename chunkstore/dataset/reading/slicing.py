@@ -17,7 +17,7 @@ _READ_AT_ONCE = 32 << 20
 
 
 def enclose(index: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[list[range], tuple[Any, ...]]:
-    """A box of the array that holds all that a NumPy index picks, and the index that picks it from the box."""
+    """A box that holds all that a NumPy index picks, and the index that picks it from the box."""
     np.broadcast_to(False, shape)[index]  # NumPy's own errors for a wrong index.
     box = [range(size) for size in shape]
     items = [
