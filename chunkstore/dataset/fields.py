@@ -22,9 +22,9 @@ from chunkstore.dataset.reading.slicing import read_part
 from chunkstore.dataset.reading.typed import misfit
 from chunkstore.dataset.reading.views import View, decode_value
 from chunkstore.errors import DecodeError, SchemaError, UnknownKeyError
-from chunkstore.format.index_map import PAGE_BITS
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
+from chunkstore.format.segment import PAGE_BITS
 
 _NUMBERS = ("int", "float", "bool", "scalar")
 _MASK_WINDOW = 1 << 20

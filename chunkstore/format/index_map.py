@@ -12,10 +12,9 @@ from chunkstore.format.limits import MAX_BLOCK, MAX_RANK
 from chunkstore.format.names import index_name
 from chunkstore.format.records import Damage, checksum, damage, inflate
 from chunkstore.format.rows import Ints
-from chunkstore.format.segment import Column
+from chunkstore.format.segment import PAGE_BITS, Column
 from chunkstore.storage.base import Buffer
 
-PAGE_BITS = 12
 PAGE_ENTRIES = 1 << PAGE_BITS
 
 # First byte of the page's values, before and after compression; blocks; sizes listed; shapes listed;

@@ -169,6 +169,9 @@ def decode_manifest(data: bytes, name: str) -> Header:
     manifest = decode(body, Manifest, name)
     if manifest.samples > 1 << 56:
         raise damage(name, "counts an impossible number of samples")
+    fields = (KEY_FIELD, *manifest.schema)
+    if not len({field.id for field in fields}) == len({field.name for field in fields}) == len(fields):
+        raise damage(name, "lists a field twice")
     return manifest
 
 

@@ -13,6 +13,9 @@ from chunkstore.format.records import Blob, Count, Id, Record
 from chunkstore.format.tables import Table
 from chunkstore.storage.base import Range
 
+PAGE_BITS = 12
+"""A page of an index map describes two to this power of values."""
+
 Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]
 ChunkSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE)]
 Compression = Literal["zstd"] | None
@@ -43,6 +46,10 @@ class Column(Record, frozen=True):
     """The size of every value, if they all have the same."""
     shape: Shape | None = None
     """The shape of every value, if they are arrays and all have the same."""
+
+    def __post_init__(self) -> None:
+        if (self.count - 1 >> PAGE_BITS) * self.index.stride >= self.index.size:
+            raise ValueError("a column has more values than its index map has room for")
 
     @property
     def chunks(self) -> int:

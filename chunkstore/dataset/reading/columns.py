@@ -12,10 +12,10 @@ import numpy as np
 from chunkstore.dataset.reading.fetching import Fetcher
 from chunkstore.dataset.reading.plans import Plan, Request, Wide, groups, read_page, scatter, together
 from chunkstore.dataset.reading.residence import Residence
-from chunkstore.format.index_map import PAGE_BITS, PAGE_ENTRIES, IndexPage
+from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
 from chunkstore.format.names import index_name
 from chunkstore.format.rows import Ints
-from chunkstore.format.segment import Column
+from chunkstore.format.segment import PAGE_BITS, Column
 from chunkstore.storage.mapping import zeros
 
 _SMALL_VALUE = 2 << 10

@@ -146,7 +146,7 @@ class _Sweep:
                 raise corruption(storage, damage(names.manifest_name(version), "is missing"))
         live = (version for version, info in self._manifests.items() if info.size > _TOMBSTONE_SIZE)
         self.expired = sorted(version for version in live if version not in kept and version < last.version)
-        self.garbage = sorted(self._old.keys() - self._inventory.objects)
+        self.garbage = sorted(name for name in self._old if name not in self._inventory)
 
     def remove(self) -> None:
         # Tombstones come first, so that no version that can be opened names a missing object.

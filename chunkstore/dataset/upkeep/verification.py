@@ -19,12 +19,12 @@ from chunkstore.dataset.reading.snapshot import Snapshot
 from chunkstore.dataset.versions import check_version, open_newest, read_header, read_version
 from chunkstore.errors import CorruptionError
 from chunkstore.format import names
-from chunkstore.format.index_map import PAGE_BITS, PAGE_ENTRIES, IndexPage
+from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
 from chunkstore.format.key_runs import Run, bucket_of, hash_keys
 from chunkstore.format.manifest import KEY_FIELD, Manifest, decode_manifest
 from chunkstore.format.records import Damage, damage
 from chunkstore.format.rows import Ints
-from chunkstore.format.segment import Column
+from chunkstore.format.segment import PAGE_BITS, Column
 from chunkstore.progress import track
 from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options, Url
