@@ -107,6 +107,8 @@ class RowMap:
     @classmethod
     def from_deltas(cls, deltas: Ints, count: int, rows: int, entries: int | None, name: str) -> RowMap:
         """Parse `count` rows below `rows`, that map to entries below `entries`, or form a set."""
+        if len(deltas) == 3 and deltas.tolist() == [0, count, 0] and 0 < count <= min(rows, entries or rows):
+            return cls(deltas[:1], deltas[1:2], deltas[2:])  # The usual case: the first rows, in order.
         if len(deltas) % 3:
             raise damage(name, "holds a malformed list of rows")
         gaps, lengths, jumps = deltas.reshape(3, -1)

@@ -87,8 +87,10 @@ class ColumnReader:
         return self._fetcher.run(self.read_one, entry)
 
     def read_one(self, entry: int) -> Plan[bytes]:
+        # Mapping a chunk pays only if its neighbourhood is read again.
+        again = entry >> PAGE_BITS in self._pages
         page = yield from self.page(entry >> PAGE_BITS)
-        if self._check(page, entry):
+        if again and self._check(page, entry):
             return self.buffer[self.offsets[entry] : self.offsets[entry + 1]]
         return (yield from self.read_span(entry, 0, self.column.nbytes))
 

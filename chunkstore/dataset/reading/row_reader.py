@@ -17,12 +17,14 @@ from chunkstore.dataset.reading.typed import converter, plain_converter
 from chunkstore.dataset.reading.unrolled import Form, row_reader
 from chunkstore.format.manifest import Field
 from chunkstore.format.records import Damage
+from chunkstore.format.rows import Ints
 from chunkstore.storage.mapping import zeros
 
 Sample = dict[str, Any]
 
 _STRETCH_BITS = 12
 _FIRST_FILL = 8
+_LINE, _TOUCHED_UP_TO = 64, 512
 
 
 class RowReader:
@@ -55,12 +57,17 @@ class RowReader:
             forms.append(form)
             buffers.append(base and base.buffer)
             functions.append(getter if form == "general" else convert)
+        self._lines: list[tuple[int, np.ndarray, np.ndarray]] = []
         self.read: Callable[[int], Sample] = self._assemble
         if forms[0] != "general":
             code = "I" if max(column.column.nbytes for column in self._columns) < 1 << 32 else "Q"
             self._row = struct.Struct(f"{2 * len(self._columns)}{code}")
             self._table = zeros(segment.segment.live * 2 * len(self._columns), np.dtype(code).type)
             self._memory = self._table.data
+            for number, column in enumerate(self._columns):
+                if 0 < (mean := column.column.nbytes / column.column.count) <= _TOUCHED_UP_TO:
+                    steps = np.arange(0, mean + _LINE // 2, _LINE, np.intp)[:, None]
+                    self._lines.append((2 * number, np.frombuffer(column.buffer, np.uint8), steps))
             names = [name for name, _ in self._getters]
             make = row_reader(tuple(forms[1:]))
             self.read = make(
@@ -73,6 +80,17 @@ class RowReader:
                 buffers,
                 functions,
             )
+
+    def touch(self, positions: Ints) -> None:
+        """Bring those of these samples that are ready into the processor's cache.
+
+        NumPy waits for many lines of memory at once, where the interpreter would wait for each in turn.
+        """
+        ranks = positions - self._segment.start
+        if self._lines and len(ranks := ranks[ranks.view(np.uint64) < self._segment.segment.live]):
+            bounds = self._table.reshape(self._segment.segment.live, -1).take(ranks, axis=0).astype(np.intp)
+            for number, data, steps in self._lines:
+                data.take(np.minimum(bounds[:, number] + steps, bounds[:, number + 1] - 1), mode="clip")
 
     def _assemble(self, position: int) -> Sample:
         return {name: value for name, get in self._getters if (value := get(position)) is not None}

@@ -13,6 +13,9 @@ from chunkstore.dataset.reading.snapshot import Snapshot
 from chunkstore.errors import CorruptionError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.records import checksum
+from chunkstore.format.rows import Ints
+
+_TOUCHED_FROM, _TOUCHED_UP_TO = 64, 2048
 
 Table = tuple[list[int], list[Callable[[int], Any]]]
 """Sorted cuts, and for the stretch before each cut and after the last, the function that serves it."""
@@ -37,6 +40,7 @@ class SingleReader:
 
     def clear(self) -> None:
         self.table: Table = [], [self._load]
+        self._segments: list[RowReader] = []
         self._by_number: Table = [], [self._load_number]
         self._key_table = memoryview(b""), 0
         # The table is built once single look-ups have cost about as much as it does.
@@ -47,9 +51,12 @@ class SingleReader:
         cuts, readers = self.table
         return readers[bisect_right(cuts, position)](position)
 
-    def take(self, positions: Sequence[int]) -> list[Sample]:
+    def take(self, positions: Ints) -> list[Sample]:
+        if len(self._segments) * _TOUCHED_FROM <= len(positions) <= _TOUCHED_UP_TO:
+            for segment in self._segments:
+                segment.touch(positions)
         cuts, readers = self.table
-        return [readers[bisect_right(cuts, position)](position) for position in positions]
+        return [readers[bisect_right(cuts, position)](position) for position in positions.tolist()]
 
     def candidates(self, key: bytes) -> list[int]:
         """The positions of the samples whose ids have this one's hash."""
@@ -98,9 +105,10 @@ class SingleReader:
         snapshot = self._snapshot
         segment = snapshot.run(snapshot.catalog.at, position)
         stacks = snapshot.run(segment.all_stacks, [field.id for field in self._fields])
-        read = RowReader(segment, self._fields, stacks, snapshot.fetcher).read
-        self.table = _with(self.table, segment.start, segment.start + segment.segment.live, read)
-        return read(position)
+        reader = RowReader(segment, self._fields, stacks, snapshot.fetcher)
+        self._segments.append(reader)
+        self.table = _with(self.table, segment.start, segment.start + segment.segment.live, reader.read)
+        return reader.read(position)
 
     def _load_number(self, number: int) -> int:
         segment = self._snapshot.run(self._snapshot.catalog.covering, number)

@@ -131,7 +131,7 @@ class View:
     def read(self, positions: Ints) -> list[Sample]:
         """The samples as stored. `finish` gives them the view's form."""
         if self.single and (self._is_resident or len(positions) < _BULK_FROM):
-            return self.single.take(positions.tolist())
+            return self.single.take(positions)
         return self._read_bulk(positions)
 
     def _read_bulk(self, positions: Ints) -> list[Sample]:

@@ -143,7 +143,9 @@ def _of_stored(name: str, value: Any, size: int) -> Preview:
         return _of_text("text", value, size, value)
     if isinstance(value, np.ndarray):
         kind = "image" if holds_pixels(value.dtype, value.shape) else "array"
-        numbers = "" if kind == "image" else np.array2string(value, threshold=64, edgeitems=3, precision=5)
+        numbers = (
+            "" if kind == "image" else np.array2string(value, 58, threshold=64, edgeitems=3, precision=5)
+        )
         return Preview(kind, size, _shown(numbers), _array_note(value), value)
     if isinstance(value, int | float | np.generic):
         return Preview("number", size, str(value), value=value)
