@@ -1,6 +1,7 @@
 """Random access, checksums and versions for WebDataset samples, on any storage."""
 
-from chunkstore.bridge.exporting.tars import ExportReport, export_tars
+from chunkstore.bridge.exporting.job import ExportReport
+from chunkstore.bridge.exporting.tars import export_tars
 from chunkstore.bridge.importing.folders import import_folder
 from chunkstore.bridge.importing.report import ImportReport
 from chunkstore.bridge.importing.tars import import_tars

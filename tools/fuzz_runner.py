@@ -12,7 +12,7 @@ import atheris
 import msgpack
 
 with atheris.instrument_imports(include=["chunkstore"]):
-    from tools.fuzz_targets import TARGETS
+    from tools.fuzz_targets import TARGETS, format_seeds
 
 
 _NUMBERS = [
@@ -64,6 +64,10 @@ def _changed(value: Any, chance: random.Random) -> Any:
 def mutate_format(data: bytes, limit: int, seed: int) -> bytes:
     """Changed bytes seldom parse, so records are most often changed as records."""
     chance = random.Random(seed)
+    if chance.random() < 0.6:
+        # Every sound seed covers the same code, so the corpus keeps only the shortest of them.
+        seeds = format_seeds()
+        (data,) = chance.choices(seeds, list(map(len, seeds)))
     if chance.random() < 0.8:
         with suppress(ValueError, TypeError, OverflowError):
             return (data[:2] + msgpack.packb(_changed(msgpack.unpackb(data[2:]), chance)))[:limit]

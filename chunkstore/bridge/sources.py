@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,6 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
-import xxhash
 from braceexpand import braceexpand
 
 from chunkstore.bridge.pipes import PIPE
@@ -22,6 +22,7 @@ from chunkstore.storage.base import Stat
 from chunkstore.storage.files import Files, files_at
 from chunkstore.storage.names import local_path, redact, scheme_of
 from chunkstore.storage.resolve import Options
+from chunkstore.storage.retries import Refusal
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -73,7 +74,7 @@ class Shard:
     @property
     def origin(self) -> bytes:
         """Tells its location from others, without giving it away."""
-        return xxhash.xxh3_64_digest(os.fsencode(redact(self.url)))
+        return hashlib.sha256(os.fsencode(redact(self.url) + self.url.partition("?")[2])).digest()[:8]
 
 
 @dataclass
@@ -151,7 +152,7 @@ class _Finder:
                 for command in _expand_braces(part.removeprefix(PIPE))
             )
             self.found.shards += [Shard(PIPE + command, _STREAM) for command in commands]
-        elif not ("{" in text and scheme_of(text).startswith("http")) and self._add_as_typed(text):
+        elif self._add_as_typed(text):
             return
         elif "::" in text.removeprefix(scheme_of(text)) and not re.search(r"\[[0-9a-f:]*::", text):
             for part in text.split("::"):
@@ -161,9 +162,15 @@ class _Finder:
 
     def _add_as_typed(self, url: str) -> bool:
         files = self._files(url)
-        if "::" in url.removeprefix(scheme_of(url)) and files.remote:
-            return False
-        if stat := files.stat(url):
+        is_pattern = "{" in url or "::" in url.removeprefix(scheme_of(url))
+        try:
+            stat = None if is_pattern and scheme_of(url).startswith("http") else files.stat(url)
+        except Refusal as error:
+            # A bucket that may not be listed answers 403 for what it does not have.
+            if is_pattern and error.status == 403:
+                return False
+            raise
+        if stat:
             self.found.shards.append(Shard(local_path(url) or url, stat))
             return True
         if (entries := files.children(url)) or os.path.isdir(local_path(url) or ""):

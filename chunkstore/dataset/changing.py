@@ -23,10 +23,10 @@ from chunkstore.dataset.versions import (
     read_version,
     split_storage,
 )
-from chunkstore.dataset.writer import OnDuplicate, Writer, check_attrs
+from chunkstore.dataset.writer import OnDuplicate, Writer
 from chunkstore.dataset.writing.intake import Encoders
 from chunkstore.dataset.writing.layout import CompressionOption, Layout
-from chunkstore.dataset.writing.schema import check_field_name
+from chunkstore.dataset.writing.schema import check_attrs, check_field_name
 from chunkstore.errors import ConflictError, SchemaError
 from chunkstore.format.manifest import Manifest
 from chunkstore.storage.base import Storage

@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
 from itertools import islice
 from types import TracebackType
 from typing import Any, Literal
@@ -15,8 +14,8 @@ from typing import Any, Literal
 import numpy as np
 
 from chunkstore.codecs.values import pack_plain
-from chunkstore.dataset.commits.changes import Change
-from chunkstore.dataset.commits.commit import commit, register_split, taken
+from chunkstore.dataset.commits.changes import Change, Mode
+from chunkstore.dataset.commits.commit import commit, register_split
 from chunkstore.dataset.commits.transaction import check_message
 from chunkstore.dataset.reading import lookup
 from chunkstore.dataset.reading.snapshot import Snapshot
@@ -25,7 +24,8 @@ from chunkstore.dataset.versions import newest, split_storage
 from chunkstore.dataset.writing.intake import Encoders, Intake, Values, as_column, encode_keys
 from chunkstore.dataset.writing.layout import Layout
 from chunkstore.dataset.writing.pending import Pending
-from chunkstore.dataset.writing.schema import RESERVED, check_key
+from chunkstore.dataset.writing.places import Places
+from chunkstore.dataset.writing.schema import RESERVED, check_attrs, check_field_name, check_key
 from chunkstore.dataset.writing.segment_writer import SEGMENT_ROWS
 from chunkstore.errors import ConflictError, CorruptionError, DatasetExistsError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY, Manifest
@@ -39,16 +39,6 @@ _STEP_ROWS, _STEP_BYTES = 1 << 16, 16 << 20
 _NOTHING = Manifest(version=1, commit=bytes(ID_SIZE), lineage=bytes(ID_SIZE))
 
 
-def check_attrs(attrs: object) -> dict[str, Any]:
-    try:
-        if not isinstance(attrs, Mapping):
-            raise TypeError(f"it is a {type(attrs).__name__}")
-        pack_plain(dict(attrs))
-    except (TypeError, ValueError) as error:
-        raise SchemaError(f"attrs must be a dict of plain values, but {error}.") from error
-    return deepcopy(dict(attrs))
-
-
 class Writer:
     """Made by `create` or `edit`. Leaving its block commits; an exception commits nothing more.
 
@@ -60,7 +50,7 @@ class Writer:
         root: Storage,
         split: str | None,
         base: Manifest | None,
-        mode: Literal["create", "overwrite", "edit"],
+        mode: Mode,
         layout: Layout,
         encoders: Encoders | None = None,
         on_duplicate: OnDuplicate = "error",
@@ -73,10 +63,9 @@ class Writer:
         self._message, self._token, self._unnamed = check_message(message), secrets.token_hex(6), 0
         self._lock = threading.RLock()
         self._ended: str | None = None
-        self._start(base, mode)
-        self._origin = self._view
+        self._start(base, mode, None)
 
-    def _start(self, base: Manifest | None, mode: Literal["create", "overwrite", "edit"]) -> None:
+    def _start(self, base: Manifest | None, mode: Mode, origin: View | None) -> None:
         if base:
             base.check_writable()
         kept = base if mode == "edit" else None
@@ -85,6 +74,8 @@ class Writer:
         self._view = View.whole(snapshot)
         self._intake = Intake(snapshot.manifest.schema, self._layout, self._encoders)
         self._pending = Pending(snapshot, self._layout)
+        self._origin = self._view if origin is None else origin
+        self._places = Places(self._view, self._origin, self._pending, self._unique)
         self._dropped: list[str] = []
         self._fills = False
         self.attrs: dict[str, Any] = snapshot.attrs
@@ -155,7 +146,7 @@ class Writer:
             values = [
                 intake.value(name, value, whose) for name, value in sample.items() if name not in RESERVED
             ]
-            self._check_free(key, stored)
+            self._places.check_free(key, stored)
             intake.accept(field for field, encoded in values if encoded)
             try:
                 segment = self._pending.segment()
@@ -167,15 +158,6 @@ class Writer:
             except BaseException as error:
                 self._fail(error)
                 raise
-
-    def _check_free(self, key: str, stored: bytes) -> None:
-        """Refuse at once the repeats that are cheap to see. The commit finds the rest."""
-        if self._unique:
-            places = self._pending.recent_places(stored)
-            if len(self._view) and self._view.single:
-                places = places + lookup.find(self._view, key)
-            if places and not self._pending.are_deleted(np.array(places)).all():
-                raise taken(key)
 
     def extend(self, columns: Mapping[str, Any]) -> None:
         """Add samples that are given as columns: lists, or arrays whose first axis is the sample."""
@@ -193,7 +175,7 @@ class Writer:
                 for name, values in given.items()
             ]
             if self._unique and count <= _STEP_ROWS // 16:
-                self._check_all_free(keys, stored)
+                self._places.check_all_free(keys, stored)
             encoded = [
                 values
                 for values in encoded
@@ -214,38 +196,6 @@ class Writer:
                 self._fail(error)
                 raise
 
-    def _check_all_free(self, keys: list[str], stored: list[bytes]) -> None:
-        seen = set()
-        for key, data in zip(keys, stored, strict=True):
-            if data in seen:
-                raise taken(key)
-            seen.add(data)
-            self._check_free(key, data)
-
-    def _places(self, ids: lookup.Ids, masks: bool = False) -> Ints:
-        """Where these samples are. Those that this writer has deleted are not found by id."""
-        view, pending = self._view, self._pending
-        places, keys = lookup.sort_out(self._origin, ids, masks)
-        if view is not self._origin:
-            given = (places >= 0).nonzero()[0]
-            places[given] = view.snapshot.positions_of(self._origin.snapshot.numbers_of(places[given]))
-        if keys:
-            wanted = list(keys.values())
-            found = lookup.confirm(view, wanted, lookup.candidates(view, wanted))
-            for (at, key), own in zip(keys.items(), found, strict=True):
-                own = self._live(own + pending.recent_places(lookup.stored_key(key)))
-                if not own or not self._unique:
-                    own += self._live(pending.older_places(lookup.stored_key(key)))
-                if len(own) != 1:
-                    raise lookup.ambiguous_key(key, len(own)) if own else lookup.unknown_key(view, key)
-                places[at] = own[0]
-        return places
-
-    def _live(self, places: list[int]) -> list[int]:
-        if not (places and self._pending.has_deletes):
-            return places
-        return np.array(places)[~self._pending.are_deleted(np.array(places))].tolist()
-
     def update(self, id: int | str, values: Mapping[str, Any]) -> None:
         """Set some fields of one sample, which keeps its position. `None` removes a value."""
         if not isinstance(values, Mapping):
@@ -258,7 +208,7 @@ class Writer:
             raise SchemaError(f"update_many takes a dict of columns, not {type(columns).__name__}.")
         with self._call():
             ids = list(ids) if isinstance(ids, Iterator) else ids
-            places = self._places(ids, masks=True)
+            places = self._places.of(ids, masks=True)
             gone = (places < 0) | self._pending.are_deleted(np.maximum(places, 0))
             if gone.any():
                 raise IndexError(
@@ -308,13 +258,14 @@ class Writer:
             several = (
                 isinstance(ids, Iterable | slice) and not isinstance(ids, str) and getattr(ids, "ndim", 1) > 0
             )
-            places = self._places(ids if several else [ids], masks=True)  # type: ignore[arg-type]
+            places = self._places.of(ids if several else [ids], masks=True)  # type: ignore[arg-type]
             for target in self._pending.targets(places[places >= 0]):
                 self._pending.delete(target, SEGMENT_ROWS + _STEP_ROWS)
 
     def add_field(self, name: str, values: Iterable[Any]) -> None:
-        """Add a field, from one value for each sample of the version that the writer started from."""
+        """Add a field, from one value for each sample of `version`."""
         with self._call():
+            check_field_name(name)
             if self._intake.knows(name):
                 raise SchemaError(f"There is a field {name!r} already. Use update_many, or drop_field first.")
             if self._pending.appended:
@@ -402,14 +353,12 @@ class Writer:
                 if isinstance(error, ConflictError | SchemaError | DatasetExistsError):
                     pending.close(discard=True)
                 raise
-            first, own_attrs = self._mode != "edit", self.attrs
-            self._start(manifest, "edit")
+            own_attrs = self.attrs
+            self._start(manifest, "edit", self._origin if self._mode == "edit" else None)
             if isinstance(own_attrs, dict):
                 own_attrs.clear()
                 own_attrs.update(self.attrs)
                 self.attrs = own_attrs
-            if first:
-                self._origin = self._view
             return manifest.version
 
     def close(self) -> None:

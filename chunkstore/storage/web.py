@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import ctypes
 import os
 import re
 import ssl
@@ -77,7 +78,7 @@ def _close() -> None:
             with suppress(Exception):
                 asyncio.run_coroutine_threadsafe(own.session.close(), own.loop).result(1)
         else:
-            own.session.detach()
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(own))  # Not even at exit may it be finalised.
 
 
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:

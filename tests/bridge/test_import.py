@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import pickle
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.bridge.importing import tars, tasks
+from chunkstore.dataset.commits import duplicates
 from chunkstore.dataset.writing import key_building, segment_writer
 from chunkstore.format import key_runs
 from tests.support import (
@@ -206,14 +208,22 @@ def test_worker_processes_need_no_main_guard(shards, tmp_path):
     assert list(cs.open("data")) == shards[1]
 
 
+class PicklingPool(ThreadPoolExecutor):
+    """Its tasks travel as they would to a cluster, but see this process's patches."""
+
+    def submit(self, function):
+        return super().submit(lambda: pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(function))())))
+
+
 def test_a_big_key_index_is_built_in_parts_and_rounds(tmp_path, monkeypatch):
     for module, name, value in (
         (key_runs, "BUCKET_ENTRIES", 16), (key_runs, "PART_BUCKETS", 4), (key_building, "_FAN_IN", 3),
         (segment_writer, "_LOOSE_KEYS", 10), (tars, "_CLUSTER_TASKS", 10),
+        (duplicates, "_HASHES_AT_ONCE", 200),
     ):  # fmt: skip
         monkeypatch.setattr(module, name, value)
     paths, samples = write_shards(tmp_path / "in", 10, 50)
-    with ThreadPoolExecutor(2) as pool, pytest.warns(UserWarning, match="50 samples have"):
+    with PicklingPool(2) as pool, pytest.warns(UserWarning, match="50 samples have"):
         cs.import_tars([*paths, paths[0]], url := tmp_path / "data", executor=pool)
     assert cs.open(url).take([s["__key__"] for s in samples[50:]]) == samples[50:]
     assert cs.open(url).indices_of("000007") == [7, 507]

@@ -270,3 +270,15 @@ def test_write_array_appends_after_the_last_value(tmp_path):
     )
     ds = cs.open(tmp_path)
     assert (len(ds), ds[3]["label"], ds[3]["image"].tolist()) == (6, 3, images[3].tolist())
+
+
+def test_a_pandas_column_with_gaps_keeps_its_integers():
+    import pandas as pd
+
+    with cs.create(store := cs.MemoryStorage()) as writer:
+        writer.extend(
+            {"n": pd.Series([2**60 + 1, None], dtype="Int64"), "t": pd.Series([None, "a"], dtype="string")}
+        )
+    assert exact([cs.open(store).field(name).values() for name in "nt"]) == exact(
+        [[2**60 + 1, None], [None, "a"]]
+    )

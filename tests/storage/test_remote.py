@@ -5,6 +5,7 @@ import http.server
 import json
 import logging
 import multiprocessing
+import os
 import pickle
 import random
 import threading
@@ -18,7 +19,17 @@ import chunkstore as cs
 from chunkstore.storage import s3_client
 from chunkstore.storage.files import downloads, files_at, remote
 from chunkstore.storage.resolve import resolve
-from tests.support import NOW, build, make_samples, members_of, stored_bytes, tar_bytes, write_shards
+from tests.support import (
+    NOW,
+    build,
+    make_samples,
+    members_of,
+    run_python,
+    stored_bytes,
+    tar_bytes,
+    write_shards,
+    write_tar,
+)
 from tools import s3_server as s3
 from tools.fault_proxy import FaultProxy
 
@@ -260,3 +271,33 @@ def test_compact_and_gc_work_on_s3(s3_url):
     assert cs.gc(s3_url, older_than=NOW).expired_versions == [1, 2]
     assert list(cs.open(s3_url)) == samples[10:]
     assert cs.verify(s3_url).ok
+
+
+def test_a_forked_child_that_exits_leaves_its_parent_s_connections_alone(s3_url):
+    build(s3_url, IMAGES[:10])
+    code = """
+import os, sys, chunkstore
+ds = chunkstore.open(sys.argv[1], cache_dir=None, storage_options={"retry_seconds": 0})
+ds[0]
+if not os.fork():
+    sys.exit(ds[1]["cls"] != b"1")
+print(os.wait()[1], ds[5]["cls"])"""
+    result = run_python(code, s3_url, env=os.environ | {"PYTHONWARNINGS": "ignore::DeprecationWarning"})
+    assert (result.stdout, result.stderr) == ("0 b'5'\n", "")
+
+
+def test_a_pattern_works_in_a_bucket_that_may_not_be_listed(s3_proxy, tmp_path):
+    paths, samples = write_shards(tmp_path, 2)
+    for path in paths:
+        files_at(s3_proxy.url).write_bytes(f"{s3_proxy.url}/{path.name}", path.read_bytes())
+    s3_proxy.configure(rate=1, faults=["403"], match="%7B|list-type")
+    cs.import_tars(s3_proxy.url + "/s-{000..001}.tar", tmp_path / "data")
+    assert list(cs.open(tmp_path / "data")) == samples
+
+
+def test_urls_that_differ_only_in_their_query_are_different_shards(tmp_path):
+    with serving(tmp_path) as site:
+        for n in range(2):
+            os.utime(write_tar(tmp_path / "get", members_of(make_samples(1, n))), (0, 1e9))
+            cs.import_tars(f"{site}/get?id={n}", tmp_path / "data", append=True)
+    assert list(cs.open(tmp_path / "data")) == make_samples(2)

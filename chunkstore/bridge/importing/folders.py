@@ -21,8 +21,8 @@ from chunkstore.dataset.commits.changes import Change
 from chunkstore.dataset.commits.commit import commit, register_split
 from chunkstore.dataset.commits.transaction import check_message, check_writable
 from chunkstore.dataset.reading.batches import read_ahead
-from chunkstore.dataset.writer import check_attrs
 from chunkstore.dataset.writing.layout import CompressionOption, Layout
+from chunkstore.dataset.writing.schema import check_attrs
 from chunkstore.dataset.writing.segment_writer import Draft, SegmentWriter, new_field
 from chunkstore.errors import DatasetExistsError, ShardError
 from chunkstore.format.names import encode_text
@@ -92,11 +92,9 @@ def _is_image(path: Path) -> bool:
 
 def holds_class_folders(root: str, options: Options) -> bool:
     """Whether the first shard or image in it is an image."""
-    if (
-        root == "-"
-        or root.startswith("pipe:")
-        or any(SHARD_NAME.fullmatch(n) for n in files_at(root, options).children(root))
-    ):
+    if root == "-" or root.startswith("pipe:") or SHARD_NAME.fullmatch(root.rpartition("/")[2]):
+        return False
+    if any(map(SHARD_NAME.fullmatch, files_at(root, options).children(root))):
         return False
     paths = (
         path for path, is_folder in _walk(files_at(root, options), root) if not is_folder and len(path) > 1

@@ -99,7 +99,7 @@ class _Segment:
             with suppress(ChunkstoreError):
                 self._finish() if self._outcomes else self._uploader.discard()
             raise
-        except ChunkstoreError:
+        except BaseException:
             self._uploader.discard()
             raise
         finally:

@@ -14,6 +14,8 @@ from chunkstore.format.manifest import Field, Manifest
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Segment
 
+Mode = Literal["create", "overwrite", "edit"]
+
 
 @dataclass
 class Edit:
@@ -32,7 +34,7 @@ class Change:
     message: bytes = b""
     base: Manifest | None
     """The version that the writer started from."""
-    mode: Literal["create", "overwrite", "edit"]
+    mode: Mode
     """Without a base, `edit` creates the dataset, or adds to one that has appeared meanwhile."""
     layout: Layout
     drafts: list[Draft] = field(default_factory=list)

@@ -22,8 +22,8 @@ from chunkstore.dataset.reading.snapshot import Snapshot
 from chunkstore.dataset.writing import key_building
 from chunkstore.dataset.writing.folder_writer import FolderWriter
 from chunkstore.dataset.writing.key_building import MapTasks
-from chunkstore.dataset.writing.schema import add_totals, blank, check_field_count, widen
-from chunkstore.errors import CorruptionError, DatasetExistsError, SchemaError
+from chunkstore.dataset.writing.schema import add_totals, blank, check_field_count, taken, widen
+from chunkstore.errors import CorruptionError, DatasetExistsError
 from chunkstore.format import names
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.rows import Ints, RowMap
@@ -184,14 +184,6 @@ class _Commit:
             if raced:
                 raise conflicts.conflict(snapshot, f"also added the id {example!r}")
             raise taken(example or "", count)
-
-
-def taken(key: str, count: int = 1) -> SchemaError:
-    more = f", and so would {count - 1:,} more" if count > 1 else ""
-    return SchemaError(
-        f"The id {key!r} would be in the dataset twice{more}. Use another id, update the sample that has it, "
-        "or pass on_duplicate='keep'."
-    )
 
 
 class _Application:

@@ -66,7 +66,7 @@ class RowReader:
             self._memory = self._table.data
             for number, column in enumerate(self._columns):
                 if 0 < (mean := column.column.nbytes / column.column.count) <= _TOUCHED_UP_TO:
-                    steps = np.arange(0, mean + _LINE // 2, _LINE, np.intp)[:, None]
+                    steps = np.arange(0, mean + _LINE // 2, _LINE, dtype=np.intp)[:, None]
                     self._lines.append((2 * number, np.frombuffer(column.buffer, np.uint8), steps))
             names = [name for name, _ in self._getters]
             make = row_reader(tuple(forms[1:]))

@@ -197,7 +197,9 @@ def _refusal(name: str, field: Field | None, value: Any, whose: str, error: Exce
 def as_column(name: str, values: Any) -> Any:
     """The values in a form that has a length."""
     if hasattr(values, "to_numpy"):
-        values = values.to_numpy()
+        # pandas would turn integers with gaps into floats.
+        nullable = hasattr(getattr(values, "dtype", None), "na_value")
+        values = values.to_numpy(dtype=object, na_value=None) if nullable else values.to_numpy()
     if (
         isinstance(values, str | bytes | Mapping)
         or not isinstance(values, Iterable)

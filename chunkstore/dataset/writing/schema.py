@@ -1,12 +1,15 @@
-"""The rules for fields: their names, their types and their totals."""
+"""The rules for ids, attrs and fields, and the fields' totals."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from copy import deepcopy
 from itertools import zip_longest
+from typing import Any
 
 from msgspec.structs import replace
 
-from chunkstore.codecs.values import ValueType
+from chunkstore.codecs.values import ValueType, pack_plain
 from chunkstore.errors import SchemaError
 from chunkstore.format.limits import MAX_FIELDS, MAX_KEY, MAX_NAME
 from chunkstore.format.manifest import Field
@@ -49,6 +52,24 @@ def check_field_count(count: int, name: str) -> None:
             f"Field {name!r} would be one more than the limit of {MAX_FIELDS:,}. Keep rare values together "
             "in one dict field."
         )
+
+
+def check_attrs(attrs: object) -> dict[str, Any]:
+    try:
+        if not isinstance(attrs, Mapping):
+            raise TypeError(f"it is a {type(attrs).__name__}")
+        pack_plain(dict(attrs))
+    except (TypeError, ValueError) as error:
+        raise SchemaError(f"attrs must be a dict of plain values, but {error}.") from error
+    return deepcopy(dict(attrs))
+
+
+def taken(key: str, count: int = 1) -> SchemaError:
+    more = f", and so would {count - 1:,} more" if count > 1 else ""
+    return SchemaError(
+        f"The id {key!r} would be in the dataset twice{more}. Use another id, update the sample that has it, "
+        "or pass on_duplicate='keep'."
+    )
 
 
 def type_of_field(field: Field) -> ValueType:
