@@ -86,7 +86,13 @@ def main() -> None:
     corpus.mkdir(exist_ok=True)
     for number, seed in enumerate(seeds()):
         (corpus / f"seed-{number}").write_bytes(seed)
-    limits = [f"-max_total_time={arguments.seconds}", "-timeout=20", "-rss_limit_mb=2048", "-max_len=20000"]
+    limits = [
+        f"-max_total_time={arguments.seconds}",
+        "-timeout=20",
+        "-rss_limit_mb=4096",
+        "-malloc_limit_mb=1024",
+        "-max_len=20000",
+    ]
     mutator = {"custom_mutator": mutate_format} if arguments.target == "format" else {}
     atheris.Setup(
         [sys.argv[0], *limits, f"-artifact_prefix={findings}/{arguments.target}-", str(corpus)],
