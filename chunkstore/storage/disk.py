@@ -116,8 +116,12 @@ def make_folders(folder: str) -> list[str]:
 class PendingFile:
     """A temporary file beside `path`, which takes that name only when it is whole and durable."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, bulk: bool = False) -> None:
+        """`bulk` data leaves the page cache once it is durable.
+
+        Using the same pages again is faster than finding new ones, and pushes nothing else out.
+        """
+        self.path, self._bulk = path, bulk
         self.new_folders: list[str] = []
         folder, name = os.path.split(path)
         # The suffix must fit within the 255 bytes that a name may have.
@@ -140,6 +144,9 @@ class PendingFile:
 
     def sync(self) -> None:
         os.fsync(self._descriptor)
+        if self._bulk and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):
+                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def publish(self, *, replace: bool) -> bool:
         """Give the file its name. Returns `False` if that is taken and may not be replaced."""

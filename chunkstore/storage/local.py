@@ -16,6 +16,8 @@ from chunkstore.storage.names import check_name, check_prefix
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _MAX_SYNCED_FOLDERS = 4096
 _TRUSTED_SIZE = 1 << 20
+_BULK_FROM, _BULK_OBJECT = 256 << 20, 1 << 20
+"""A small dataset, and small objects, stay in the page cache for whoever reads next."""
 
 
 class LocalStorage(Storage):
@@ -28,6 +30,7 @@ class LocalStorage(Storage):
         self.root = os.path.abspath(root)
         self._base = os.path.join(self.root, "")
         self._synced_folders: set[str] = set()
+        self._written = 0
         self._mappable: bool | None = None
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
@@ -120,9 +123,11 @@ class LocalStorage(Storage):
     def _write(self, name: str, parts: Sequence[Buffer], *, replace: bool) -> bool:
         path = self._path(name)
         try:
-            pending = disk.PendingFile(path)
+            pending = disk.PendingFile(
+                path, bulk=self._written > _BULK_FROM and sum(map(len, parts)) > _BULK_OBJECT
+            )
             try:
-                pending.write(parts)
+                self._written += pending.write(parts)
                 unsynced = self._unsynced_folders(os.path.dirname(path))
                 pending.new_folders += unsynced
                 published = pending.publish(replace=replace)

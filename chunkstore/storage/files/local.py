@@ -73,7 +73,7 @@ class _LocalSink(Sink):
 
     def __init__(self, path: str) -> None:
         with _translated("write", path):
-            self._file = disk.PendingFile(path)
+            self._file = disk.PendingFile(path, bulk=True)
         self._pool = ThreadPoolExecutor(1, "chunkstore-sync")
         self._syncing: Future[None] | None = None
         self._unsynced = 0
