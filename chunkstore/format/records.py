@@ -13,7 +13,6 @@ from chunkstore.storage.base import Buffer
 T = TypeVar("T")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 56)]
-Positive = Annotated[int, msgspec.Meta(ge=1, le=1 << 56)]
 Id = Annotated[bytes, msgspec.Meta(min_length=ID_SIZE, max_length=ID_SIZE)]
 
 checksum = xxhash.xxh3_64_intdigest

@@ -19,7 +19,7 @@ from chunkstore.loading.interleave import MAX_LENGTH, count_turns
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a mix draws on one source. docs/mixes.md describes each option."""
+    """How a mix draws on one source. docs/training.md describes each option."""
 
     weight: float | None = None
     count: int | None = None

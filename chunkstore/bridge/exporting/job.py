@@ -135,7 +135,7 @@ class Export:
             for n in left
         ]
         if journal.is_resumed:
-            targets.remove_leftovers(task.url for task in tasks)
+            targets.remove_leftovers([journal.url, *(task.url for task in tasks)])
         journal.save()
         members = sum(len(task.numbers) for task in tasks) * len(view.fields)
         processes = (

@@ -80,7 +80,7 @@ class Targets:
             )
 
     def remove_leftovers(self, urls: Iterable[str]) -> None:
-        """Remove the temporary files of these shards that a killed export has left."""
+        """Remove the temporary files of these files that a killed export has left."""
         own = set(urls)
         for folder in {url.rpartition("/")[0] for url in own}:
             for name in self._listing(folder):
@@ -96,7 +96,7 @@ class Journal:
     def __init__(self, targets: Targets, first: int, identity: object) -> None:
         self._targets = targets
         self._identity = xxhash.xxh3_128_hexdigest(ascii(identity).encode())
-        self._url = (
+        self.url = (
             ""
             if targets.is_piped
             else targets.beside(
@@ -105,9 +105,9 @@ class Journal:
         )
         self.done: dict[int, Written] = {}
         self.is_resumed, self._saved_at = False, 0.0
-        if self._url and targets.exists(self._url):
+        if self.url and targets.exists(self.url):
             with suppress(ValueError, TypeError, LookupError, AttributeError, FileNotFoundError):
-                saved = json.loads(targets.files.read_bytes(self._url))
+                saved = json.loads(targets.files.read_bytes(self.url))
                 if saved["export"] == self._identity:
                     done = {int(number): Written(*written) for number, written in saved["done"].items()}
                     self.done = {
@@ -125,12 +125,12 @@ class Journal:
             self.save()
 
     def save(self) -> None:
-        if self._url:
+        if self.url:
             self._targets.files.write_bytes(
-                self._url, json.dumps({"export": self._identity, "done": self.done}).encode()
+                self.url, json.dumps({"export": self._identity, "done": self.done}).encode()
             )
             self._saved_at = time.monotonic()
 
     def remove(self) -> None:
-        if self._url:
-            self._targets.files.remove(self._url)
+        if self.url:
+            self._targets.files.remove(self.url)

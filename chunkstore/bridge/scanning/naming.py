@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chunkstore.bridge.scanning.ranges import bytes_of, strings_at
+from chunkstore.format.names import decode_text
 
 _LITTER = re.compile(rb"(\./)*__[^/]*__(/|$)|(.*/)?__MACOSX/", re.DOTALL)
 _RESERVED = (b"__key__", b"__url__", b"__pad__", b"__source__")
@@ -31,16 +32,8 @@ class Names(NamedTuple):
         return Names(self.chosen[kept], self.ids[kept], self.id_sizes[kept], self.codes[kept], self.spellings)
 
 
-def text_of(name: bytes) -> str:
-    return name.decode("utf-8", "surrogateescape")
-
-
-def bytes_for(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
-
-
 def field_of(spelling: bytes) -> str:
-    return text_of(spelling).lower()
+    return decode_text(spelling).lower()
 
 
 def split_names(names: np.ndarray, eligible: np.ndarray, key_split: str) -> Names:

@@ -42,8 +42,6 @@ class Scanner:
         self._rest, self._offset = np.empty(0, np.uint8), 0
         self._zeros = 0
         self._inside = "a header"
-        self.longest_gap = 0
-        """The most zero bytes in a row where a header could be."""
 
     def __iter__(self) -> Iterator[Batch]:
         try:
@@ -119,7 +117,6 @@ class Scanner:
             used = data[: min(len(data) // BLOCK, 256) * BLOCK].reshape(-1, BLOCK).any(axis=1)
             if count := int(used.argmax()) if used.any() else used.size:
                 self._zeros += count
-                self.longest_gap = max(self.longest_gap, self._zeros * BLOCK)
                 return count * BLOCK
         if self._zeros == 1:
             raise Damage(f"has a damaged header at byte {offset - BLOCK:,}: it is all zeros")

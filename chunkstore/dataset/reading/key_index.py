@@ -47,10 +47,14 @@ def read_between(inputs: Sequence[Entries], low: int, high: int) -> Plan[tuple[H
         if isinstance(run, Run)
         for bucket in range((low >> 32) * run.buckets >> 32, (((high - 1) >> 32) * run.buckets >> 32) + 1)
     )
-    pieces += [(loose.hashes, loose.rows + loose.base) for loose in inputs if isinstance(loose, Loose)]
-    hashes, numbers = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
-    inside = (hashes >= np.uint64(low)) & (hashes <= np.uint64(high - 1))
-    return hashes[inside], numbers[inside]
+
+    def clip(hashes: Hashes, rows: Ints, base: int = 0) -> tuple[Hashes, Ints]:
+        inside = (hashes >= np.uint64(low)) & (hashes <= np.uint64(high - 1))
+        return hashes[inside], rows[inside] + base
+
+    pieces = [clip(*piece) for piece in pieces]
+    pieces += [clip(loose.hashes, loose.rows, loose.base) for loose in inputs if isinstance(loose, Loose)]
+    return np.concatenate([hashes for hashes, _ in pieces]), np.concatenate([rows for _, rows in pieces])
 
 
 class KeyIndex:
