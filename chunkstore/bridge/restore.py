@@ -113,7 +113,7 @@ def _size(source: Source) -> int:
 def _wanted(view: View) -> Iterator[tuple[Source, range, bool]]:
     """Each shard of the view, with its positions, and whether the view has all its samples."""
     rows = None if view.is_whole else np.unique(as_array(view.rows))
-    for source, positions, _ in view.snapshot.sources():
+    for source, positions in view.snapshot.sources():
         count = (
             len(positions)
             if rows is None

@@ -20,7 +20,6 @@ from chunkstore.storage.files import files_at
 from chunkstore.storage.names import redact
 
 _RESUME = "Run the same command again to finish."
-_LISTED_ERRORS = 20
 
 
 class KeySplit(StrEnum):

@@ -120,5 +120,5 @@ def _imported(
             ds = opening.open(folder)
     finally:
         locks.close()
-    digests = (source.details["digest"] for source, _, _ in view_of(ds).snapshot.sources())
+    digests = (source.details["digest"] for source, _ in view_of(ds).snapshot.sources())
     return ds, {"shards": xxhash.xxh3_64_hexdigest(b"".join(digests))}

@@ -47,6 +47,7 @@ class Catalog:
             choice = choice._replace(split="train" if "train" in splits else splits[0])
         ds = cs.open(self._url, **choice._asdict(), **self._where, **self._open_options)
         attrs = json.dumps(dict(ds.attrs), indent=2, ensure_ascii=False, default=repr) if ds.attrs else ""
+        fields = ds.fields
         return {
             "token": self._keep(ds),
             "url": printable(ds.url),
@@ -58,7 +59,7 @@ class Catalog:
             "view": choice.view,
             "views": list(cs.saved_views(self._url, split=choice.split, **self._where)),
             "fields": [
-                row._asdict() | {"bytes": ds.fields[name].nbytes}
+                row._asdict() | {"bytes": fields[name].nbytes}
                 for name, row in zip(ds.field_names, field_rows(ds), strict=True)
             ],
             "attrs": printable(shortened(attrs, 50_000), keep="\n"),

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from chunkstore.dataset.dataset import Dataset
+from chunkstore.dataset.fields import FieldInfo
 from chunkstore.dataset.showing.previews import (
     IMAGE_EXTENSIONS,
     Preview,
@@ -35,9 +36,9 @@ _CAPTION_NAMES = ("caption", "txt", "text", "transcript", "title")
 _LABEL_NAMES = ("cls", "label", "class", "cls2", "target")
 
 
-def _role(ds: Dataset, name: str) -> str:
+def _role(ds: Dataset, name: str, info: FieldInfo) -> str:
     """What a field is to a card, as far as its name and type tell."""
-    info, last = ds.fields[name], extension(name.removesuffix(".gz"))
+    last = extension(name.removesuffix(".gz"))
     if info.kind == "bytes" and last in _PICTURE_NAMES:
         return "picture"
     if info.kind == "array" and all(
@@ -54,13 +55,12 @@ def _role(ds: Dataset, name: str) -> str:
 def _card_fields(ds: Dataset) -> dict[str, list[str]]:
     """The few fields that cards are made of, by role: the best named and most common first."""
     roles: dict[str, list[str]] = {role: [] for role in ("picture", "media", "label", "caption", "other")}
-    for name in sorted(
-        ds.field_names, key=lambda n: (extension(n) not in _CAPTION_NAMES, -ds.fields[n].length)
-    ):
-        roles[_role(ds, name)].append(name)
+    fields = ds.fields
+    for name in sorted(ds.field_names, key=lambda n: (extension(n) not in _CAPTION_NAMES, -fields[n].length)):
+        roles[_role(ds, name, fields[name])].append(name)
     if roles["picture"]:
         # Beside a picture, other fields matter only if they may hold its caption.
-        objects = [name for name in roles["other"] if "json" in (ds.fields[name].kind, extension(name))]
+        objects = [name for name in roles["other"] if "json" in (fields[name].kind, extension(name))]
         roles["other"] = [] if roles["caption"] else objects
     return {role: names[:_FIELDS_A_ROLE] for role, names in roles.items()}
 

@@ -15,9 +15,10 @@ from chunkstore.bridge.exporting.shard_writer import ShardWriter, Stream, Style,
 from chunkstore.bridge.exporting.tar_format import pack_members
 from chunkstore.bridge.workers import Report
 from chunkstore.codecs.encoding import encoder_for
+from chunkstore.codecs.extensions import split_extension
 from chunkstore.codecs.npy import encode_header
 from chunkstore.codecs.values import numpy_dtype
-from chunkstore.dataset.reading.batches import Selection, as_array, cut_by_size, read_ahead
+from chunkstore.dataset.reading.batches import Selection, as_array, cut_by_size, pick_rows, read_ahead
 from chunkstore.dataset.reading.snapshot import Snapshot
 from chunkstore.errors import CorruptionError, SchemaError
 from chunkstore.format.manifest import KEY_FIELD, Field
@@ -39,8 +40,7 @@ class Order(NamedTuple):
     def positions(self, numbers: range) -> Ints:
         if self.key is None:
             return as_array(self.rows[numbers.start : numbers.stop])
-        picks = permute(as_array(numbers), len(self.rows), self.key)
-        return self.rows.start + self.rows.step * picks if isinstance(self.rows, range) else self.rows[picks]
+        return pick_rows(self.rows, permute(as_array(numbers), len(self.rows), self.key))
 
     def windows(self, numbers: range) -> Iterator[Ints]:
         return (self.positions(numbers[at : at + _WINDOW]) for at in range(0, len(numbers), _WINDOW))
@@ -200,11 +200,9 @@ class _Copy:
         size, name, head = int(snapshot.sizes(positions, [field])[0, 0]), field.name, b""
         if size < 0:
             return []
-        if field.kind == "array" and (
-            name.lower().split(".")[-1] == "npy"
-            or not encoder_for(name, np.empty(1, numpy_dtype(field.dtype)))
-        ):
-            name += "" if name.lower().split(".")[-1] == "npy" else ".npy"
+        is_npy = split_extension(name)[1] == "npy"
+        if field.kind == "array" and (is_npy or not encoder_for(name, np.empty(1, numpy_dtype(field.dtype)))):
+            name += "" if is_npy else ".npy"
             head = encode_header(numpy_dtype(field.dtype), snapshot.shapes(positions, field)[0])
         elif field.kind != "bytes":
             return to_members(key, {name: snapshot.columns(positions, [field])[0][0]}, split)

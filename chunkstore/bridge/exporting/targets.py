@@ -41,10 +41,8 @@ class Targets:
             )
 
     def url(self, number: int) -> str:
-        url = self._pattern
-        if self.is_numbered:
-            url = _NUMBER.sub(lambda match: "%" if match[0] == "%%" else match[0] % number, url)
-        return url if self.is_piped or local_path(url) is None else local_path(url) or url
+        path = self.path(number)
+        return path if self.is_piped else local_path(path) or path
 
     def path(self, number: int) -> str:
         """As the caller would write it."""

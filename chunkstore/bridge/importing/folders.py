@@ -13,7 +13,8 @@ import numpy as np
 
 from chunkstore.bridge.arguments import check_seed, check_shared
 from chunkstore.bridge.importing.report import ImportReport
-from chunkstore.bridge.sources import SHARD_NAME, join
+from chunkstore.bridge.pipes import PIPE
+from chunkstore.bridge.sources import SHARD_NAME, STDIN, join
 from chunkstore.bridge.workers import Report, ordered_map, run_tasks, worker_count
 from chunkstore.codecs.values import BYTES, ValueType
 from chunkstore.dataset.changing import find_target
@@ -92,7 +93,7 @@ def _is_image(path: Path) -> bool:
 
 def holds_class_folders(root: str, options: Options) -> bool:
     """Whether the first shard or image in it is an image."""
-    if root == "-" or root.startswith("pipe:") or SHARD_NAME.fullmatch(root.rpartition("/")[2]):
+    if root == STDIN or root.startswith(PIPE) or SHARD_NAME.fullmatch(root.rpartition("/")[2]):
         return False
     if any(map(SHARD_NAME.fullmatch, files_at(root, options).children(root))):
         return False

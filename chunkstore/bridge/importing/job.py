@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from chunkstore.bridge.importing.earlier import match_earlier
-from chunkstore.bridge.importing.receipts import Book, Receipt
+from chunkstore.bridge.importing.receipts import Book, Outcome, Receipt
 from chunkstore.bridge.importing.shard import Rules
 from chunkstore.bridge.importing.tasks import Task
 from chunkstore.bridge.sources import (
@@ -109,6 +109,10 @@ class Job:
     def ordered(self) -> list[Receipt]:
         return [receipt for _, receipt in sorted(self.receipts.items())]
 
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for receipt in self.ordered for outcome in receipt.outcomes]
+
     def commit(self, map_tasks: MapTasks) -> None:
         if not self.shards:
             return
@@ -141,6 +145,6 @@ class Job:
                 f"Another writer has made a dataset at {self.storage}. Pass append=True to add to it."
             )
         names = {plain_name(shard.name) for shard in self.shards}
-        for source, _, _ in current.sources():
+        for source, _ in current.sources():
             if source.version > (base.version if base else 0) and plain_name(source.name) in names:
                 raise conflict(current, f"also imported a shard named {source.name!r}")

@@ -23,11 +23,10 @@ from chunkstore.format.names import decode_text
 
 
 def _problems(job: Job) -> list[str]:
-    outcomes = (outcome for receipt in job.ordered for outcome in receipt.outcomes)
     return [
         f"{shard.label} {decode_text(outcome.problem)}; "
         + (f"its first {outcome.samples:,} samples were kept." if outcome.samples else "it was left out.")
-        for shard, outcome in zip(job.shards, outcomes, strict=True)
+        for shard, outcome in zip(job.shards, job.outcomes, strict=True)
         if outcome.problem
     ]
 
@@ -39,7 +38,7 @@ def _field_names(jobs: list[Job]) -> list[str]:
 
 
 def check_samples(jobs: list[Job], rules: Rules) -> None:
-    outcomes = [outcome for job in jobs for receipt in job.ordered for outcome in receipt.outcomes]
+    outcomes = [outcome for job in jobs for outcome in job.outcomes]
     if not any(outcome.samples for outcome in outcomes) and not any(job.earlier for job in jobs):
         if problems := [problem for job in jobs for problem in _problems(job)]:
             raise ShardError(f"No sample could be imported. {problems[0]}")
@@ -63,11 +62,11 @@ def check_samples(jobs: list[Job], rules: Rules) -> None:
 def summarise(jobs: list[Job], found: Found, rules: Rules) -> ImportReport:
     warn = partial(warnings.warn, stacklevel=3)
     unchanged = not any(job.shards for job in jobs)
-    outcomes = [outcome for job in jobs for receipt in job.ordered for outcome in receipt.outcomes]
+    outcomes = [outcome for job in jobs for outcome in job.outcomes]
     counts: Counter[str] = Counter()
     splits = {}
     for job in jobs:
-        new = [outcome.samples for receipt in job.ordered for outcome in receipt.outcomes]
+        new = [outcome.samples for outcome in job.outcomes]
         counts.update(
             {shard.url: source.rows for shard, source in job.earlier}
             | dict(zip((s.url for s in job.shards), new, strict=True))

@@ -29,6 +29,11 @@ def as_array(rows: Selection) -> Ints:
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
 
+def pick_rows(rows: Selection, indexes: Ints) -> Ints:
+    """`as_array(rows)[indexes]`, without spelling out a range."""
+    return rows.start + rows.step * indexes if isinstance(rows, range) else rows[indexes]
+
+
 def cut_by_size(sizes: Ints, budget: int, most: int) -> Iterator[slice]:
     """Consecutive slices of at most `most` items that stay within the budget, or hold one item."""
     ends, start = sizes.cumsum(), 0

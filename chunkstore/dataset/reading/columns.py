@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from io import BytesIO
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -221,4 +222,4 @@ def _block_runs(page: IndexPage, starts: Ints, ends: Ints) -> Sequence[tuple[sli
     apart = firsts[1:] + (ends[1:] - starts[1:] >= _OWN_REQUEST) > lasts[:-1]
     cuts = [0, *(apart.nonzero()[0] + 1).tolist(), len(starts)]
     low, high = firsts.tolist(), lasts.tolist()
-    return [(slice(a, b), range(low[a], high[b - 1])) for a, b in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+    return [(slice(a, b), range(low[a], high[b - 1])) for a, b in pairwise(cuts)]

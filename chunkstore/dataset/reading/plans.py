@@ -6,6 +6,7 @@ A plan does no I/O of its own, so many can advance in step and share each round 
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -85,7 +86,7 @@ def groups(labels: Ints) -> list[tuple[int, Where]]:
         return [(int(labels[0]), slice(0, len(labels)))]
     if (labels[changes] < labels[changes + 1]).all():
         cuts = [0, *(changes + 1).tolist(), len(labels)]
-        return [(int(labels[a]), slice(a, b)) for a, b in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+        return [(int(labels[a]), slice(a, b)) for a, b in pairwise(cuts)]
     order = labels.argsort(kind="stable")
     return [(label, order[where]) for label, where in groups(labels[order])]
 

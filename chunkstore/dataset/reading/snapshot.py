@@ -37,7 +37,6 @@ class Shelved(NamedTuple):
 
     source: Source
     positions: range
-    segment: SegmentReader
 
 
 class Snapshot:
@@ -188,24 +187,10 @@ class Snapshot:
         order = order[positions[order] >= 0]
         return places[order], positions[order]
 
-    def find(self, keys: Sequence[bytes]) -> tuple[Ints, Ints]:
-        """Pairs of a place among `keys` and the position of a sample with that id, sorted."""
-        places, positions = self.candidates(keys)
-        (stored,) = self.columns(positions, [KEY_FIELD], raw=True)
-        same = np.array(
-            [keys[place] == key for place, key in zip(places.tolist(), stored, strict=True)], bool
-        )
-        return places[same], positions[same]
-
     def sources(self) -> Iterator[Shelved]:
         for segment in self.catalog:
-            yield from self._shelved(segment)
-
-    def _shelved(self, segment: SegmentReader) -> list[Shelved]:
-        return [
-            Shelved(source, segment.positions_between(source.start, source.start + source.rows), segment)
-            for source in self.run(segment.sources)
-        ]
+            for source in self.run(segment.sources):
+                yield Shelved(source, segment.positions_between(source.start, source.start + source.rows))
 
     def source_names(self, positions: Ints) -> list[str | None]:
         """The name of the shard that each sample came from."""

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from chunkstore.codecs.decoding import Decode, Decoder
-from chunkstore.dataset.reading.batches import Selection, as_array, cut_batches, read_ahead
+from chunkstore.dataset.reading.batches import Selection, as_array, cut_batches, pick_rows, read_ahead
 from chunkstore.dataset.reading.row_reader import Sample
 from chunkstore.dataset.reading.scans import Parts, scan
 from chunkstore.dataset.reading.single import SingleReader
@@ -107,11 +107,7 @@ class View:
         return as_array(self.rows[start:stop])
 
     def positions_at(self, indexes: Ints) -> Ints:
-        if self.is_whole:
-            return indexes
-        return (
-            self.rows.start + self.rows.step * indexes if isinstance(self.rows, range) else self.rows[indexes]
-        )
+        return indexes if self.is_whole else pick_rows(self.rows, indexes)
 
     def indexes_of(self, position: int) -> list[int]:
         if isinstance(self.rows, range):

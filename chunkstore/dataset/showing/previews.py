@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from chunkstore.codecs.decoding import Decoder
+from chunkstore.codecs.extensions import split_extension
 from chunkstore.codecs.npy import HEADER_PROBE, parse_header
 from chunkstore.dataset.dataset import view_of
 from chunkstore.dataset.showing.summary import printable, shortened
@@ -80,7 +81,7 @@ class Preview:
 
 
 def extension(name: str) -> str:
-    return name.rpartition(".")[2].lower()
+    return split_extension(name)[1]
 
 
 def media_type(ds: Dataset, name: str) -> str | None:

@@ -84,9 +84,9 @@ class FieldRow(NamedTuple):
 
 
 def field_rows(ds: Dataset) -> list[FieldRow]:
-    rows = []
+    rows, fields = [], ds.fields
     for name in ds.field_names:
-        info = ds.fields[name]
+        info = fields[name]
         kind = str(info.dtype) if info.kind in ("array", "scalar") else info.kind
         if info.kind == "array":
             kind += _shape_bounds(info.min_shape, info.max_shape)

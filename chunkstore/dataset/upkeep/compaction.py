@@ -83,8 +83,9 @@ def compact(
         rewritten = [_Rewrite(snapshot, uploader, pack, bar.advance).run() for pack in packs]
         runs = _index_keys(snapshot, range(len(snapshot)), uploader)
     old = {segment.base: segment for pack in packs for segment in pack}
-    changed: dict[int, Segment | None] = dict.fromkeys(old) | {new.base: new for new in rewritten if new}
-    growth = _stored_by_field([new for new in rewritten if new])
+    made = [new for new in rewritten if new]
+    changed: dict[int, Segment | None] = dict.fromkeys(old) | {new.base: new for new in made}
+    growth = _stored_by_field(made)
     growth.subtract(_stored_by_field(list(old.values())))
 
     def build(parent: Manifest | None, stub: Manifest, own: Uploader) -> Manifest:
@@ -112,13 +113,12 @@ def compact(
         uploader.discard()
         raise
     assert manifest
-    new = [segment for segment in rewritten if segment]
-    written = sum(c.stored for s in new for layer in s.layers if (c := layer.column) and c.folder == s.id)
+    written = sum(c.stored for s in made for layer in s.layers if (c := layer.column) and c.folder == s.id)
     return CompactReport(
         version=manifest.version,
         changed=True,
         segments_rewritten=len(old),
-        segments_written=len(new),
+        segments_written=len(made),
         bytes_written=written,
     )
 
