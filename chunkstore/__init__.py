@@ -1,19 +1,10 @@
 """Random access, checksums and versions for WebDataset samples, on any storage."""
 
-from chunkstore.bridge.exporting.job import ExportReport
-from chunkstore.bridge.exporting.tars import export_tars
-from chunkstore.bridge.importing.folders import import_folder
-from chunkstore.bridge.importing.report import ImportReport
-from chunkstore.bridge.importing.tars import import_tars
-from chunkstore.bridge.restore import RestoreReport, restore_tars
-from chunkstore.dataset.changing import create, edit, read_array, revert, write_array
-from chunkstore.dataset.dataset import Dataset
-from chunkstore.dataset.fields import FieldInfo, FieldReader, Location
-from chunkstore.dataset.opening import VersionInfo, delete_view, history, open, saved_views, splits
-from chunkstore.dataset.upkeep.collection import GcReport, gc
-from chunkstore.dataset.upkeep.compaction import CompactReport, compact
-from chunkstore.dataset.upkeep.verification import VerifyReport, verify
-from chunkstore.dataset.writer import Writer
+from chunkstore.api.changing import create, edit, read_array, revert, write_array
+from chunkstore.api.dataset import Dataset
+from chunkstore.api.fields import FieldInfo, FieldReader, Location
+from chunkstore.api.opening import VersionInfo, delete_view, history, open, saved_views, splits
+from chunkstore.api.writer import Writer
 from chunkstore.errors import (
     AmbiguousKeyError,
     ChunkstoreError,
@@ -34,6 +25,15 @@ from chunkstore.loading.mix_loading import load_mix
 from chunkstore.loading.mixes import Mix, mix
 from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.memory import MemoryStorage
+from chunkstore.transfer.exporting.job import ExportReport
+from chunkstore.transfer.exporting.tars import export_tars
+from chunkstore.transfer.folders import import_folder
+from chunkstore.transfer.importing.report import ImportReport
+from chunkstore.transfer.importing.tars import import_tars
+from chunkstore.transfer.restore import RestoreReport, restore_tars
+from chunkstore.upkeep.collection import GcReport, gc
+from chunkstore.upkeep.compaction import CompactReport, compact
+from chunkstore.upkeep.verification import VerifyReport, verify
 
 __version__ = "0.1.0"
 

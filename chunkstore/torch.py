@@ -15,7 +15,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from chunkstore.dataset.dataset import Dataset
+from chunkstore.api.dataset import Dataset
 from chunkstore.errors import UsageError
 from chunkstore.loading.batches import Batch, EpochReader, Plan
 from chunkstore.loading.loader import Loader

@@ -13,8 +13,9 @@ import chunkstore as cs
 from tests.support import ROOT
 
 LAYERS = [
-    {"errors", "progress", "permutation"}, {"storage"}, {"format"}, {"codecs"}, {"dataset"}, {"bridge"},
-    {"loading"}, {"__init__"}, {"view", "torch", "testing"}, {"cli"}, {"__main__"},
+    {"errors", "checks", "parallel", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs"},
+    {"read"}, {"write", "commit", "upkeep", "tables", "display", "api"}, {"tar"}, {"transfer"},
+    {"loading"}, {"__init__"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
 ]  # fmt: skip
 
 
@@ -79,4 +80,4 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(tmp_path, sour
         sys.executable, "-c", "import chunkstore; print(chunkstore.__file__)", env=environment
     ).startswith(str(tmp_path))
     assert "Restored 4 shards" in run(tmp_path / "site/bin/chunkstore", "demo", env=environment)
-    assert (tmp_path / "site/chunkstore/view/static/index.html").exists()
+    assert (tmp_path / "site/chunkstore/viewer/static/index.html").exists()

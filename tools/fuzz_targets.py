@@ -23,11 +23,11 @@ import numpy as np
 import zstandard
 
 import chunkstore as cs
-from chunkstore.bridge.scanning import scanner, sparse
-from chunkstore.dataset.commits import paging
-from chunkstore.dataset.writing import folder_writer
+from chunkstore.commit import paging
 from chunkstore.format import column_encoder, index_map, records, tables
 from chunkstore.storage.memory import MemoryStorage
+from chunkstore.tar import scanner, sparse
+from chunkstore.write import folder_writer
 
 _SCRATCH = tempfile.TemporaryDirectory(
     prefix="chunkstore-fuzz-", dir="/dev/shm" if Path("/dev/shm").is_dir() else None
@@ -109,7 +109,7 @@ def _objects() -> dict[str, bytes]:
     with (
         _without_checksums(),
         patch("chunkstore.format.names.new_id", lambda: next(ids)),
-        patch("chunkstore.bridge.importing.tasks.details_of", lambda *_: {}),
+        patch("chunkstore.transfer.importing.tasks.details_of", lambda *_: {}),
         patch("time.time", lambda: 1.0),
         patch.object(folder_writer, "_INLINE_RUNS", 1),
     ):

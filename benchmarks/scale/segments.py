@@ -12,10 +12,10 @@ from benchmarks.harness import Bench
 from benchmarks.metered import MeteredStorage
 from benchmarks.results import Row, check
 from benchmarks.workloads import KEY, key_of, make_sample
-from chunkstore.dataset.commits.paging import regroup
-from chunkstore.dataset.commits.transaction import transact
-from chunkstore.dataset.dataset import view_of
-from chunkstore.dataset.writing.schema import add_totals
+from chunkstore.api.dataset import selection_of
+from chunkstore.commit.paging import regroup
+from chunkstore.commit.transaction import transact
+from chunkstore.write.schema import add_totals
 
 SEGMENTS = 100_000
 ROWS = 10_000
@@ -25,7 +25,7 @@ def _write(folder: Path, segments: int) -> None:
     with cs.create(folder) as writer:
         for position in range(ROWS):
             writer.append(make_sample("small", position))
-    snapshot = view_of(cs.open(folder)).snapshot
+    snapshot = selection_of(cs.open(folder)).snapshot
     (real,) = (reader.segment for reader in snapshot.catalog)
     copies = [replace(real, base=number * ROWS) for number in range(1, segments)]
     more = len(copies)

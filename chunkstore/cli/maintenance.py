@@ -10,7 +10,7 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.cli import options as flags
 from chunkstore.cli.output import say, say_heading, say_json, say_table
-from chunkstore.dataset.showing.summary import counted, size_text
+from chunkstore.display.text import counted, size_text
 
 Report = TypeVar("Report")
 _LISTED = 20

@@ -11,7 +11,7 @@ from typing import Any
 
 import typer
 
-from chunkstore.dataset.showing.summary import plain, printable
+from chunkstore.display.text import plain, printable
 
 
 class OutputClosed(Exception):

@@ -16,8 +16,8 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.cli import options as flags
 from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
-from chunkstore.dataset.showing.previews import media_type, read_previews
-from chunkstore.dataset.showing.summary import (
+from chunkstore.display.previews import media_type, read_previews
+from chunkstore.display.text import (
     FieldRow,
     counted,
     field_rows,
@@ -26,7 +26,7 @@ from chunkstore.dataset.showing.summary import (
     shortened,
     size_text,
 )
-from chunkstore.view.downloads import download_of
+from chunkstore.viewer.downloads import download_of
 
 DEFAULT_PORT = 8765
 _IDS_A_WRITE = 4096
@@ -237,8 +237,8 @@ def view(
     no_cache: flags.NoCache = False,
 ) -> None:
     """Look at a dataset in a browser."""
-    from chunkstore.view.catalog import Catalog, Choice
-    from chunkstore.view.server import ViewServer
+    from chunkstore.viewer.catalog import Catalog, Choice
+    from chunkstore.viewer.server import ViewServer
 
     cache = flags.cache_options(cache_dir, cache_size, no_cache)
     catalog = Catalog(url, storage_options=flags.pairs(storage_option), **cache)

@@ -10,14 +10,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 import chunkstore as cs
-from chunkstore.bridge.importing.folders import holds_class_folders
-from chunkstore.bridge.sources import SHARD_NAME
 from chunkstore.cli import options as flags
 from chunkstore.cli.failures import when_stopped
 from chunkstore.cli.output import say, say_json
-from chunkstore.dataset.showing.summary import counted, size_text
+from chunkstore.display.text import counted, size_text
 from chunkstore.storage.files import files_at
 from chunkstore.storage.names import redact
+from chunkstore.transfer.folders import holds_class_folders
+from chunkstore.transfer.sources import SHARD_NAME
 
 _RESUME = "Run the same command again to finish."
 

@@ -8,12 +8,12 @@ from itertools import pairwise
 import numpy as np
 import zstandard
 
+from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.index_map import PAGE_ENTRIES, encode_page, shape_rows
 from chunkstore.format.limits import MAX_BLOCK
 from chunkstore.format.records import checksum
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Compression
-from chunkstore.storage.base import Buffer
 
 Shapes = Sequence[tuple[int, ...]]
 

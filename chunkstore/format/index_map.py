@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.limits import MAX_BLOCK, MAX_RANK
 from chunkstore.format.names import index_name
 from chunkstore.format.records import Damage, checksum, damage, inflate
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import PAGE_BITS, Column
-from chunkstore.storage.base import Buffer
 
 PAGE_ENTRIES = 1 << PAGE_BITS
 

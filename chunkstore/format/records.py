@@ -7,8 +7,8 @@ import xxhash
 import zstandard
 
 from chunkstore.errors import CorruptionError
+from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.names import BLOB_PATTERN, ID_SIZE
-from chunkstore.storage.base import Buffer
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 import msgspec
 
 from chunkstore.format import names
+from chunkstore.format.byte_ranges import Range
 from chunkstore.format.limits import MAX_CHUNK_SIZE, MAX_RANK, MAX_SEGMENT_ROWS, MAX_SEGMENT_SPAN
 from chunkstore.format.records import Blob, Count, Id, Record
 from chunkstore.format.tables import Table
-from chunkstore.storage.base import Range
 
 PAGE_BITS = 12
 """A page of an index map describes two to this power of values."""

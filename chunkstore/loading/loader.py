@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, get_args
 
-from chunkstore.dataset.dataset import Dataset
+from chunkstore.api.dataset import Dataset
+from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
-from chunkstore.loading.arguments import whole_number
 from chunkstore.loading.batches import Batch, EpochReader, OnError, Plan, too_many_errors
 from chunkstore.loading.blocks import BlockShuffle, choose_block_rows
 from chunkstore.loading.mixes import Mix, MixSource

@@ -8,11 +8,8 @@ from typing import Any
 
 import xxhash
 
-from chunkstore.bridge.importing.tars import import_tars
-from chunkstore.bridge.pipes import PIPE
-from chunkstore.bridge.sources import STDIN, find_shards
-from chunkstore.dataset import opening
-from chunkstore.dataset.dataset import Dataset, identity_of, view_of
+from chunkstore.api import opening
+from chunkstore.api.dataset import Dataset, identity_of, selection_of
 from chunkstore.errors import ChunkstoreError, DatasetNotFoundError, UsageError
 from chunkstore.loading.mix_file import MAX_BYTES, Entry, parse_mix_file
 from chunkstore.loading.mixes import Mix, MixSource, warn_of_unseen
@@ -22,6 +19,9 @@ from chunkstore.storage.files import files_at
 from chunkstore.storage.locks import Locks
 from chunkstore.storage.names import local_path, redact, scheme_of
 from chunkstore.storage.resolve import Options, check_url
+from chunkstore.transfer.importing.tars import import_tars
+from chunkstore.transfer.pipes import PIPE
+from chunkstore.transfer.sources import STDIN, find_shards
 
 
 def load_mix(
@@ -120,5 +120,5 @@ def _imported(
             ds = opening.open(folder)
     finally:
         locks.close()
-    digests = (source.details["digest"] for source, _ in view_of(ds).snapshot.sources())
+    digests = (source.details["digest"] for source, _ in selection_of(ds).snapshot.sources())
     return ds, {"shards": xxhash.xxh3_64_hexdigest(b"".join(digests))}

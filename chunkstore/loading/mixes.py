@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.dataset.dataset import Dataset
+from chunkstore.api.dataset import Dataset
+from chunkstore.checks import weight, whole_number
 from chunkstore.errors import UsageError
-from chunkstore.loading.arguments import weight, whole_number
 from chunkstore.loading.interleave import MAX_LENGTH, count_turns
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
-from chunkstore.loading.arguments import whole_number
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from chunkstore.dataset.dataset import identity_of
+from chunkstore.api.dataset import identity_of
+from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
-from chunkstore.loading.arguments import whole_number
 from chunkstore.loading.mixes import Mix
 from chunkstore.loading.order import Shuffle
 

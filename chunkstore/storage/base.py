@@ -6,9 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-Buffer = bytes | bytearray | memoryview
-Range = tuple[str, int, int]
-"""An object's name, and the start and end of some of its bytes."""
+from chunkstore.format.byte_ranges import Buffer, Range
 
 
 class ObjectInfo(NamedTuple):

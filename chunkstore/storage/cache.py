@@ -21,8 +21,9 @@ from typing import Any
 import xxhash
 
 from chunkstore.errors import UsageError
+from chunkstore.format.byte_ranges import Range
 from chunkstore.storage import disk
-from chunkstore.storage.base import Range, Storage
+from chunkstore.storage.base import Storage
 from chunkstore.storage.locks import Locks
 
 Fetch = Callable[[Sequence[Range]], Sequence[bytes | None]]

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from chunkstore.errors import StorageError
-from chunkstore.storage.base import Buffer
+from chunkstore.format.byte_ranges import Buffer
 
 BINARY: int = getattr(os, "O_BINARY", 0)
 

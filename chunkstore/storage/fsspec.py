@@ -11,7 +11,8 @@ from datetime import datetime
 from typing import Any
 
 from chunkstore.errors import ChunkstoreError, StorageError, UsageError
-from chunkstore.storage.base import ObjectInfo, Range, Storage
+from chunkstore.format.byte_ranges import Range
+from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.names import check_name, check_prefix, redact, scheme_of
 
 OBJECT_STORES = ("gs", "gcs", "az", "abfs", "abfss", "s3", "s3a")

@@ -8,7 +8,8 @@ from typing import Any
 from yarl import URL
 
 from chunkstore.errors import StorageError, UsageError
-from chunkstore.storage.base import ObjectInfo, Range, Storage
+from chunkstore.format.byte_ranges import Range
+from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.names import check_name, redact
 from chunkstore.storage.retries import Policy, refusal
 from chunkstore.storage.web import Site

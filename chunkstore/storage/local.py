@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from chunkstore.errors import StorageError
+from chunkstore.format.byte_ranges import Buffer
 from chunkstore.storage import disk
-from chunkstore.storage.base import Buffer, ObjectInfo, Storage
+from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.mounts import on_local_disk
 from chunkstore.storage.names import check_name, check_prefix
 

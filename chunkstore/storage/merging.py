@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from chunkstore.storage.base import Range, Storage
+from chunkstore.format.byte_ranges import Range
+from chunkstore.storage.base import Storage
 
 MAX_GAP = 32 << 10
 """Fetching this many unwanted bytes costs less than another request."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from chunkstore.storage.base import Buffer, ObjectInfo, Range, Storage
+from chunkstore.format.byte_ranges import Buffer, Range
+from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.names import check_name, check_prefix
 
 

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from chunkstore.errors import StorageError
-from chunkstore.storage.base import ObjectInfo, Range, Storage
+from chunkstore.format.byte_ranges import Range
+from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.names import check_name, check_prefix
 from chunkstore.storage.retries import Refusal
 from chunkstore.storage.s3_client import Bucket, split_url

@@ -9,7 +9,8 @@ from contextlib import suppress
 from types import TracebackType
 
 from chunkstore.errors import ChunkstoreError
-from chunkstore.storage.base import Buffer, Storage
+from chunkstore.format.byte_ranges import Buffer
+from chunkstore.storage.base import Storage
 
 _MAX_WAITING = 256
 

@@ -21,7 +21,8 @@ import aiohttp
 from yarl import URL
 
 from chunkstore.errors import StorageError
-from chunkstore.storage.base import Range, Stat
+from chunkstore.format.byte_ranges import Range
+from chunkstore.storage.base import Stat
 from chunkstore.storage.retries import Policy, Transient, Unreachable, is_transient
 
 T = TypeVar("T")

@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 
 import chunkstore as cs
-from chunkstore.bridge.scanning import scanner
-from chunkstore.dataset.commits import paging
-from chunkstore.dataset.writing import folder_writer
+from chunkstore.commit import paging
 from chunkstore.format import key_runs
+from chunkstore.tar import scanner
+from chunkstore.write import folder_writer
 from tests.support import NOW, make_samples, members_of, tar_bytes
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "format-1"

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Protocol
 
-from chunkstore.storage.base import Buffer, Stat
+from chunkstore.format.byte_ranges import Buffer
+from chunkstore.storage.base import Stat
 
 
 class Reader(Protocol):

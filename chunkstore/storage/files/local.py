@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+from chunkstore.format.byte_ranges import Buffer
 from chunkstore.storage import disk
-from chunkstore.storage.base import Buffer, Stat
+from chunkstore.storage.base import Stat
 from chunkstore.storage.files.base import Files, Reader, Sink
 from chunkstore.storage.names import local_path
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from chunkstore.storage.base import Buffer, Stat
+from chunkstore.format.byte_ranges import Buffer
+from chunkstore.storage.base import Stat
 from chunkstore.storage.files.base import Files, Reader, Sink
 from chunkstore.storage.fsspec import open_file_system, time_of, translated
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from chunkstore.errors import StorageError
-from chunkstore.storage.base import Buffer, Stat
+from chunkstore.format.byte_ranges import Buffer
+from chunkstore.storage.base import Stat
 from chunkstore.storage.files.base import Files, Reader, Sink
 from chunkstore.storage.files.downloads import Download
 from chunkstore.storage.http import HttpSite

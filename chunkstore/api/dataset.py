@@ -1,0 +1,285 @@
+"""`Dataset`: one version of a dataset, or a view of it."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+import xxhash
+
+from chunkstore.api.fields import FieldInfo, FieldReader, describe_field
+from chunkstore.codecs.decoding import Decode, Decoder
+from chunkstore.commit import saved_views
+from chunkstore.errors import UsageError
+from chunkstore.format.manifest import KEY, KEY_FIELD
+from chunkstore.read import lookup
+from chunkstore.read.batches import cut_batches, read_ahead
+from chunkstore.read.lookup import Ids
+from chunkstore.read.row_reader import Sample
+from chunkstore.read.selection import Selection, unknown_field
+from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.versions import newest, not_found, remember
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_HASHED_AT_ONCE = 1 << 20
+
+
+def selection_of(ds: Dataset) -> Selection:
+    """What lies behind a dataset, for the package's own use."""
+    return ds._selection
+
+
+class Dataset:
+    """An immutable snapshot, which `chunkstore.open` makes.
+
+    It is safe across threads and `fork`, and pickles as a reference.
+    """
+
+    def __init__(self, view: Selection) -> None:
+        self._selection = view
+        # The commonest reads skip every layer that has nothing to do for them.
+        plain = view.is_whole and not view.decoder and not view.with_source
+        self._single = view.single if plain else None
+        self._plain_length = len(view) if self._single else 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self._selection,)
+
+    def _but(self, **changes: Any) -> Dataset:
+        return Dataset(self._selection.but(**changes))
+
+    @property
+    def url(self) -> str:
+        return str(self._selection.snapshot.storage)
+
+    @property
+    def version(self) -> int:
+        return self._selection.snapshot.manifest.version
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the user's metadata. `Writer.attrs` changes it."""
+        return self._selection.snapshot.attrs
+
+    @property
+    def fields(self) -> Mapping[str, FieldInfo]:
+        """What the version stores, whichever samples and fields this view shows."""
+        return {field.name: describe_field(field) for field in self._selection.snapshot.manifest.schema}
+
+    @property
+    def field_names(self) -> tuple[str, ...]:
+        """The fields that this view reads."""
+        return tuple(field.name for field in self._selection.fields)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in this view's values. For some of the samples, it is an estimate from the mean."""
+        view = self._selection
+        return sum(field.nbytes for field in view.fields) * len(view) // max(len(view.snapshot), 1)
+
+    @property
+    def remote(self) -> bool:
+        """Whether reads go over a network."""
+        return self._selection.snapshot.storage.remote
+
+    @property
+    def cache_size(self) -> int | None:
+        """The bound on the disk cache that reads go through, if they go through one."""
+        cache = self._selection.snapshot.fetcher.cache
+        return cache.size if cache else None
+
+    def __len__(self) -> int:
+        return len(self._selection)
+
+    def __repr__(self) -> str:
+        view = self._selection
+        count = f"{len(view):,}" if view.is_whole else f"{len(view):,} of {len(view.snapshot):,}"
+        fields = ", ".join(map(repr, self.field_names[:12])) + ", ..." * (len(view.fields) > 12)
+        form = ", decoded" if view.decoder else ""
+        return (
+            f"<chunkstore.Dataset {self.url!r}, version {self.version}: {count} samples{form}; "
+            f"fields {fields or 'none'}>"
+        )
+
+    def _repr_html_(self) -> str:
+        from chunkstore.display.notebook import dataset_html
+
+        return dataset_html(self)
+
+    @overload
+    def __getitem__(self, index: slice) -> Dataset: ...
+    @overload
+    def __getitem__(self, index: int | np.integer | str) -> Sample: ...
+    def __getitem__(self, index: Any) -> Any:
+        """The sample at a position or with an id, or a view of a slice."""
+        if type(index) is int and 0 <= index < self._plain_length:
+            cuts, readers = self._single.table  # type: ignore[union-attr]
+            return readers[bisect_right(cuts, index)](index)
+        view = self._selection
+        if isinstance(index, str):
+            if self._single and (sample := self._single.by_key(index)):
+                return sample
+            return self.take([index])[0]
+        if isinstance(index, slice):
+            return self._but(rows=view.rows[index])
+        position = lookup.position_of(view, index)
+        sample = view.single.get(position) if view.single else view.read(np.array([position]))[0]
+        return sample if self._single else view.finish([sample], [position])[0]
+
+    def take(self, ids: Ids, missing: Literal["raise", "none"] = "raise") -> list[Any]:
+        """The samples with these ids or positions, in that order. `missing="none"` allows unknown ids."""
+        if missing not in ("raise", "none"):
+            raise UsageError(f"missing must be 'raise' or 'none', not {missing!r}.")
+        view = self._selection
+        positions, keys = lookup.split_ids(view, ids)
+        if not keys:
+            return view.finish(view.read(positions), positions)
+        positions[list(keys)] = lookup.likely_positions(view, list(keys.values()))
+        places = (positions >= 0).nonzero()[0]
+        read = zip(places.tolist(), view.read(positions[places]), strict=True)
+        found = {place: sample for place, sample in read if keys.get(place, sample[KEY]) == sample[KEY]}
+        if missing == "raise" and len(found) < len(positions):
+            raise lookup.unknown_key(view, next(key for place, key in keys.items() if place not in found))
+        found = dict(zip(found, view.finish(list(found.values()), positions[list(found)]), strict=True))
+        return [found.get(place) for place in range(len(positions))]
+
+    def __getitems__(self, ids: Ids) -> list[Sample]:
+        """How torch's `DataLoader` reads a batch."""
+        return self.take(ids)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return chain.from_iterable(self._selection.batches())
+
+    def keys(self) -> Iterator[str]:
+        """The ids, in order."""
+        snapshot = self._selection.snapshot
+        batches = cut_batches(snapshot, self._selection.rows, [KEY_FIELD])
+        return chain.from_iterable(read_ahead(snapshot.keys, batches, snapshot.storage.remote))
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and bool(lookup.find(self._selection, key))
+
+    def indices_of(self, key: str) -> list[int]:
+        """Every position that has this id."""
+        if not isinstance(key, str):
+            raise TypeError(f"An id is a str, not {key!r:.60}.")
+        view = self._selection
+        return sorted(index for position in lookup.find(view, key) for index in view.indexes_of(position))
+
+    def index_of(self, key: str) -> int:
+        """The one position that has this id."""
+        found = self.indices_of(key)
+        if len(found) != 1:
+            raise lookup.ambiguous_key(key, len(found)) if found else lookup.unknown_key(self._selection, key)
+        return found[0]
+
+    def field(self, name: str) -> FieldReader:
+        return FieldReader(self._selection, self._selection.stored_field(name))
+
+    def select(self, *fields: str) -> Dataset:
+        """A view that reads only these fields, and the id."""
+        own = {field.name: field for field in self._selection.fields}
+        for name in fields:
+            if not isinstance(name, str):
+                raise UsageError(
+                    f"Give each field as an argument, as in select('jpg', 'cls'); not {name!r:.60}."
+                )
+            if name not in own and name != KEY:
+                raise unknown_field(name, list(own))
+        return self._but(fields=tuple(own[name] for name in dict.fromkeys(fields) if name != KEY))
+
+    def subset(self, ids: Ids) -> Dataset:
+        """A view of the samples with these ids or positions, in that order, or of those that a mask marks."""
+        return self._but(rows=lookup.positions_of(self._selection, ids, masks=True))
+
+    def shard(self, rank: int, count: int) -> Dataset:
+        """Part `rank` of `count` contiguous parts, whose lengths differ by one at most."""
+        if not (isinstance(rank, Integral) and isinstance(count, Integral) and 0 <= rank < count):
+            raise UsageError(
+                f"shard(rank, count) needs whole numbers with 0 <= rank < count, not {rank!r}, {count!r}."
+            )
+        return self[len(self) * int(rank) // int(count) : len(self) * (int(rank) + 1) // int(count)]
+
+    def filter(self, predicate: Callable[[Sample], Any], fields: Iterable[str] | None = None) -> Dataset:
+        """A view of the samples for which the predicate holds. Only `fields` are read to decide."""
+        view = self._selection
+        if fields is not None:
+            names = [fields] if isinstance(fields, str) else fields
+            view = view.but(
+                fields=tuple(view.stored_field(name) for name in dict.fromkeys(names) if name != KEY)
+            )
+        return self.subset(
+            np.fromiter((bool(predicate(sample)) for sample in Dataset(view)), bool, len(self))
+        )
+
+    def with_source(self) -> Dataset:
+        """A view whose imported samples have `__url__`, the name of the shard that they came from."""
+        return self._but(with_source=True)
+
+    def decode(
+        self,
+        image: str | None = "array",
+        decoders: Mapping[str, Decode | None] | None = None,
+        allow_pickle: bool = False,
+    ) -> Dataset:
+        """A view that decodes byte fields by their extensions."""
+        return self._but(decoder=Decoder(image, decoders, allow_pickle))
+
+    def save_view(self, name: str, *, overwrite: bool = False) -> None:
+        """Store this view's samples and version, for `open(url, view=name)`. No value is copied."""
+        saved_views.save(self._selection, name, overwrite)
+
+    def latest(self) -> Dataset:
+        """The whole of the dataset's newest version."""
+        old = self._selection.snapshot
+        if (manifest := newest(old.storage)) is None:
+            raise not_found(old.storage, None)
+        remember(old.storage, manifest, old.cache)
+        return Dataset(Selection.whole(Snapshot(old.storage, manifest, old.cache, old.memory_map)))
+
+    def prefetch(self, ids: Ids | None = None) -> None:
+        """Bring these samples of a remote dataset into the disk cache; or all, and the index of ids."""
+        view, snapshot = self._selection, self._selection.snapshot
+        rows = view.rows if ids is None else lookup.positions_of(view, ids, masks=True)
+        if snapshot.fetcher.cache:
+            if ids is None:
+                snapshot.key_index.prefetch()
+            batches = cut_batches(snapshot, rows, view.fields)
+            fields = (KEY_FIELD, *view.fields)
+            for _ in read_ahead(
+                lambda positions: len(snapshot.columns(positions, fields, True)), batches, True
+            ):
+                pass
+
+    def to_pandas(self, fields: Iterable[str] | None = None, flatten: bool = True) -> pd.DataFrame:
+        """A frame indexed by id. Labels, text and JSON are decoded, and JSON objects spread into columns."""
+        from chunkstore.tables.frames import to_frame
+
+        return to_frame(self, fields, flatten)
+
+
+def identity_of(ds: Dataset) -> dict[str, Any]:
+    """What tells this dataset, version and view from any other, wherever it is copied to."""
+    view = selection_of(ds)
+    manifest, rows = view.snapshot.manifest, view.rows
+    if isinstance(rows, range):
+        picked = "all samples" if view.is_whole else f"{rows.start}:{rows.stop}:{rows.step}"
+    else:
+        digest = xxhash.xxh3_64()
+        for start in range(0, len(rows), _HASHED_AT_ONCE):
+            digest.update(rows[start : start + _HASHED_AT_ONCE].astype("<i8").tobytes())
+        picked = f"{len(rows)} samples, {digest.hexdigest()}"
+    names = xxhash.xxh3_64_hexdigest(b"\0".join(sorted(field.stored_name for field in view.fields)))
+    return {
+        "dataset": manifest.lineage.hex(),
+        "version": manifest.version,
+        "commit": manifest.commit.hex(),
+        "view": picked,
+        "fields": "all" if len(view.fields) == len(manifest.schema) else names,
+    }

@@ -1,0 +1,33 @@
+"""Checks of the plain arguments that callers, mix files and saved states give."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+
+from chunkstore.errors import UsageError
+
+
+def whole_number(name: str, value: object, least: int | None = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise UsageError(f"{name} must be a whole number, not {value!r}.")
+    if least is not None and int(value) < least:
+        raise UsageError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def weight(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise UsageError(f"{name} must be a number, 0 or more, not {value!r}.")
+    return float(value)
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}; not {value!r}.")
+
+
+def check_seed(seed: object) -> int | None:
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
+        raise UsageError(f"shuffle_seed must be a whole number or None, not {seed!r}.")
+    return None if seed is None else int(seed)

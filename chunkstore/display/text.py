@@ -1,0 +1,102 @@
+"""Sizes, names, values and fields as text: in a terminal, a notebook or the browser page."""
+
+from __future__ import annotations
+
+import base64
+import math
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from chunkstore.api.dataset import Dataset
+
+# Control characters, line separators, marks that reorder text, and the stand-ins for bytes that are not
+# UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """The text with a backslash escape for each character that could steer a terminal, except those in
+    `keep`.
+    """
+    if text.isprintable():
+        return text
+
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        if character in keep:
+            return character
+        if "\udc80" <= character <= "\udcff":
+            return f"\\x{ord(character) - 0xDC00:02x}"
+        return character.encode("unicode_escape").decode()
+
+    return _UNPRINTABLE.sub(escape, text)
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size_text(nbytes: float) -> str:
+    if nbytes < 1000:
+        return f"{nbytes:.0f} B"
+    for unit in ("kB", "MB", "GB", "TB"):
+        nbytes /= 1000
+        if nbytes < 999.95:
+            return f"{nbytes:.1f} {unit}"
+    return f"{nbytes / 1000:,.1f} PB"
+
+
+def plain(value: Any) -> Any:
+    """The value in strict JSON's types: bytes as `{"base64": ...}`, and as text what JSON has no word for."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key if isinstance(key, str) else str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+class FieldRow(NamedTuple):
+    """One line of a table of fields. It describes the whole version, whichever rows a view has."""
+
+    field: str
+    type: str
+    values: str
+    size: str
+    mean: str
+    stored: str
+
+
+def field_rows(ds: Dataset) -> list[FieldRow]:
+    rows, fields = [], ds.fields
+    for name in ds.field_names:
+        info = fields[name]
+        kind = str(info.dtype) if info.kind in ("array", "scalar") else info.kind
+        if info.kind == "array":
+            kind += _shape_bounds(info.min_shape, info.max_shape)
+        stored = size_text(info.stored_nbytes) + (f" {info.compression}" if info.compression else "")
+        mean = size_text(info.nbytes / info.length) if info.length else ""
+        rows.append(FieldRow(printable(name), kind, f"{info.length:,}", size_text(info.nbytes), mean, stored))
+    return rows
+
+
+def _shape_bounds(low: tuple[int, ...] | None, high: tuple[int, ...] | None) -> str:
+    if low is None or high is None or len(low) != len(high):
+        return "[...]"
+    return "[" + ", ".join(str(a) if a == b else f"{a}..{b}" for a, b in zip(low, high, strict=True)) + "]"

@@ -1,0 +1,1 @@
+"""A selection as a table: Arrow, SQL and pandas."""

@@ -1,0 +1,117 @@
+"""A dataset as a pandas frame."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chunkstore.api.dataset import selection_of
+from chunkstore.errors import SchemaError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from chunkstore.api.dataset import Dataset
+
+# A frame is for labels, captions and metadata, so these are decoded even if the view does not decode.
+_TABULAR = {
+    "cls",
+    "cls2",
+    "index",
+    "inx",
+    "id",
+    "txt",
+    "text",
+    "transcript",
+    "json",
+    "jsn",
+    "mp",
+    "msg",
+    "msgpack",
+}
+
+Path = tuple[Any, ...]
+
+
+def to_frame(ds: Dataset, fields: Iterable[str] | None, flatten: bool) -> pd.DataFrame:
+    try:
+        import pandas as pd
+    except ImportError as error:
+        raise ImportError("to_pandas needs pandas. Install it with: pip install pandas") from error
+
+    if fields is not None:
+        fields = [fields] if isinstance(fields, str) else list(fields)
+        ds = ds.select(*fields)
+    columns: dict[str, Any] = {}
+    for name in ds.field_names:
+        values = _values(ds, name)
+        for path, cells in (_spread(name, values) if flatten else {(name,): values}).items():
+            title = ".".join(map(str, path))
+            if title in columns:
+                raise SchemaError(
+                    f"Two columns would be named {title!r}. Pass flatten=False, "
+                    "or leave one out with fields=."
+                )
+            columns[title] = _column(cells)
+    index = pd.Index(_column(list(ds.keys())), name="__key__")
+    return pd.DataFrame(columns, copy=False, index=pd.RangeIndex(len(ds))).set_axis(index)
+
+
+def _values(ds: Dataset, name: str) -> list[Any]:
+    tabular = name.lower().removesuffix(".gz").rpartition(".")[2] in _TABULAR
+    return (ds.decode() if tabular and selection_of(ds).decoder is None else ds).field(name).values()
+
+
+def _spread(name: str, values: list[Any]) -> dict[Path, list[Any]]:
+    """A column for each path through the objects among `values`. Other values stay under the field's name."""
+    if not any(isinstance(value, dict) for value in values):
+        return {(name,): values}
+    columns: dict[Path, list[Any]] = defaultdict(lambda: [None] * len(values))
+    for row, value in enumerate(values):
+        for path, leaf in _leaves((name,), value):
+            columns[path][row] = leaf
+    # A null where other samples have an object is no column of its own.
+    parents = {path[:depth] for path in columns for depth in range(1, len(path))}
+    return {
+        path: cells
+        for path, cells in columns.items()
+        if path not in parents or any(cell is not None and not isinstance(cell, dict) for cell in cells)
+    }
+
+
+def _leaves(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from _leaves((*path, key), item)
+    else:
+        yield path, value
+
+
+def _column(cells: list[Any]) -> pd.Series:
+    """The cells in the narrowest column that holds them exactly: pandas would turn integers with gaps into
+    floats.
+    """
+    import pandas as pd
+
+    present = [cell for cell in cells if cell is not None]
+    types = set(map(type, present))
+    if types == {int, float} and all(type(cell) is float or abs(cell) <= 1 << 53 for cell in present):
+        types = {float}
+    only = types.pop() if len(types) == 1 else object
+    try:
+        if only is str:
+            return pd.Series(cells)
+        if only is float or issubclass(only, np.floating):
+            return pd.Series([np.nan if cell is None else cell for cell in cells], dtype=only)
+        if issubclass(only, int | np.integer | np.bool_):
+            numbers = np.array([0 if cell is None else cell for cell in cells], dtype=only)
+            if len(present) == len(cells):
+                return pd.Series(numbers)
+            masked = pd.arrays.BooleanArray if numbers.dtype == bool else pd.arrays.IntegerArray
+            return pd.Series(masked(numbers, np.array([cell is None for cell in cells])))
+    except (OverflowError, UnicodeEncodeError):
+        pass  # Integers past 64 bits, and text that is not Unicode, stay Python objects.
+    return pd.Series(np.fromiter(cells, dtype=object, count=len(cells)), dtype=object)

@@ -1,0 +1,218 @@
+"""Cuts a tar into batches of members, and refuses one that is damaged or cut short."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from chunkstore.tar.bulk import MAX_BULK_NAME, Members, Runs
+from chunkstore.tar.damage import TarDamage, quoted
+from chunkstore.tar.headers import BLOCK, Member, header_sum, padded, read_member
+from chunkstore.tar.stream import TarStream
+
+WINDOW = 8 << 20
+_FIRST_WINDOW = 256 << 10
+"""A tiny shard is not worth a whole window's memory."""
+
+
+@dataclass
+class Batch:
+    """The bytes of the tar from `offset` on, and the members in them.
+
+    A member that is large or sparse is `streamed`: it is alone in its batch, `data` ends with its headers,
+    and `body` yields its stored bytes. The batches' `data` and `body`, in turn, are the whole tar.
+    """
+
+    offset: int
+    data: np.ndarray
+    members: Members
+    targets: dict[int, bytes] = field(default_factory=dict)
+    """What each link points to, by the offset of its header in `data`."""
+    streamed: Member | None = None
+    body: Iterator[memoryview] = field(default_factory=lambda: iter(()))
+
+
+class Scanner:
+    """Iterating yields every whole member before any damage, and then raises `TarDamage`."""
+
+    def __init__(self, tar: TarStream, window: int | None = None) -> None:
+        self._tar, self._window = tar, window or WINDOW
+        self._rest, self._offset = np.empty(0, np.uint8), 0
+        self._zeros = 0
+        self._inside = "a header"
+
+    def __iter__(self) -> Iterator[Batch]:
+        try:
+            yield from self._batches()
+        except TarDamage as damage:
+            raise self.blame(damage) from None
+        if self._tar.failure:
+            raise self._tar.failure
+
+    def blame(self, damage: TarDamage) -> TarDamage:
+        """The first cause of some damage: a tar goes wrong where its stream or its compression did."""
+        if self._tar.compression:
+            self._tar.drain()
+            damage.cause += f" (counting after {self._tar.compression} is undone)"
+        return self._tar.failure or damage
+
+    def _batches(self) -> Iterator[Batch]:
+        size, ended = min(_FIRST_WINDOW, self._window), False
+        while not ended:
+            # Each window is new memory, since the batches' reader may keep parts of the last.
+            kept = len(self._rest)
+            window = np.empty(max(size, 2 * kept), np.uint8)
+            window[:kept] = self._rest
+            filled = kept + self._tar.fill(window.data[kept:])
+            self._rest, ended, size = window[:filled], filled < len(window), self._window
+            if self._offset == 0:
+                _check_start(self._rest[:BLOCK].tobytes())
+            yield from self._walk()
+        if len(self._rest) and (self._zeros < 2 or self._rest.any()):
+            raise self._cut(self._inside)
+        if self._zeros < 2:
+            raise TarDamage(
+                f"ends at byte {self._tar.size:,} with no end marker, so it may have lost samples"
+            )
+        yield from self._flush(self._tar.size, _Found(None), self._offset)
+
+    def _walk(self) -> Iterator[Batch]:
+        """Yield the members that lie whole in the window, and a large one that starts in it."""
+        data, base = self._rest, self._offset
+        runs, view = Runs(data), data.data
+        found, at = _Found(runs), 0
+        self._inside = "a header"
+        try:
+            while at + BLOCK <= len(data):
+                if self._zeros != 1 and (run := runs.starting_at(at)):
+                    found.add_run(run[0])
+                    at, self._zeros = run[1], 0
+                    continue
+                if zeros := self._count_zeros(data[at:], base + at):
+                    at += zeros
+                    continue
+                if (member := read_member(view, at, base)) is None:
+                    break
+                streams = member.sparse is not None or member.size > self._window // 2
+                if member.end > len(data) and not streams:
+                    self._inside = quoted(member.name)
+                    break
+                self._zeros = 0
+                if member.end <= len(data) and member.sparse is None and len(member.name) <= MAX_BULK_NAME:
+                    found.add(member)
+                    at = member.end
+                    continue
+                yield from self._flush(base + at, found, base)
+                found = _Found(runs)
+                yield from self._alone(member, base, streams)
+                at = self._offset - base
+        except TarDamage:
+            yield from self._flush(base + at, found, base)
+            raise
+        yield from self._flush(base + at, found, base)
+
+    def _count_zeros(self, data: np.ndarray, offset: int) -> int:
+        """Pass over zero blocks. Two end an archive, after which another may start."""
+        if data[0] == 0:
+            used = data[: min(len(data) // BLOCK, 256) * BLOCK].reshape(-1, BLOCK).any(axis=1)
+            if count := int(used.argmax()) if used.any() else used.size:
+                self._zeros += count
+                return count * BLOCK
+        if self._zeros == 1:
+            raise TarDamage(f"has a damaged header at byte {offset - BLOCK:,}: it is all zeros")
+        return 0
+
+    def _flush(self, end: int, found: _Found, base: int) -> Iterator[Batch]:
+        if end > self._offset:
+            shift, offset = self._offset - base, self._offset
+            yield Batch(offset, self._take(end - offset), *found.columns(shift))
+
+    def _alone(self, member: Member, base: int, streams: bool) -> Iterator[Batch]:
+        found = _Found(None)
+        found.add(member)
+        if not streams:
+            yield from self._flush(base + member.end, found, base)
+            return
+        body = self._body(member.size, member.name)
+        for batch in self._flush(base + member.start, found, base):
+            yield replace(batch, streamed=member, body=body)
+        for _ in body:
+            pass
+        offset = self._offset
+        if padding := b"".join(self._body(padded(member.size) - member.size, member.name)):
+            yield Batch(offset, np.frombuffer(padding, np.uint8), *_Found(None).columns(0))
+
+    def _body(self, size: int, name: bytes) -> Iterator[memoryview]:
+        while size:
+            if not len(self._rest):
+                piece = np.empty(min(size, self._window), np.uint8)
+                self._rest = piece[: self._tar.fill(piece.data)]
+                if not len(self._rest):
+                    raise self._cut(quoted(name))
+            piece = self._take(min(size, len(self._rest)))
+            size -= len(piece)
+            yield piece.data
+
+    def _take(self, count: int) -> np.ndarray:
+        taken, self._rest = self._rest[:count], self._rest[count:]
+        self._offset += count
+        return taken
+
+    def _cut(self, inside: str) -> TarDamage:
+        return TarDamage(f"ends at byte {self._tar.size:,}, inside {inside}")
+
+
+class _Found:
+    """The members of one batch, as they are met: runs of the bulk parse, and single ones."""
+
+    def __init__(self, runs: Runs | None) -> None:
+        self._runs = runs
+        self._spans: list[range] = []
+        self._singles: list[Member] = []
+
+    def add_run(self, span: range) -> None:
+        self._spans.append(span)
+
+    def add(self, member: Member) -> None:
+        self._singles.append(member)
+
+    def columns(self, shift: int) -> tuple[Members, dict[int, bytes]]:
+        """The members and the links' targets, with offsets that count from byte `shift` of the window."""
+        parts = []
+        if self._runs and self._spans:
+            chosen = np.concatenate([np.arange(span.start, span.stop) for span in self._spans])
+            parts.append(self._runs.members.pick(chosen))
+        if self._singles or not parts:
+            numbers = [(one.kind, one.header, one.size, one.header_sum) for one in self._singles]
+            names = np.array([one.name for one in self._singles], "S")
+            parts.append(Members(names, *np.array(numbers, np.int64).reshape(-1, 4).T))
+        members = parts[0]
+        if len(parts) > 1:
+            members = Members(*map(np.concatenate, zip(*parts, strict=True)))
+            members = members.pick(members.headers.argsort())
+        targets = {one.header - shift: one.target for one in self._singles if one.target}
+        return members._replace(headers=members.headers - shift), targets
+
+
+def _check_start(head: bytes) -> None:
+    """Name what people get in place of a tar."""
+    if not head:
+        raise TarDamage("is empty: it ends at byte 0")
+    if header_sum(head) is not None or not any(head):
+        return
+    text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        raise TarDamage("is a zip file, not a tar (byte 0)", "Unpack it, and pack its files with tar.")
+    if text.startswith(b"version https://git-lfs"):
+        raise TarDamage("is a Git LFS pointer, not a tar (byte 0)", "Run `git lfs pull` to fetch the shard.")
+    if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<error")):
+        raise TarDamage(
+            "is an HTML or XML page, not a tar (byte 0)",
+            "A download probably saved an error page: look at it, and download the shard again.",
+        )
+    if head[257:262] != b"ustar" and (len(head) >= BLOCK or b"\0\0" not in head):
+        raise TarDamage(
+            f"is not a tar, or has a damaged header at byte 0: it starts with {quoted(head[:24])}"
+        )

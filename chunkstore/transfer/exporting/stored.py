@@ -1,0 +1,218 @@
+"""One shard's worth of a dataset: read in batches, and written with its stored bytes unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from operator import eq
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkstore.codecs.encoding import encoder_for
+from chunkstore.codecs.extensions import split_extension
+from chunkstore.codecs.npy import encode_header
+from chunkstore.codecs.values import numpy_dtype
+from chunkstore.errors import CorruptionError, SchemaError
+from chunkstore.format.manifest import KEY_FIELD, Field
+from chunkstore.format.rows import Ints
+from chunkstore.parallel import Report
+from chunkstore.permutation import permute
+from chunkstore.read.batches import Positions, as_array, cut_by_size, pick_rows, read_ahead
+from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage.resolve import Options
+from chunkstore.tar.packing import pack_members
+from chunkstore.transfer.exporting.members import Member, are_plain_keys, in_order, suffix_of, to_members
+from chunkstore.transfer.exporting.shard_writer import ShardWriter, Stream, Style, Written, running_key
+
+_WINDOW = 1 << 14
+_BATCH_ROWS, _BATCH_BYTES = 1024, 4 << 20
+_STREAMED = 32 << 20
+
+
+class Order(NamedTuple):
+    """The positions to export: `rows`, permuted by `key` if there is one."""
+
+    rows: Positions
+    key: int | None
+
+    def positions(self, numbers: range) -> Ints:
+        if self.key is None:
+            return as_array(self.rows[numbers.start : numbers.stop])
+        return pick_rows(self.rows, permute(as_array(numbers), len(self.rows), self.key))
+
+    def windows(self, numbers: range) -> Iterator[Ints]:
+        return (self.positions(numbers[at : at + _WINDOW]) for at in range(0, len(numbers), _WINDOW))
+
+    def part(self, numbers: range) -> tuple[Order, range]:
+        """The same positions, in a form that does not take a long list of rows to every worker."""
+        return (
+            (self, numbers)
+            if isinstance(self.rows, range)
+            else (Order(self.positions(numbers), None), range(len(numbers)))
+        )
+
+
+def sample_sizes(snapshot: Snapshot, positions: Ints, fields: tuple[Field, ...], style: Style) -> Ints:
+    try:
+        return np.maximum(snapshot.sizes(positions, fields), 0).sum(axis=0)
+    except CorruptionError:
+        if style.on_error == "raise":
+            raise
+        if len(positions) == 1:
+            return np.zeros(1, np.int64)
+        return np.concatenate(
+            [sample_sizes(snapshot, half, fields, style) for half in np.array_split(positions, 2)]
+        )
+
+
+@dataclass(frozen=True)
+class Task:
+    snapshot: Snapshot
+    fields: tuple[Field, ...]
+    order: Order
+    numbers: range
+    first: int
+    """The running number of its first sample."""
+    url: str
+    label: str
+    style: Style
+    options: Options
+
+
+def write_shard(task: Task, report: Report) -> Written:
+    writer = ShardWriter(task.url, task.label, task.style, task.options)
+    try:
+        _Copy(task, writer).run(report)
+        return writer.finish()
+    except BaseException:
+        writer.discard()
+        raise
+
+
+class _Batch(NamedTuple):
+    positions: Ints
+    first: int
+    nbytes: int
+
+
+class _Copy:
+    def __init__(self, task: Task, writer: ShardWriter) -> None:
+        self._task, self._writer, self._snapshot, self._style = task, writer, task.snapshot, task.style
+        self._bytes = sorted(
+            (field for field in task.fields if field.kind == "bytes"), key=lambda field: field.stored_name
+        )
+        self._typed = [field for field in task.fields if field.kind != "bytes"]
+
+    def run(self, report: Report) -> None:
+        def read(batch: _Batch) -> tuple[_Batch, list[list[Any]] | None]:
+            try:
+                return batch, None if batch.nbytes > _STREAMED else self._read(batch.positions)
+            except CorruptionError:
+                return batch, None
+
+        for batch, columns in read_ahead(read, self._batches(), self._snapshot.storage.remote):
+            if columns is None:
+                for number, position in enumerate(batch.positions.tolist(), batch.first):
+                    self._add_alone(position, number, batch.nbytes > _STREAMED)
+            else:
+                self._add(batch.first, *columns)
+            report(batch.nbytes)
+
+    def _batches(self) -> Iterator[_Batch]:
+        task, first = self._task, self._task.first
+        rows, budget = (
+            (_WINDOW, 2 * _BATCH_BYTES) if self._snapshot.storage.remote else (_BATCH_ROWS, _BATCH_BYTES)
+        )
+        for positions in task.order.windows(task.numbers):
+            sizes = sample_sizes(self._snapshot, positions, task.fields, self._style)
+            for part in cut_by_size(sizes, budget, rows):
+                yield _Batch(positions[part], first + part.start, int(sizes[part].sum()))
+            first += len(positions)
+
+    def _read(self, positions: Ints) -> list[list[Any]]:
+        """The ids, the byte fields and the typed ones."""
+        raw = self._snapshot.columns(positions, (KEY_FIELD, *self._bytes), raw=True)
+        return raw + (self._snapshot.columns(positions, self._typed) if self._typed else [])
+
+    def _add(self, first: int, stored_keys: list[Any], *columns: list[Any]) -> None:
+        writer, style, count = self._writer, self._style, len(stored_keys)
+        keys = list(
+            map(running_key, range(first, first + count)) if style.renumber else map(bytes, stored_keys)
+        )
+        if self._are_plain(keys, columns):
+            suffixes = [suffix_of(field.name, style.key_split) for field in self._bytes]
+            names = [key + suffix for key in keys for suffix in suffixes]
+            writer.add_packed(
+                keys, pack_members(names, list(chain.from_iterable(zip(*columns, strict=True))))
+            )
+            return
+        fields = [field.name for field in (*self._bytes, *self._typed)]
+        for key, stored_key, *values in zip(keys, stored_keys, *columns, strict=True):
+            try:
+                writer.check_key(key)
+                members = to_members(
+                    bytes(stored_key), dict(zip(fields, values, strict=True)), style.key_split
+                )
+            except SchemaError as error:
+                writer.reject(error)
+            else:
+                writer.add(key, members)
+
+    def _are_plain(self, keys: list[bytes], columns: tuple[list[Any], ...]) -> bool:
+        """Whether every sample has every field as bytes, and nothing in their names needs a closer look."""
+        names = {field.name.lower() for field in self._bytes}
+        return (
+            0 < len(names) == len(columns)
+            and not any(name.startswith("__") for name in names)
+            and not any(type(None) in set(map(type, column)) for column in columns)
+            and are_plain_keys(keys, self._style.key_split)
+            and not any(map(eq, keys, [self._writer.last_key, *keys]))
+        )
+
+    def _add_alone(self, position: int, number: int, large: bool) -> None:
+        snapshot, positions = self._snapshot, np.array([position])
+        try:
+            if not large:
+                return self._add(number, *self._read(positions))
+            stored_key = bytes(snapshot.columns(positions, [KEY_FIELD], raw=True)[0][0])
+            key = running_key(number) if self._style.renumber else stored_key
+            self._writer.check_key(key)
+            members = in_order(
+                stored_key,
+                [m for field in self._task.fields for m in self._large_member(stored_key, position, field)],
+            )
+        except (CorruptionError, SchemaError) as error:
+            if self._style.on_error == "skip":
+                error = type(error)(f"Sample at position {position:,}{self._id_of(positions)}: {error}")
+            return self._writer.reject(error)
+        self._writer.add(key, members)
+
+    def _id_of(self, positions: Ints) -> str:
+        try:
+            return f", {self._snapshot.keys(positions)[0]!r}"
+        except CorruptionError:
+            return ""
+
+    def _large_member(self, key: bytes, position: int, field: Field) -> list[Member]:
+        snapshot, positions, split = self._snapshot, np.array([position]), self._style.key_split
+        size, name, head = int(snapshot.sizes(positions, [field])[0, 0]), field.name, b""
+        if size < 0:
+            return []
+        is_npy = split_extension(name)[1] == "npy"
+        if field.kind == "array" and (is_npy or not encoder_for(name, np.empty(1, numpy_dtype(field.dtype)))):
+            name += "" if is_npy else ".npy"
+            head = encode_header(numpy_dtype(field.dtype), snapshot.shapes(positions, field)[0])
+        elif field.kind != "bytes":
+            return to_members(key, {name: snapshot.columns(positions, [field])[0][0]}, split)
+        if self._style.on_error == "skip":
+            # Damage must show before any of the sample is written.
+            for _ in snapshot.stream(position, field):
+                pass
+        return [
+            (
+                suffix_of(name, split),
+                Stream(len(head) + size, chain([head], snapshot.stream(position, field))),
+            )
+        ]

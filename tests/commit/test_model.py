@@ -1,0 +1,203 @@
+"""Every operation, against a plain model, at every version that is kept."""
+
+from copy import deepcopy
+from itertools import count
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+import chunkstore as cs
+from chunkstore.commit import paging
+from chunkstore.write import folder_writer, pending, segment_writer
+from tests.support import NOW, Watched, exact
+
+MAKERS = {
+    "b": lambda n: b"x" * (n % 5) + b"%d" % n * (n % 3),
+    "n": lambda n: n,
+    "a": lambda n: np.arange(n % 4),
+}
+numbers = st.integers(0, 1000)
+names = st.sampled_from(list(MAKERS))
+values = st.dictionaries(names, st.none() | numbers)
+operations = st.one_of(
+    st.tuples(st.just("append"), st.lists(values, min_size=1, max_size=6)),
+    st.tuples(st.just("extend"), st.integers(1, 12), names),
+    st.tuples(st.just("update"), numbers, values, st.booleans()),
+    st.tuples(st.just("update_many"), st.lists(numbers, max_size=20), names),
+    st.tuples(st.just("delete"), st.lists(numbers, max_size=5), st.booleans()),
+    st.tuples(st.just("add_field"), names),
+    st.tuples(st.just("drop_field"), names),
+    st.tuples(st.just("attrs"), numbers),
+)
+
+
+def made(given):
+    return {name: None if n is None else MAKERS[name](n) for name, n in given.items()}
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(remote=st.booleans(), compression=st.sampled_from([None, "zstd"]))
+    def start(self, remote, compression):
+        self.store, self.keys = Watched(remote=remote), map(str, count())
+        with cs.create(self.store, chunk_size=50, compression=compression):
+            pass
+        self.versions, self.views, self.checked = {1: ([], {})}, {}, set()
+
+    def open(self, **options):
+        return cs.open(self.store, cache_dir=None, **options)
+
+    @property
+    def newest(self):
+        return deepcopy(self.versions[max(self.versions)])
+
+    @rule(steps=st.lists(operations, min_size=1, max_size=6))
+    def edit(self, steps):
+        samples, attrs = self.newest
+        start, fields = list(samples), set(self.open().fields)
+
+        def pick(numbers, by_id):
+            pool = [(s["__key__"], s) for s in samples] if by_id else list(enumerate(start))
+            pool = [(name, s) for name, s in pool if any(s is other for other in samples)]
+            return [pool[n % len(pool)] for n in numbers if pool]
+
+        def change(sample, new):
+            fields.update(name for name, value in new.items() if value is not None)
+            sample.update(new)
+            for name in [name for name, value in new.items() if value is None]:
+                del sample[name]
+            return sample
+
+        appended = False
+        with cs.edit(self.store) as writer:
+            for step in steps:
+                match step:
+                    case "append", given:
+                        for sample in ({"__key__": next(self.keys)} | made(one) for one in given):
+                            writer.append(sample)
+                            samples.append(change({}, sample))
+                        appended = True
+                    case "extend", size, name:
+                        keys, column = (
+                            [next(self.keys) for _ in range(size)],
+                            list(map(MAKERS[name], range(size))),
+                        )
+                        writer.extend({"__key__": keys, name: column})
+                        samples += [
+                            change({}, {"__key__": k, name: v}) for k, v in zip(keys, column, strict=True)
+                        ]
+                        appended = True
+                    case "update", number, given, by_id:
+                        new = {name: v for name, v in made(given).items() if v is not None or name in fields}
+                        for name, sample in pick([number], by_id):
+                            writer.update(name, new)
+                            change(sample, new)
+                    case "update_many", picks, name:
+                        chosen = pick(picks, True)
+                        column = [MAKERS[name](n) for n in range(len(chosen))]
+                        writer.update_many([key for key, _ in chosen], {name: column})
+                        for (_, sample), value in zip(chosen, column, strict=True):
+                            change(sample, {name: value})
+                    case "delete", picks, by_id:
+                        chosen = pick(picks, by_id)
+                        writer.delete([name for name, _ in chosen])
+                        samples = [s for s in samples if not any(s is gone for _, gone in chosen)]
+                    case "add_field", name if name not in fields and not appended:
+                        writer.add_field(name, map(MAKERS[name], range(len(start))))
+                        for n, sample in enumerate(start):
+                            change(sample, {name: MAKERS[name](n)})
+                    case "drop_field", name if name in fields:
+                        writer.drop_field(name)
+                        fields.remove(name)
+                        for sample in samples:
+                            sample.pop(name, None)
+                    case "attrs", n:
+                        writer.attrs["note"] = attrs["note"] = "x" * 7 * n
+        if writer.version in self.versions:
+            assert exact(self.versions[writer.version]) == exact((samples, attrs))
+        self.versions[writer.version] = samples, attrs
+
+    @rule()
+    def overwrite(self):
+        with cs.create(self.store, overwrite=True, chunk_size=50) as writer:
+            writer.append({"__key__": "fresh", "n": 1})
+        self.versions[writer.version] = [{"__key__": "fresh", "n": 1}], {}
+
+    @rule()
+    def compact(self):
+        self.versions[cs.compact(self.store).version] = self.newest
+        assert not cs.compact(self.store).changed
+        assert all(f.compression or f.stored_nbytes == f.nbytes for f in self.open().fields.values())
+
+    @rule(number=numbers)
+    def revert(self, number):
+        old = sorted(self.versions)[number % len(self.versions)]
+        self.versions[cs.revert(self.store, old)] = self.versions[old]
+
+    @rule(name=st.sampled_from("vw"), step=st.integers(1, 3))
+    def save_view(self, name, step):
+        ds = self.open()
+        ds.subset(range(0, len(ds), step)).save_view(name, overwrite=True)
+        self.views[name] = ds.version, step
+
+    @rule(keep=st.integers(1, 3))
+    def gc(self, keep):
+        newest, wanted = (
+            self.newest,
+            [v.version for v in cs.history(self.store) if v.operation != "gc"][-keep:],
+        )
+        planned = cs.gc(self.store, keep_versions=keep, older_than=NOW, dry_run=True)
+        report = cs.gc(self.store, keep_versions=keep, older_than=NOW)
+        assert (planned.expired_versions, planned.bytes_freed) == (
+            report.expired_versions,
+            report.bytes_freed,
+        )
+        self.versions[self.open().version] = newest
+        for version in report.expired_versions:
+            del self.versions[version]
+            with pytest.raises(cs.DatasetNotFoundError, match="expired"):
+                self.open(version=version)
+        assert set(wanted) <= self.versions.keys()
+        self.checked.clear()
+        assert cs.verify(self.store).problems == []
+
+    @invariant()
+    def every_version_agrees(self):
+        assert [info.version for info in cs.history(self.store)] == sorted(self.versions)
+        for version in self.versions.keys() - self.checked:
+            (samples, attrs), ds = self.versions[version], self.open(version=version)
+            keys = [sample["__key__"] for sample in samples]
+            assert (
+                exact(list(ds))
+                == exact([ds[n] for n in range(len(ds))])
+                == exact(ds.take(keys))
+                == exact(samples)
+            )
+            assert [key for key in map(str, range(40)) if key in ds] == [
+                key for key in map(str, range(40)) if key in keys
+            ]
+            assert ds.attrs == attrs
+            for name, info in ds.fields.items():
+                sizes = ds.field(name).sizes()
+                assert exact(ds.field(name).values()) == exact([sample.get(name) for sample in samples])
+                assert (info.length, info.nbytes) == ((sizes >= 0).sum(), sizes[sizes >= 0].sum())
+            self.checked.add(version)
+        for name, (version, step) in self.views.items():
+            assert exact(list(self.open(view=name))) == exact(self.versions[version][0][::step])
+
+
+@pytest.fixture(autouse=True)
+def small_structures(monkeypatch):
+    """So that a few samples meet pages, stored row lists and several segments."""
+    monkeypatch.setattr(segment_writer, "SEGMENT_ROWS", 7)
+    monkeypatch.setattr(segment_writer, "_LOOSE_KEYS", 5)
+    monkeypatch.setattr(folder_writer, "_INLINE_RUNS", 1)
+    monkeypatch.setattr(paging, "_INLINE_BYTES", 500)
+    monkeypatch.setattr(paging, "_PAGE_BYTES", 900)
+    monkeypatch.setattr(pending, "_RECENT_KEYS", 4)
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=60, stateful_step_count=14)
