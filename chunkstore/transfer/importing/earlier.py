@@ -17,8 +17,8 @@ from chunkstore.transfer.sources import STDIN, Shard
 def _digest(shard: Shard, options: Options) -> bytes | None:
     try:
         with open_shard(shard, options, lambda amount: None) as opened:
-            opened.tar.drain()
-            return None if opened.tar.failure else opened.tar.digest()
+            opened.stream.drain()
+            return None if opened.stream.failure else opened.stream.digest()
     except TarDamage:
         return None
 

@@ -40,7 +40,7 @@ class OpenShard:
         )
         if self._once:
             self._fill_spool()
-        self.tar = TarStream(self._read_into)
+        self.stream = TarStream(self._read_into)
 
     def _open(self) -> Reader:
         url = self._shard.url
@@ -107,7 +107,7 @@ class OpenShard:
                 f"{self._shard.label} holds links, and is too long to go back in. Save it to a file first."
             )
         source = self._spool or self._open()
-        if not self.tar.compression and hasattr(source, "fileno"):
+        if not self.stream.compression and hasattr(source, "fileno"):
             return Links(source)  # type: ignore[arg-type]
         if self._spool:
             self._spool.seek(0)
