@@ -26,7 +26,7 @@ import chunkstore as cs
 from chunkstore.commit import paging
 from chunkstore.format import column_encoder, index_map, records, tables
 from chunkstore.storage.memory import MemoryStorage
-from chunkstore.tar import scanner, sparse
+from chunkstore.tar import headers, scanner
 from chunkstore.write import folder_writer
 
 _SCRATCH = tempfile.TemporaryDirectory(
@@ -79,7 +79,7 @@ def tar_target(data: bytes) -> None:
     with (
         warnings.catch_warnings(action="ignore"),
         patch.object(scanner, "WINDOW", 1024 if mode & 2 else 1 << 20),
-        patch.object(sparse, "MAX_HOLES", 1 << 22),
+        patch.object(headers, "MAX_HOLES", 1 << 22),
     ):
         try:
             report = cs.import_tars(_SHARD, store, workers=1, on_error="salvage" if mode & 4 else "raise")

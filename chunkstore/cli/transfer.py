@@ -16,8 +16,8 @@ from chunkstore.cli.output import say, say_json
 from chunkstore.display.text import counted, size_text
 from chunkstore.storage.files import files_at
 from chunkstore.storage.names import redact
-from chunkstore.transfer.folders import holds_class_folders
 from chunkstore.transfer.sources import SHARD_NAME
+from chunkstore.transfer.trees import holds_images
 
 _RESUME = "Run the same command again to finish."
 
@@ -119,7 +119,7 @@ def import_(
     ).children(url):
         raise cs.UsageError(f"The last argument is where the dataset goes, but {redact(url)} names a shard.")
     if class_folders is None:
-        class_folders = len(sources) == 1 and holds_class_folders(
+        class_folders = len(sources) == 1 and holds_images(
             sources[0], source_options or shared.get("storage_options")
         )
     if class_folders and len(sources) > 1:

@@ -1,5 +1,8 @@
 """The limits of the format. Writers refuse more, and readers take more for damage."""
 
+RESERVED_FIELDS = ("__key__", "__url__", "__pad__", "__source__")
+"""Names that readers give to a sample themselves. No stored field has one."""
+
 MAX_FIELDS = 1000
 """Fields in one dataset."""
 

@@ -10,9 +10,8 @@ from contextlib import suppress
 from typing import IO, NamedTuple
 
 from chunkstore.tar.damage import TarDamage
-from chunkstore.tar.headers import BLOCK, FILE, HARD_LINK, SYMLINK, Member
+from chunkstore.tar.headers import BLOCK, FILE, HARD_LINK, SYMLINK, Member, expand_sparse
 from chunkstore.tar.scanner import Batch, Scanner
-from chunkstore.tar.sparse import expand_sparse
 from chunkstore.tar.stream import ReadInto, TarStream
 
 MAX_HOPS = 40

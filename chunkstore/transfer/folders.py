@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from os import PathLike, fsdecode
@@ -24,92 +24,32 @@ from chunkstore.permutation import derive_key, permute
 from chunkstore.progress import track
 from chunkstore.read.batches import read_ahead
 from chunkstore.storage.base import Storage
-from chunkstore.storage.files import Files, files_at
-from chunkstore.storage.names import local_path, redact
+from chunkstore.storage.files import files_at
+from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, Url, check_url, resolve
 from chunkstore.storage.uploads import Uploader
 from chunkstore.transfer.importing.report import ImportReport
 from chunkstore.transfer.jobs import check_shared
-from chunkstore.transfer.pipes import PIPE
-from chunkstore.transfer.sources import SHARD_NAME, STDIN, join
+from chunkstore.transfer.trees import LABEL, TreeLayout, TreeSample, read_tree
 from chunkstore.write.layout import CompressionOption, Layout
 from chunkstore.write.schema import check_attrs
 from chunkstore.write.segment_writer import Draft, SegmentWriter, new_field
 
-_IMAGES = {
-    "jpg",
-    "jpeg",
-    "png",
-    "webp",
-    "bmp",
-    "gif",
-    "tif",
-    "tiff",
-    "ppm",
-    "pgm",
-    "pbm",
-    "avif",
-    "jp2",
-    "heic",
-    "jxl",
-}
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _TASK_IMAGES = 8192
-_MAX_DEPTH = 32
-
-Path = tuple[str, ...]
-
-
-class _Image(NamedTuple):
-    url: str
-    key: str
-    field: str
-    label: int | None
 
 
 class _Task(NamedTuple):
-    images: Sequence[_Image]
+    images: Sequence[TreeSample]
     storage: Storage
     layout: Layout
     options: Options
-
-
-def _walk(files: Files, folder: str, path: Path = ()) -> Iterator[tuple[Path, bool]]:
-    """Each file and folder, in order, but for hidden ones."""
-    if len(path) > _MAX_DEPTH:
-        raise ShardError(
-            f"{redact(folder)} is nested too deeply. Remove the link that leads back to its own folder."
-        )
-    for name, is_folder in sorted(files.children(folder).items()):
-        if not name.startswith(".") and name != "__MACOSX":
-            yield (*path, name), is_folder
-            if is_folder:
-                yield from _walk(files, join(folder, name), (*path, name))
-
-
-def _is_image(path: Path) -> bool:
-    stem, _, extension = path[-1].rpartition(".")
-    return bool(stem) and extension.lower() in _IMAGES
-
-
-def holds_class_folders(root: str, options: Options) -> bool:
-    """Whether the first shard or image in it is an image."""
-    if root == STDIN or root.startswith(PIPE) or SHARD_NAME.fullmatch(root.rpartition("/")[2]):
-        return False
-    if any(map(SHARD_NAME.fullmatch, files_at(root, options).children(root))):
-        return False
-    paths = (
-        path for path, is_folder in _walk(files_at(root, options), root) if not is_folder and len(path) > 1
-    )
-    return next(
-        (_is_image(path) for path in paths if _is_image(path) or SHARD_NAME.fullmatch(path[-1])), False
-    )
 
 
 def import_folder(
     root: str | PathLike[str],
     url: Url,
     *,
+    layout: TreeLayout | None = None,
     shuffle_seed: int | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
@@ -122,8 +62,10 @@ def import_folder(
     storage_options: Options = None,
     source_options: Options = None,
 ) -> ImportReport:
-    """Import a tree of `<class>/<image>` or `<split>/<class>/<image>` files.
+    """Import a tree of images. A file named after an image, such as its caption, is a field of its sample.
 
+    `layout` says what the folders stand for: "classes", "splits/classes", "classes/splits", "splits" or
+    "flat". Without it one is chosen, with a warning where another would fit too; the report names it.
     `cls` is the index among the sorted class folders, whose names go in `attrs["classes"]`.
     """
     folder, options = (
@@ -132,9 +74,14 @@ def import_folder(
     )
     count, store = worker_count(workers, executor), resolve(url, storage_options)
     check_shared(store, executor)
-    layout, own_attrs = Layout.of(chunk_size, compression).for_dataset(None), check_attrs(attrs or {})
+    chunking, own_attrs = Layout.of(chunk_size, compression).for_dataset(None), check_attrs(attrs or {})
     seed, note = check_seed(shuffle_seed), check_message(message)
-    classes, splits, skipped = _survey(files_at(folder, options), local_path(folder) or folder)
+    tree = read_tree(folder, layout, options)
+    for remark in tree.notes:
+        warnings.warn(remark, stacklevel=2)
+    if tree.classes:
+        own_attrs |= {"classes": tree.classes}
+    splits = tree.splits
     tasks, stores = [], {}
     for split, images in splits.items():
         stores[split], base = find_target(store, split)
@@ -149,7 +96,7 @@ def import_folder(
             ]
         step = min(_TASK_IMAGES, max(-(-len(images) // count), 256))
         tasks += [
-            _Task(images[at : at + step], stores[split], layout, options)
+            _Task(images[at : at + step], stores[split], chunking, options)
             for at in range(0, len(images), step)
         ]
     check_writable(store, single_writer)
@@ -166,86 +113,50 @@ def import_folder(
             message=note,
             base=None,
             mode="create",
-            layout=layout,
+            layout=chunking,
             drafts=own,
-            attrs=own_attrs | {"classes": classes},
+            attrs=own_attrs,
         )
         commit(storage, change, ordered_map(count, executor))
     return ImportReport(
         samples=sum(map(len, splits.values())),
-        skipped=skipped,
+        skipped=tree.skipped,
+        layout=tree.layout,
         nbytes=sum(field.nbytes for own in drafts.values() for draft in own for field in draft.fields),
         splits={split: len(images) for split, images in splits.items() if split is not None},
     )
 
 
-def _survey(files: Files, root: str) -> tuple[list[str], dict[str | None, list[_Image]], int]:
-    """The classes, each split's images, and the number of other files."""
-    entries = list(_walk(files, root))
-    paths = [path for path, is_folder in entries if not is_folder and len(path) > 1 and _is_image(path)]
-    if not paths:
-        raise ShardError(
-            f"{redact(root)} holds no images in class folders, such as cat/1.jpg or train/cat/1.jpg. "
-            "Check the path."
-        )
-    flat, deep = {path[0] for path in paths if len(path) == 2}, {path[0] for path in paths if len(path) > 2}
-    depth = int(not flat or any(name.lower() in _SPLITS for name in deep))
-    tops = flat | deep
-    classes = sorted(
-        {
-            p[-1]
-            for p, is_folder in entries
-            if is_folder and len(p) == depth + 1 and (not depth or p[0] in tops)
-        }
-    )
-    labels = {name: number for number, name in enumerate(classes)}
-    splits: dict[str | None, list[_Image]] = {}
-    seen = set()
-    for path in paths:
-        stem, _, extension = "/".join(path[depth:]).rpartition(".")
-        while (path[:depth], stem) in seen:
-            stem += f"_{extension}"
-        seen.add((path[:depth], stem))
-        field, label = (
-            extension.lower().replace("jpeg", "jpg"),
-            labels[path[depth]] if len(path) > depth + 1 else None,
-        )
-        splits.setdefault(path[0] if depth else None, []).append(
-            _Image(join(root, "/".join(path)), stem, field, label)
-        )
-    if depth and flat:
-        warnings.warn(
-            f"The split {min(flat)!r} has images that are in no class folder. They have no 'cls'.",
-            stacklevel=3,
-        )
-    return classes, splits, sum(not is_folder for _, is_folder in entries) - len(paths)
-
-
 def _write(task: _Task, report: Report) -> list[Draft]:
-    files, drafts = files_at(task.images[0].url, task.options), []
-    kinds = {"cls": ValueType("int", "int64")} | {image.field: BYTES for image in task.images}
+    files = files_at(next(iter(task.images[0].urls.values())), task.options)
+    drafts = []
+    kinds = {LABEL: ValueType("int", "int64")} | {name: BYTES for image in task.images for name in image.urls}
     fields = {
         name: new_field(number, name, kind, task.layout)
         for number, (name, kind) in enumerate(kinds.items(), 1)
     }
 
-    def read(image: _Image) -> tuple[_Image, bytes]:
+    def read_file(url: str) -> bytes:
         try:
-            return image, files.read_bytes(image.url)
+            return files.read_bytes(url)
         except FileNotFoundError:
             raise ShardError(
-                f"{redact(image.url)} has gone, or is a link that leads nowhere. Mend or remove it."
+                f"{redact(url)} has gone, or is a link that leads nowhere. Mend or remove it."
             ) from None
+
+    def read(image: TreeSample) -> tuple[TreeSample, dict[str, bytes]]:
+        return image, {name: read_file(url) for name, url in image.urls.items()}
 
     with Uploader(task.storage) as uploader, closing(read_ahead(read, task.images, files.remote)) as images:  # type: ignore[type-var]
         writer = SegmentWriter(uploader, task.layout)
-        for image, data in images:
+        for image, values in images:
             if writer.is_full:
                 drafts.append(writer.finish())
                 writer = SegmentWriter(uploader, task.layout)
             row = writer.add_key(encode_text(image.key))
-            writer.column(fields[image.field]).add_one(row, data, None)
+            for name, data in values.items():
+                writer.column(fields[name]).add_one(row, data, None)
             if image.label is not None:
-                writer.column(fields["cls"]).add_one(row, image.label.to_bytes(8, "little"), None)
+                writer.column(fields[LABEL]).add_one(row, image.label.to_bytes(8, "little"), None)
             report(1)
         return [*drafts, writer.finish()]

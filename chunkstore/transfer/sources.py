@@ -82,6 +82,8 @@ class Found:
     shards: list[Shard]
     expected: list[tuple[str, int, list[Shard]]]
     """Each `meta.json`, the number of samples that it promises, and the shards that it speaks of."""
+    notes: list[str]
+    """What the user must be warned of."""
 
 
 def natural(name: str) -> list[Any]:
@@ -133,7 +135,7 @@ class _Finder:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._stores: dict[str, Files] = {}
-        self.found = Found([], [])
+        self.found = Found([], [], [])
 
     def _files(self, url: str) -> Files:
         if (scheme := scheme_of(url)) not in self._stores:

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from chunkstore.codecs.values import ValueType, pack_plain
 from chunkstore.errors import SchemaError
-from chunkstore.format.limits import MAX_FIELDS, MAX_KEY, MAX_NAME
+from chunkstore.format.limits import MAX_FIELDS, MAX_KEY, MAX_NAME, RESERVED_FIELDS
 from chunkstore.format.manifest import Field
 from chunkstore.format.names import decode_text, encode_text
 
 Shape = tuple[int, ...]
 
-RESERVED = ("__key__", "__url__", "__pad__", "__source__")
+RESERVED = RESERVED_FIELDS
 
 
 def _checked_text(text: object, what: str, limit: int) -> bytes:
@@ -41,7 +41,7 @@ def check_key(key: object) -> bytes:
 
 
 def check_field_name(name: object) -> bytes:
-    if name in RESERVED:
+    if name in RESERVED_FIELDS:
         raise SchemaError(f"{name!r} is reserved, and cannot be a field that is set. Use another name.")
     return _checked_text(name, "A field's name", MAX_NAME)
 

@@ -195,7 +195,7 @@ def test_the_same_import_may_run_twice_at_once(shards):
 
 def test_worker_processes_need_no_main_guard(shards, tmp_path):
     (tmp_path / "script.py").write_text(
-        "import chunkstore\nfrom chunkstore.bridge.importing import tars\ntars._PROCESSES_FROM = 0\n"
+        "import chunkstore\nfrom chunkstore.transfer.importing import tars\ntars._PROCESSES_FROM = 0\n"
         f"print(chunkstore.import_tars({str(tmp_path / 'in')!r}, {str(tmp_path / 'data')!r}, "
         "workers=3).samples)"
     )
@@ -273,39 +273,3 @@ def test_shards_that_would_restore_to_one_name_are_kept_apart(tmp_path):
     (tmp_path / "a.tar.gz").write_bytes(gzip.compress(second := tar_bytes([("b.x", b"2")])))
     cs.restore_tars(imported(tmp_path), tmp_path / "back")
     assert [(tmp_path / "back" / name).read_bytes() for name in ("a.tar", "2/a.tar")] == [first, second]
-
-
-def plant(root, names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(name.encode())
-
-
-def test_class_folders(tmp_path):
-    plant(
-        tmp_path / "in",
-        ["dog/1.JPEG", "dog/1.png", "cat/deep/2.jpg", "cat/3.jpg", "cat/notes.txt", "cat/._3.jpg", "README"],
-    )
-    report = cs.import_folder(tmp_path / "in", tmp_path / "data")
-    ds = cs.open(tmp_path / "data")
-    assert (ds.attrs, report.skipped) == ({"classes": ["cat", "dog"]}, 2)
-    assert list(ds.keys()) == ["cat/3", "cat/deep/2", "dog/1", "dog/1_png"]
-    assert ds["dog/1"] == {"__key__": "dog/1", "jpg": b"dog/1.JPEG", "cls": 1}
-    with pytest.raises(cs.DatasetExistsError):
-        cs.import_folder(tmp_path / "in", tmp_path / "data")
-    with pytest.raises(cs.ShardError, match="no images"):
-        cs.import_folder(tmp_path / "in/dog", tmp_path / "other")
-
-
-def test_splits_share_their_classes_and_a_shuffle_is_seeded(tmp_path):
-    plant(
-        tmp_path / "in",
-        [*(f"train/{name}/{n}.jpg" for name in "ac" for n in range(20)), "val/b/0.jpg", "val/c/0.jpg"],
-    )
-    for name, seed in (("one", 1), ("same", 1), ("other", 2)):
-        cs.import_folder(tmp_path / "in", tmp_path / name, shuffle_seed=seed)
-    one, same, other = (
-        list(cs.open(tmp_path / name, split="train").keys()) for name in ("one", "same", "other")
-    )
-    assert one == same != other != sorted(one) == sorted(other)
-    assert [cs.open(tmp_path / "one", split=split)["c/0"]["cls"] for split in ("train", "val")] == [2, 2]

@@ -318,3 +318,32 @@ def test_a_tar_cut_before_its_end_marker_is_refused(
         cut = int(share * (tar.offset + 1023))
     with pytest.raises(cs.ShardError):
         load(data[: cut // 512 * 512 if at_block else cut], restores=False)
+
+
+@pytest.mark.parametrize("between", [0, 600])
+@pytest.mark.parametrize("spellings", [("R.npy", "r.npy"), ("r.npy", "R.npy"), ("R.NPY", "R.npy")])
+def test_fields_of_one_sample_that_differ_in_case_are_named(tmp_path, spellings, between):
+    first, second = spellings
+    others = [(f"{n}.r.npy", b"") for n in range(between)]
+    (tmp_path / "s.tar").write_bytes(tar_bytes([(f"a.{first}", b"1"), *others, (f"a.{second}", b"2")]))
+    with pytest.raises(cs.ShardError, match=f"'a.{first}' and 'a.{second}'"):
+        cs.import_tars(tmp_path / "s.tar", cs.MemoryStorage())
+
+
+def test_case_may_differ_between_samples(tmp_path):
+    (tmp_path / "s.tar").write_bytes(tar_bytes([("a.JPG", b"1"), ("b.jpg", b"2"), ("b.jpg", b"3")]))
+    with pytest.warns(UserWarning, match="id of an earlier"):
+        cs.import_tars(tmp_path / "s.tar", tmp_path / "data")
+    assert [sample["jpg"] for sample in cs.open(tmp_path / "data")] == [b"1", b"2", b"3"]
+
+
+@pytest.mark.parametrize("key_split", ["first", "last"])
+def test_what_file_managers_leave_is_skipped_and_restored(tmp_path, key_split):
+    litter = ["Thumbs.db", "d/thumbs.db", "d/Desktop.ini", "a.jpg:Zone.Identifier", "$RECYCLE.BIN/S-1/x.jpg"]
+    data = tar_bytes([(name, b"x") for name in [*litter, "a.jpg", "a.db", "Thumbs.jpg"]])
+    (tmp_path / "s.tar").write_bytes(data)
+    assert cs.import_tars(tmp_path / "s.tar", tmp_path / "data", key_split=key_split).skipped == len(litter)
+    ds = cs.open(tmp_path / "data")
+    assert list(ds) == [{"__key__": "a", "jpg": b"x", "db": b"x"}, {"__key__": "Thumbs", "jpg": b"x"}]
+    cs.restore_tars(ds, tmp_path / "back")
+    assert (tmp_path / "back/s.tar").read_bytes() == data

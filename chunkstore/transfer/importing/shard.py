@@ -17,12 +17,10 @@ from chunkstore.format.records import Blob
 from chunkstore.format.residue import pack_frame, pack_raw
 from chunkstore.format.rows import Ints
 from chunkstore.tar.damage import PACK_AGAIN, TarDamage
-from chunkstore.tar.grouping import Grouper
-from chunkstore.tar.headers import BLOCK, FILE, FOLDER, Member
+from chunkstore.tar.headers import BLOCK, FILE, FOLDER, Member, expand_sparse
 from chunkstore.tar.links import links_in
-from chunkstore.tar.naming import field_of, is_explosion, split_names
+from chunkstore.tar.samples import Grouper, field_of, is_explosion, split_names
 from chunkstore.tar.scanner import Batch, Scanner
-from chunkstore.tar.sparse import expand_sparse
 from chunkstore.transfer.importing.opening import OpenShard
 from chunkstore.transfer.sources import Shard
 from chunkstore.write.segment_writer import SegmentWriter
@@ -93,7 +91,7 @@ class ShardCopy:
             self._keep_raw(batch)
             return
         codes = self._field_codes(names.spellings, names.codes)
-        rows, openers = self._grouper.add(names.ids, codes)
+        rows, openers = self._grouper.add(names, codes)
         if is_explosion(self._uses, self._grouper.rows):
             raise self._too_many_fields()
         self._add_keys(names.ids[openers].tolist(), batch)

@@ -12,7 +12,7 @@ from chunkstore.errors import (
     ShardError,
 )
 from chunkstore.format.names import decode_text
-from chunkstore.tar.naming import parts_of_ids
+from chunkstore.tar.samples import parts_of_ids
 from chunkstore.transfer.importing.job import Job
 from chunkstore.transfer.importing.report import ImportReport
 from chunkstore.transfer.importing.shard import Rules
@@ -98,6 +98,8 @@ def summarise(jobs: list[Job], found: Found, rules: Rules) -> ImportReport:
         )
     if not unchanged and (absent := [name for name in rules.fields or () if name not in names]):
         warn(f"fields= names {absent[0]!r}, but no sample has it.")
+    for note in found.notes:
+        warn(note)
     for name, expected, shards in found.expected:
         if (actual := sum(counts[shard.url] for shard in shards)) != expected:
             warn(f"{name} promises {expected:,} samples, but the shards beside it gave {actual:,}.")

@@ -1,0 +1,65 @@
+"""Takes apart and puts together the locations of files: URLs at `/`, and local paths as the system does."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from typing import Any
+
+from chunkstore.storage.names import local_path, scheme_of
+
+_system_paths: Any = os.path
+
+
+def absolute(location: str) -> str:
+    """A URL as it is, and a path of this machine in full."""
+    return local_path(location) or location
+
+
+def join(folder: str, *names: str) -> str:
+    """`names` may hold `/` on any system."""
+    separator = "/" if scheme_of(folder) else _system_paths.sep
+    rest = "/".join(names).replace("/", separator)
+    if folder.endswith(("/", separator)):
+        return folder + rest
+    return folder + separator + rest
+
+
+def split(location: str) -> tuple[str, str]:
+    """The folder, and the name in it."""
+    if scheme_of(location):
+        folder, _, name = location.rpartition("/")
+        return folder, name
+    return _system_paths.split(location)
+
+
+def folder_of(location: str) -> str:
+    return split(location)[0]
+
+
+def name_of(location: str) -> str:
+    return split(location)[1]
+
+
+def with_slashes(location: str) -> str:
+    """The same place, with `/` between its parts."""
+    if scheme_of(location):
+        return location
+    return location.replace(_system_paths.sep, "/")
+
+
+def is_relative(location: str) -> bool:
+    if scheme_of(location) or location.startswith(("~", "file:/")):
+        return False
+    return not (posixpath.isabs(location) or _system_paths.isabs(location))
+
+
+def natural(name: str) -> list[Any]:
+    """A key that sorts 2 before 10."""
+    parts: list[Any] = re.split("([0-9]+)", name)
+    for at in range(1, len(parts), 2):
+        # Digits are compared as text, since `int` refuses very long numbers.
+        digits = parts[at].lstrip("0")
+        parts[at] = (len(digits), digits)
+    return [parts, name]

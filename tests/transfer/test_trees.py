@@ -1,0 +1,127 @@
+"""Folders of images, as people keep them."""
+
+# ruff: noqa: E501
+
+import warnings
+
+import pytest
+
+import chunkstore as cs
+
+
+def plant(root, names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(name.encode())
+    return root
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Imports these files. Gives the report, the warnings, and each split's ids with their classes' names."""
+
+    def load(names, **options):
+        with warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always")
+            report = cs.import_folder(plant(tmp_path / "in", names.split()), tmp_path / "data", **options)
+        found = {}
+        for split in report.splits or [None]:
+            ds = cs.open(tmp_path / "data", split=split)
+            for sample in ds:
+                name = ds.attrs["classes"][sample["cls"]] if "cls" in sample else None
+                found[f"{split}:{sample['__key__']}" if split else sample["__key__"]] = name
+        return report, " ".join(str(one.message) for one in told), found
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("names", "layout", "doubtful", "wanted"),
+    [
+        ("cat/a.jpg dog/b.jpg", "classes", False, {"cat/a": "cat", "dog/b": "dog"}),
+        ("a.jpg b.png", "flat", False, {"a": None, "b": None}),
+        ("train/a.jpg test/c.jpg", "splits", False, {"train:a": None, "test:c": None}),
+        ("train2017/a.jpg Val_Set/c.jpg", "splits", False, {"train2017:a": None, "Val_Set:c": None}),
+        ("train/images/a.jpg val/images/b.jpg", "splits", False, {"train:images/a": None, "val:images/b": None}),
+        ("train/cat/a.jpg val/dog/b.jpg", "splits/classes", False, {"train:cat/a": "cat", "val:dog/b": "dog"}),
+        ("train/train/cat/a.jpg", "splits/classes", False, {"train:train/cat/a": "cat"}),
+        (
+            "train/cat/images/a.jpg val/images/b.jpg", "splits/classes", False,
+            {"train:cat/images/a": "cat", "val:images/b": None},
+        ),
+        ("toy_train/a.jpg old_train/b.jpg", "classes", False, {"toy_train/a": "toy_train", "old_train/b": "old_train"}),
+        ("cat/images/a.jpg dog/images/b.jpg", "classes", True, {"cat/images/a": "cat", "dog/images/b": "dog"}),
+        ("cat/manx/a.jpg dog/pug/b.jpg", "classes", True, {"cat/manx/a": "cat", "dog/pug/b": "dog"}),
+        ("bus/a.jpg train/b.jpg", "classes", True, {"bus/a": "bus", "train/b": "train"}),
+        ("pets/v1/cat/a.jpg pets/v1/dog/b.jpg", "classes", True, {"cat/a": "cat", "dog/b": "dog"}),
+        ("pets/train/cat/a.jpg pets/val/cat/b.jpg", "splits/classes", True, {"train:cat/a": "cat", "val:cat/b": "cat"}),
+        ("images/a.jpg images/b.jpg", "flat", True, {"a": None, "b": None}),
+        ("a.jpg b.jpg old/c.jpg", "flat", True, {"a": None, "b": None, "old/c": None}),
+        ("cat/train/a.jpg dog/test/b.jpg", "classes/splits", True, {"train:cat/a": "cat", "test:dog/b": "dog"}),
+        (
+            "one/cat/a.jpg one/dog/b.jpg two/cat/c.jpg", "splits/classes", True,
+            {"one:cat/a": "cat", "one:dog/b": "dog", "two:cat/c": "cat"},
+        ),
+    ],
+)  # fmt: skip
+def test_the_layout_is_reported_and_a_doubt_is_told(load, names, layout, doubtful, wanted):
+    report, told, found = load(names)
+    assert (report.layout, found) == (layout, wanted)
+    assert (f"layout={layout!r}" in told) == doubtful
+
+
+@pytest.mark.parametrize(
+    ("layout", "wanted"),
+    [
+        ("classes", {"train/x/a": "train", "test/y/b": "test"}),
+        ("splits", {"train:x/a": None, "test:y/b": None}),
+        ("splits/classes", {"train:x/a": "x", "test:y/b": "y"}),
+        ("classes/splits", {"x:train/a": "train", "y:test/b": "test"}),
+        ("flat", {"train/x/a": None, "test/y/b": None}),
+    ],
+)
+def test_a_layout_that_is_given_is_used_with_no_warning(load, layout, wanted):
+    assert load("train/x/a.jpg test/y/b.jpg", layout=layout)[1:] == ("", wanted)
+
+
+def test_a_layout_that_does_not_fit_is_refused(load, tmp_path):
+    with pytest.raises(cs.ShardError, match="no images"):
+        load("a.txt")
+    with pytest.raises(cs.ShardError, match=r"CLASS/1\.jpg"):
+        load("a.jpg", layout="classes")
+    with pytest.raises(cs.UsageError, match="splits/classes"):
+        load("a.jpg", layout="nested")
+    assert not (tmp_path / "data").exists()
+
+
+def test_files_named_after_an_image_are_its_fields_and_others_are_named(load, tmp_path):
+    report, told, _ = load(
+        "cat/a.jpg cat/a.TXT cat/a.jpg.json cat/a.cls dog/b.jfif dog/Thumbs.db dog/desktop.ini "
+        "dog/b.jfif:Zone.Identifier $RECYCLE.BIN/x.jpg dog/._b.jpg metadata.csv cover.png"
+    )
+    assert list(cs.open(tmp_path / "data")) == [
+        {"__key__": "cat/a", "cls": 0, "jpg": b"cat/a.jpg", "txt": b"cat/a.TXT", "json": b"cat/a.jpg.json"},
+        {"__key__": "dog/b", "cls": 1, "jpg": b"dog/b.jfif"},
+    ]
+    assert report.skipped == 3
+    assert all(name in told for name in ("metadata.csv", "cat/a.cls", "cover.png", "chunkstore join"))
+
+
+def test_ids_are_unique_and_a_dataset_is_not_replaced(load, tmp_path):
+    found = load("dog/1.JPEG dog/1.png cat/deep/2.jpg cat/3.jpg")[2]
+    assert list(found) == ["cat/3", "cat/deep/2", "dog/1", "dog/1_png"]
+    assert cs.open(tmp_path / "data")["dog/1"] == {"__key__": "dog/1", "jpg": b"dog/1.JPEG", "cls": 1}
+    with pytest.raises(cs.DatasetExistsError):
+        cs.import_folder(plant(tmp_path / "other", ["a.jpg"]), tmp_path / "data")
+
+
+def test_splits_share_their_classes_and_a_shuffle_is_seeded(tmp_path):
+    train = [f"train/{name}/{n}.jpg" for name in "ac" for n in range(20)]
+    root = plant(tmp_path / "in", [*train, "val/b/0.jpg", "val/c/0.jpg"])
+    orders = []
+    for number, seed in enumerate((1, 1, 2)):
+        cs.import_folder(root, tmp_path / str(number), shuffle_seed=seed)
+        orders.append(list(cs.open(tmp_path / str(number), split="train").keys()))
+    one, same, other = orders
+    assert one == same != other != sorted(one) == sorted(other)
+    assert [cs.open(tmp_path / "0", split=split)["c/0"]["cls"] for split in ("train", "val")] == [2, 2]
