@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from chunkstore.api.fields import FieldInfo, FieldReader, describe_field
-from chunkstore.codecs.decoding import Decode, Decoder
+from chunkstore.codecs.decoding import AllowPickle, Audio, Decode, Decoder
 from chunkstore.commit import saved_views
 from chunkstore.errors import UsageError
 from chunkstore.format.manifest import KEY, KEY_FIELD
@@ -226,10 +226,18 @@ class Dataset:
         self,
         image: str | None = "array",
         decoders: Mapping[str, Decode | None] | None = None,
-        allow_pickle: bool = False,
+        allow_pickle: AllowPickle = False,
+        *,
+        upright: bool = False,
+        audio: Audio = "auto",
     ) -> Dataset:
-        """A view that decodes byte fields by their extensions."""
-        return self._but(decoder=Decoder(image, decoders, allow_pickle))
+        """A view that decodes byte fields by their extensions.
+
+        `image="stored"` gives the numbers that the file holds, and `upright` applies its EXIF orientation.
+        `audio="array"` decodes all that soundfile reads, and `None` nothing. `allow_pickle="weights"` loads
+        only the tensors and plain values of `pth` and `pt` fields.
+        """
+        return self._but(decoder=Decoder(image, decoders, allow_pickle, upright=upright, audio=audio))
 
     def save_view(self, name: str, *, overwrite: bool = False) -> None:
         """Store this view's samples and version, for `open(url, view=name)`. No value is copied."""

@@ -73,6 +73,17 @@ def _stopping_on_signals() -> Iterator[None]:
                 signal.signal(number, handler)
 
 
+@contextmanager
+def _showing_warnings(show: Callable[..., None]) -> Iterator[None]:
+    """Only how a warning is printed changes, and only in the command's own process. The filters stay."""
+    usual = warnings.showwarning
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
+
+
 def _explain(error: Exception) -> str:
     if isinstance(error, ChunkstoreError):
         return str(error)
@@ -93,8 +104,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             tell(f"warning: {in_flags(str(message), options)}")
 
         try:
-            with _stopping_on_signals(), warnings.catch_warnings():
-                warnings.showwarning = show_warning
+            with _stopping_on_signals(), _showing_warnings(show_warning):
                 try:
                     command(**options)
                 finally:

@@ -8,7 +8,31 @@ from functools import cache
 
 import numpy as np
 
-from chunkstore.codecs import limits
+from chunkstore.codecs import expansion
+
+SOUND_EXTENSIONS = frozenset(
+    [
+        "wav",
+        "wave",
+        "flac",
+        "ogg",
+        "oga",
+        "opus",
+        "mp3",
+        "aif",
+        "aiff",
+        "aifc",
+        "au",
+        "snd",
+        "caf",
+        "w64",
+        "rf64",
+        "sph",
+        "nist",
+        "voc",
+    ]
+)
+"""What soundfile reads."""
 
 _BLOCK_VALUES = 1 << 22
 _UNKNOWN_LENGTH = 1 << 62
@@ -30,16 +54,19 @@ def decode_audio(data: bytes) -> tuple[np.ndarray, int]:
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as sound:
             dtype = np.dtype("f8" if sound.subtype in ("PCM_32", "DOUBLE") else "f4")
+            if sound.frames >= _UNKNOWN_LENGTH:
+                # soundfile seeks after each read, which fails at the end of a FLAC that gives no length.
+                sound.seekable = lambda: False
             # Plain 8-bit sound grows fourfold, however long it is.
-            room = max(limits.MAX_DECODED, 4 * len(data)) // (sound.channels * dtype.itemsize)
+            room = max(expansion.MAX_DECODED, 4 * len(data)) // (sound.channels * dtype.itemsize)
             if room < sound.frames < _UNKNOWN_LENGTH:
-                raise limits.too_large()
+                raise expansion.too_large()
             # In blocks, because the length in the header is only a claim.
             step = _BLOCK_VALUES // sound.channels
             blocks = [sound.read(step, dtype.name)]
             while len(blocks[-1]) == step:
                 if len(blocks) * step > room:
-                    raise limits.too_large()
+                    raise expansion.too_large()
                 blocks.append(sound.read(step, dtype.name))
             return np.concatenate(blocks), sound.samplerate
     except soundfile.LibsndfileError as error:
@@ -53,7 +80,9 @@ def encode_audio(extension: str, array: np.ndarray, rate: int) -> bytes:
     channels = 1 if array.ndim == 1 else array.shape[1]
     if not (0 < channels <= 256 and 0 < rate < 1 << 21):
         raise ValueError(f"{channels} channels at {rate} Hz is not sound; the shape is (frames, channels)")
-    return _wav(array, channels, rate) if extension == "wav" else _flac(array, rate)
+    if extension == "wav":
+        return _wav(array, channels, rate)
+    return _flac(array, rate)
 
 
 def _wav(array: np.ndarray, channels: int, rate: int) -> bytes:
@@ -79,8 +108,10 @@ def _flac(array: np.ndarray, rate: int) -> bytes:
 
     full_scale = 1.0 if array.dtype.kind == "f" else 2.0 ** (8 * array.itemsize - 1)
     levels = array.astype(np.float64) * (2.0**31 / full_scale)
+    is_in_range = np.all((levels >= -(2**31)) & (levels < 2**31))
     for bits in (16, 24):
-        if np.all((levels >= -(2**31)) & (levels < 2**31)) and not np.any(levels % 2 ** (32 - bits)):
+        step = 2 ** (32 - bits)
+        if is_in_range and not np.any(levels % step):
             stream = io.BytesIO()
             try:
                 soundfile.write(stream, levels.astype(np.int32), rate, f"PCM_{bits}", format="FLAC")

@@ -13,12 +13,12 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from chunkstore.codecs import limits
 from chunkstore.codecs.audio import encode_audio
 from chunkstore.codecs.extensions import FORMATS, split_extension
 from chunkstore.codecs.images import encode_image, image_format
 from chunkstore.codecs.npy import encode_npy, encode_npz
 from chunkstore.codecs.tenbin import encode_ten
+from chunkstore.format.limits import MAX_NESTING
 
 Encode = Callable[[Any], bytes]
 
@@ -55,13 +55,17 @@ def default_extension(value: Any) -> str:
     """The extension that a field gains on export when its own does not fit this typed value."""
     if is_image(value):
         return "png"
+    if is_sound(value):
+        return "wav"
     if _is_array(value) or isinstance(value, complex | np.complexfloating | np.longdouble):
         return "npy"
     if _is_int(value):
         return "cls"
     if isinstance(value, str):
         return "txt"
-    return "npy" if isinstance(value, np.generic) and not isinstance(value, _PLAIN) else "json"
+    if isinstance(value, np.generic) and not isinstance(value, _PLAIN):
+        return "npy"
+    return "json"
 
 
 def encoder_for(name: str, value: Any) -> Encode | None:
@@ -84,7 +88,7 @@ def encoder_for(name: str, value: Any) -> Encode | None:
             return _encode_named_arrays
         case "ten" if _is_array(value) or (isinstance(value, list | tuple) and all(map(_is_array, value))):
             return _encode_array_list
-        case "audio" if extension != "ogg" and _is_sound(value):
+        case "audio" if extension != "ogg" and is_sound(value):
             return partial(_encode_sound, extension)
         case "pickle":
             return partial(pickle.dumps, protocol=4)
@@ -108,14 +112,18 @@ def _are_named_arrays(value: dict) -> bool:
     return all(isinstance(name, str) and _is_array(array) for name, array in value.items())
 
 
-def _is_sound(value: Any) -> bool:
+def is_sound(value: Any) -> bool:
+    """Whether this is `(array, rate)`, as decoding gives it."""
     return isinstance(value, tuple | list) and len(value) == 2 and _is_array(value[0]) and _is_int(value[1])
 
 
 def _is_picture(value: Any, extension: str) -> bool:
     if not _is_array(value):
         return is_image(value)
-    dtype = value.dtype.name if isinstance(value, np.ndarray) else str(value.dtype).removeprefix("torch.")
+    if isinstance(value, np.ndarray):
+        dtype = value.dtype.name
+    else:
+        dtype = str(value.dtype).removeprefix("torch.")
     return dtype in _PICTURE_DTYPES.get(extension, ())
 
 
@@ -147,7 +155,8 @@ def _encode_named_arrays(value: dict) -> bytes:
 
 
 def _encode_array_list(value: Any) -> bytes:
-    return encode_ten([_as_array(array) for array in ([value] if _is_array(value) else value)])
+    arrays = [value] if _is_array(value) else value
+    return encode_ten([_as_array(array) for array in arrays])
 
 
 def _encode_sound(extension: str, value: Any) -> bytes:
@@ -171,10 +180,8 @@ def _encode_msgpack(value: Any) -> bytes:
 
 def _plain(value: Any, form: str, depth: int = 0) -> Any:
     """The value in built-in types, if `form` gives every part of it back. Tuples come back as lists."""
-    if depth > limits.MAX_NESTING:
-        raise ValueError(
-            f"its lists and dicts are nested more than {limits.MAX_NESTING} deep, or hold themselves"
-        )
+    if depth > MAX_NESTING:
+        raise ValueError(f"its lists and dicts are nested more than {MAX_NESTING} deep, or hold themselves")
     if value is None or isinstance(value, str | int | float) or (form != "JSON" and isinstance(value, bytes)):
         return value
     # Plain loops take one stack frame a level, where comprehensions take two.

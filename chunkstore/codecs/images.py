@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 import io
+import math
 import sys
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from chunkstore.codecs import expansion
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_MODES = {"l": "L", "rgb": "RGB", "rgba": "RGBA"}
-STYLES: dict[str, tuple[str, str, bool]] = {
-    "pil": ("pil", "RGB", False),
-    "torch": ("torch", "RGB", True),
-    **{f"pil{name}": ("pil", mode, False) for name, mode in _MODES.items()},
-    **{
-        f"{prefix}{name}{depth}": (container, mode, not depth)
-        for prefix, container in (("", "numpy"), ("torch", "torch"))
-        for name, mode in _MODES.items()
-        for depth in ("", "8")
-    },
-}
-"""webdataset's names for the forms of an image: its container, its mode, and whether it is scaled to 0..1."""
+
+class _Form(NamedTuple):
+    container: str
+    mode: str
+    is_scaled: bool
+    """Whether the values are floats from 0 to 1."""
+
+
+def _webdataset_forms() -> dict[str, _Form]:
+    forms = {"pil": _Form("pil", "RGB", False), "torch": _Form("torch", "RGB", True)}
+    for mode in ("L", "RGB", "RGBA"):
+        name = mode.lower()
+        forms[f"pil{name}"] = _Form("pil", mode, False)
+        forms[name] = _Form("numpy", mode, True)
+        forms[f"{name}8"] = _Form("numpy", mode, False)
+        forms[f"torch{name}"] = _Form("torch", mode, True)
+        forms[f"torch{name}8"] = _Form("torch", mode, False)
+    return forms
+
+
+_FORMS = _webdataset_forms()
+IMAGE_CHOICES = ("array", "stored", *sorted(_FORMS))
 
 # Pillow can only identify these, or hands them to Ghostscript, which a dataset must not be able to start.
 _UNREAD_FORMATS = frozenset(["BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"])
@@ -35,6 +47,10 @@ _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "AVIF": {"quality": 100, "subsampling": "4:4:4"},
     "WEBP": {"lossless": True, "exact": True},
 }
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_ORIENTATION_TAG = 0x0112
+_GREY_STRETCH = {"L;2": 85, "L;4": 17}
+"""What Pillow multiplies greys of 2 and 4 bits by."""
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -71,23 +87,121 @@ def _readable_formats(known: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in known if name not in _UNREAD_FORMATS)
 
 
-def decode_image(style: str, data: bytes) -> Any:
-    """`style` is "array" or one of `STYLES`."""
+def decode_image(choice: str, data: bytes, upright: bool = False) -> Any:
+    """`choice` is one of `IMAGE_CHOICES`. With `upright`, the EXIF orientation is applied."""
+    try:
+        return _decode(choice, data, upright)
+    except ValueError:
+        # Pillow refuses a whole PNG for a profile or a text over 1 MB, and that limit is global.
+        bare = _without_png_annotations(data)
+        if len(bare) == len(data):
+            raise
+        return _decode(choice, bare, upright)
+
+
+def _without_png_annotations(data: bytes) -> bytes:
+    if data[:8] != _PNG_SIGNATURE:
+        return data
+    kept = [data[:8]]
+    at = 8
+    while at < len(data):
+        # A chunk is its length, its type, its content and a checksum.
+        end = at + 12 + int.from_bytes(data[at : at + 4])
+        if data[at + 4 : at + 8] not in (b"iCCP", b"zTXt", b"iTXt", b"tEXt"):
+            kept.append(data[at:end])
+        at = end
+    return b"".join(kept)
+
+
+def _decode(choice: str, data: bytes, upright: bool) -> Any:
     image = open_image(data)
-    if style == "array":
-        deep = _deep_pixels(image, data)
-        return _pixels(image) if deep is None else deep
-    container, mode, scaled = STYLES[style]
-    if container == "pil":
-        return image.convert(mode)
-    array = np.array(image if image.mode == mode else image.convert(mode))
-    if scaled:
+    if choice == "stored":
+        return _stored_frames(image, data, upright)
+    if choice == "array":
+        array = _deep_pixels(image, data, ("LA", "RGB", "RGBA"))
+        if array is None:
+            array = _pixels(image)
+        return _turned_upright(array, image) if upright else array
+    if upright:
+        from PIL import ImageOps
+
+        ImageOps.exif_transpose(image, in_place=True)
+    return _in_form(image, _FORMS[choice])
+
+
+def _in_form(image: Image, form: _Form) -> Any:
+    if form.container == "pil":
+        return image.convert(form.mode)
+    if image.mode != form.mode:
+        image = image.convert(form.mode)
+    array = np.array(image)
+    if form.is_scaled:
         array = array.astype(np.float32) / np.float32(255)
-    if container == "numpy":
+    if form.container == "numpy":
         return array
     import torch
 
-    return torch.from_numpy(array.transpose(2, 0, 1).copy() if array.ndim == 3 else array)
+    if array.ndim == 3:
+        array = array.transpose(2, 0, 1).copy()
+    return torch.from_numpy(array)
+
+
+def _turned_upright(array: np.ndarray, image: Image) -> np.ndarray:
+    """`array` holds the pixels of `image`, which may have more bits than Pillow could turn."""
+    orientation = image.getexif().get(_ORIENTATION_TAG)
+    if orientation in (5, 6, 7, 8):
+        array = array.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        array = array[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        array = array[::-1]
+    return np.ascontiguousarray(array)
+
+
+def _stored_frames(image: Image, data: bytes, upright: bool) -> np.ndarray:
+    count = getattr(image, "n_frames", 1)
+    frames: list[np.ndarray] = []
+    for number in range(count):
+        if number:
+            image.seek(number)
+        if count > 1 and image.format == "GIF":
+            # Each frame is drawn over the last and may have its own palette, so it has only colours.
+            is_clear = frames[0].shape[2] == 4 if frames else image.has_transparency_data
+            frame = np.array(image.convert("RGBA" if is_clear else "RGB"))
+        else:
+            frame = _stored_numbers(image, data)
+        if upright:
+            frame = _turned_upright(frame, image)
+        if frames and (frame.shape, frame.dtype) != (frames[0].shape, frames[0].dtype):
+            if image.format == "MPO":
+                # Cameras put a preview or a gain map behind the photograph.
+                return frames[0]
+            raise ValueError(
+                f"its frame {number} is {frame.dtype} {frame.shape} and its first {frames[0].dtype} "
+                f"{frames[0].shape}, so they make no one array; image='array' gives the first"
+            )
+        if count > 1 and count * frame.nbytes > max(expansion.MAX_DECODED, len(data)):
+            raise expansion.too_large()
+        frames.append(frame)
+    return np.stack(frames) if count > 1 else frames[0]
+
+
+def _stored_numbers(image: Any, data: bytes) -> np.ndarray:
+    if image.format == "PPM" and image.tile[0].codec_name == "ppm":
+        # Pillow stretches these to the whole range, and colours to 8 bits.
+        dtype = np.dtype(">u2" if image.tile[0].args[-1] > 255 else "u1")
+        shape = (image.height, image.width, len(image.getbands()))
+        numbers = np.frombuffer(data, dtype, math.prod(shape), image.tile[0].offset).reshape(shape)
+        return _in_native_order(numbers if shape[2] > 1 else numbers[:, :, 0])
+    deep = _deep_pixels(image, data, ("LA", "RGB", "RGBA", "CMYK"))
+    if deep is not None:
+        return deep
+    stretch = _GREY_STRETCH.get(_packing(image))
+    if stretch:
+        return np.asarray(image) // np.uint8(stretch)
+    if image.mode in ("P", "PA"):
+        return np.array(image)
+    return _pixels(image)
 
 
 def _without_palette(image: Image) -> Image:
@@ -100,33 +214,43 @@ def _pixels(image: Image) -> np.ndarray:
     if image.mode == "1":
         # Pillow's own booleans hold 255, which breaks arithmetic on their bytes.
         return np.asarray(image.convert("L")) > 0
-    array = np.asarray(_without_palette(image))
+    return _in_native_order(np.asarray(_without_palette(image)))
+
+
+def _in_native_order(array: np.ndarray) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="))
 
 
-def _deep_pixels(image: Any, data: bytes) -> np.ndarray | None:
-    """The pixels of a PNG or TIFF with several 16-bit channels, or None for any other image.
+def _packing(image: Any) -> str:
+    """Pillow's name for how a PNG or TIFF that is not loaded yet holds a pixel, such as `RGB;16B`."""
+    if image.format not in ("PNG", "TIFF") or not image.tile:
+        return ""
+    arguments = image.tile[0].args
+    return arguments if isinstance(arguments, str) else arguments[0]
+
+
+def _deep_pixels(image: Image, data: bytes, modes: tuple[str, ...]) -> np.ndarray | None:
+    """The pixels of a PNG or TIFF with 16-bit channels in one of `modes`, or None for any other image.
 
     Pillow keeps only the high byte of each. Decoding again with the byte order swapped gives the low one.
     """
-    if image.format not in ("PNG", "TIFF") or not image.tile:
-        return None
-    arguments = image.tile[0][3]
-    channels, _, depth = (arguments if isinstance(arguments, str) else arguments[0]).partition(";")
-    if channels not in ("LA", "RGB", "RGBA") or depth not in ("16B", "16L", "16N"):
+    channels, _, depth = _packing(image).partition(";")
+    if channels not in modes or depth not in ("16B", "16L", "16N"):
         return None
 
-    def unpacked_as(layout: str) -> np.ndarray:
+    def unpacked_as(packing: str) -> np.ndarray:
         again: Any = open_image(data)
-        again.tile = [
-            tile._replace(args=layout if isinstance(tile.args, str) else (layout, *tile.args[1:]))
-            for tile in again.tile
-        ]
+        again.seek(image.tell())
+        for number, tile in enumerate(again.tile):
+            arguments = packing if isinstance(tile.args, str) else (packing, *tile.args[1:])
+            again.tile[number] = tile._replace(args=arguments)
         return np.asarray(again)
 
     if channels == "LA":
         return unpacked_as("RGBA").view(">u2").astype(np.uint16)
-    return np.asarray(image).astype(np.uint16) << 8 | unpacked_as(f"{channels};16{_OTHER_BYTE[depth[2]]}")
+    high = np.asarray(image).astype(np.uint16)
+    low = unpacked_as(f"{channels};16{_OTHER_BYTE[depth[2]]}")
+    return (high << 8) | low
 
 
 def encode_image(format_name: str, value: Image | np.ndarray) -> bytes:

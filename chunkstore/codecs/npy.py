@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.codecs import limits
+from chunkstore.codecs import expansion
 
 HEADER_PROBE = 4096
 """This many bytes hold the header of any array that is not a record with hundreds of columns."""
@@ -54,11 +54,16 @@ def parse_header(prefix: bytes) -> NpyHeader:
 
 @lru_cache(maxsize=512)
 def _parse(header: bytes) -> NpyHeader:
+    version = header[6]
+    start = 10 if version == 1 else 12
+    encoding = "utf-8" if version == 3 else "latin-1"
     try:
-        text = header[10 if header[6] == 1 else 12 :].decode("utf-8" if header[6] == 3 else "latin-1")
+        text = header[start:].decode(encoding)
         # Python 2 wrote sizes as `3L`.
         facts = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))
-        descr, shape, fortran_order = facts["descr"], facts["shape"], facts["fortran_order"]
+        descr = facts["descr"]
+        shape = facts["shape"]
+        fortran_order = facts["fortran_order"]
     except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError) as error:
         raise ValueError("its npy header is malformed") from error
     if type(shape) is not tuple or not all(type(size) is int and 0 <= size < 1 << 63 for size in shape):
@@ -85,7 +90,8 @@ def _dtype(descr: Any) -> np.dtype:
 
 def decode_npy(data: bytes) -> np.ndarray:
     """The array, as a writable copy."""
-    dtype, shape, fortran_order, offset = header = parse_header(data)
+    header = parse_header(data)
+    dtype, shape, fortran_order, offset = header
     if header.nbytes > len(data) - offset:
         raise ValueError(
             f"its npy header claims {header.nbytes:,} bytes of data, but only {len(data) - offset:,} follow"
@@ -122,8 +128,8 @@ def decode_npz(data: bytes) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             entries = archive.infolist()
-            if sum(entry.file_size for entry in entries) > max(limits.MAX_DECODED, len(data)):
-                raise limits.too_large()
+            if sum(entry.file_size for entry in entries) > max(expansion.MAX_DECODED, len(data)):
+                raise expansion.too_large()
             arrays = {}
             for entry in entries:
                 # zipfile bounds the output of these two methods only, and only in a read of a given size.

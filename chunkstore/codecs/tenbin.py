@@ -38,7 +38,7 @@ def _records(data: memoryview) -> Iterator[memoryview]:
         if not 0 <= size <= len(data) - start:
             raise ValueError(f"its record at byte {offset:,} claims {size:,} bytes, which are not there")
         yield data[start : start + size]
-        offset = start + size + -size % _ALIGNMENT
+        offset = start + size + (-size % _ALIGNMENT)
 
 
 def _parse_description(record: memoryview) -> tuple[np.dtype, tuple[int, ...]]:

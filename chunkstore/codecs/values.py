@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import struct
 import sys
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from chunkstore.codecs.encoding import encode_for_field, is_image
+from chunkstore.codecs.encoding import encode_for_field, is_image, is_sound
 from chunkstore.errors import UnsupportedFormatError
 from chunkstore.format.limits import MAX_NESTING, MAX_RANK
 from chunkstore.format.manifest import Kind
@@ -26,6 +25,7 @@ Encoded = tuple[bytes, Shape | None]
 
 _NUMPY_TYPES = {np.dtype(code).name for code in "?bhilqBHILQefdgFDG"}
 _ML_PREFIXES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
+_WRONG_TYPE = "convert it, or use another field"
 _STRUCTS = {"int": struct.Struct("<q"), "float": struct.Struct("<d"), "bool": struct.Struct("?")}
 
 
@@ -93,8 +93,8 @@ def from_torch(value: Any) -> Any:
 
 def type_of(value: Any) -> ValueType:
     """The type that a field takes from its first value."""
-    if plain := _PLAIN.get(type(value)):
-        return plain
+    if type(value) in _PLAIN:
+        return _PLAIN[type(value)]
     value = from_torch(value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; store its data and its mask as two fields")
@@ -105,10 +105,10 @@ def type_of(value: Any) -> ValueType:
     for base, plain in _PLAIN.items():
         if isinstance(value, base):
             return plain
-    if is_image(value):
+    if is_image(value) or is_sound(value):
         return BYTES
     raise TypeError(
-        "a value must be bytes, str, a number, an array, a dict, a list or a PIL image; "
+        "a value must be bytes, str, a number, an array, a dict, a list, a PIL image or (array, rate); "
         "convert it, or pass encoders="
     )
 
@@ -137,16 +137,40 @@ def encode_value(value: Any, field: str, kind: ValueType) -> Encoded:
                 return _STRUCTS[kind.kind].pack(value), None
             except struct.error:
                 raise ValueError("it does not fit in 64 signed bits") from None
-    elif kind.dtype is None or (given.dtype is None and not (kind.kind == "array" and type(value) is list)):
-        raise TypeError("convert it, or use another field")
-    array = np.asarray(from_torch(value))
-    if (array.ndim and kind.kind != "array") or (
-        kind.kind == "array" and given.kind not in ("array", "json")
-    ):
-        raise TypeError("convert it, or use another field")
+    if kind.kind == "array":
+        return _encode_array(value, given, kind)
+    if kind.dtype is None or given.dtype is None or np.ndim(value):
+        raise TypeError(_WRONG_TYPE)
+    return cast_exactly(np.asarray(from_torch(value)), kind).tobytes(), None
+
+
+def _encode_array(value: Any, given: ValueType, kind: ValueType) -> Encoded:
+    if given.kind == "array":
+        array = np.asarray(from_torch(value))
+    elif type(value) is list:
+        array = _array_of_list(value)
+    else:
+        raise TypeError(_WRONG_TYPE)
     if array.ndim > MAX_RANK:
         raise ValueError(f"it has {array.ndim} axes, and the limit is {MAX_RANK}")
-    return cast_exactly(array, kind).tobytes(), array.shape if kind.kind == "array" else None
+    return cast_exactly(array, kind).tobytes(), array.shape
+
+
+def _array_of_list(numbers: list) -> np.ndarray:
+    """NumPy makes floats of whole numbers that stand beside a float, which rounds the large ones."""
+    array = np.asarray(numbers)
+    if array.dtype.kind not in "fc" or array.itemsize < 8:
+        return array
+    is_large = np.abs(array.real) >= 2.0**53
+    if is_large.any():
+        originals = np.array(numbers, object)[is_large]
+        for original, converted in zip(originals, array.real[is_large], strict=True):
+            if np.asarray(original).dtype.kind in "iu" and int(original) != int(converted):
+                raise ValueError(
+                    f"it would lose information: {int(original)} has no equal among the floats that the "
+                    "other numbers call for; pass an array of one dtype"
+                )
+    return array
 
 
 def cast_exactly(array: np.ndarray, kind: ValueType) -> np.ndarray:
@@ -158,15 +182,22 @@ def cast_exactly(array: np.ndarray, kind: ValueType) -> np.ndarray:
         return array.astype(target)
     if array.size and (array.dtype == bool) != (target == np.dtype(bool)):
         raise TypeError("booleans and numbers do not mix; convert it first")
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        result = array.astype(target)
-        back = result.astype(array.dtype)
+    with np.errstate(all="ignore"):
+        result = _cast_quietly(array, target)
+        back = _cast_quietly(result, array.dtype)
         # The round trip shows rounding, and the direct comparison shows a sign that wrapped both ways.
-        same = ((back == array) & (result == array)) | ((result != result) & (array != array))
-    if not same.all():
+        is_equal = (back == array) & (result == array)
+        is_nan_in_both = (result != result) & (array != array)
+    if not (is_equal | is_nan_in_both).all():
         raise ValueError(f"it would lose information; round or cast it to {kind.dtype} first")
     return result
+
+
+def _cast_quietly(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """NumPy would warn of dropping an imaginary part, and a warning can only be silenced for all threads."""
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        array = array.real
+    return array.astype(dtype)
 
 
 def pack_plain(value: Any) -> bytes:
@@ -196,8 +227,12 @@ def _plain(value: Any) -> Any:
 def _check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
-        children = (item for box in level for item in (box.values() if isinstance(box, dict) else box))
-        level = list({id(item): item for item in children if isinstance(item, dict | list)}.values())
+        # By identity, so that a list that is held many times is walked once.
+        inner = {}
+        for container in level:
+            items = container.values() if isinstance(container, dict) else container
+            inner.update({id(item): item for item in items if isinstance(item, dict | list)})
+        level = list(inner.values())
         if not level:
             return
     raise ValueError(f"it is nested more than {MAX_NESTING} deep")

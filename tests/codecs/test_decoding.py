@@ -18,7 +18,7 @@ from hypothesis.extra import numpy as npst
 from PIL import Image
 from webdataset import autodecode, tenbin
 
-from chunkstore.codecs import decoding, limits
+from chunkstore.codecs import decoding, expansion
 from chunkstore.codecs.decoding import Decoder
 from chunkstore.codecs.npy import parse_header
 from chunkstore.errors import UsageError
@@ -298,7 +298,7 @@ HUGE_CLAIMS = {
 @pytest.mark.parametrize("name", HUGE_CLAIMS)
 def test_a_huge_claim_is_refused_in_little_memory(name, monkeypatch):
     data, message = HUGE_CLAIMS[name]
-    monkeypatch.setattr(limits, "MAX_DECODED", 40 << 20)
+    monkeypatch.setattr(expansion, "MAX_DECODED", 40 << 20)
     monkeypatch.setattr(decoding, "_GUNZIP_PIECE", 1 << 20)
     tracemalloc.start()
     try:

@@ -3,9 +3,6 @@
 MAX_DECODED = 1 << 30
 """The most bytes that one compressed value (`gz`, `npz`, audio) may expand to."""
 
-MAX_NESTING = 500
-"""The deepest that lists and dicts may be nested in a value that is encoded as JSON or msgpack."""
-
 
 def too_large() -> ValueError:
     return ValueError(
