@@ -47,19 +47,33 @@ def test_the_public_functions_are_documented_and_take_options_by_keyword():
             assert loose == (["weights"] if name == "mix" else [])
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_main_job_outside_the_checkout(tmp_path, source):
+@pytest.mark.parametrize(
+    ("source", "has_compiler"),
+    [
+        pytest.param("wheel", True, marks=pytest.mark.slow),
+        pytest.param("git", True, marks=pytest.mark.slow),
+        ("wheel", False),
+    ],
+)
+def test_an_installed_copy_runs_the_main_job_outside_the_checkout(
+    tmp_path, monkeypatch, source, has_compiler
+):
     def run(*command, **options):
         return subprocess.run(
             command, check=True, capture_output=True, text=True, cwd=tmp_path, **options
         ).stdout
 
     pytest.importorskip("hatchling")
+    if not has_compiler:
+        monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
     pip = [sys.executable, "-m", "pip"]
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
     shutil.copytree(
-        ROOT / "chunkstore", tmp_path / "source/chunkstore", ignore=shutil.ignore_patterns("__pycache__")
+        ROOT / "chunkstore",
+        tmp_path / "source/chunkstore",
+        ignore=shutil.ignore_patterns("__pycache__", "*.so"),
     )
+    shutil.copytree(ROOT / "tools", tmp_path / "source/tools")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path / "source")
     if source == "wheel":
@@ -79,5 +93,9 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(tmp_path, sour
     assert run(
         sys.executable, "-c", "import chunkstore; print(chunkstore.__file__)", env=environment
     ).startswith(str(tmp_path))
+    form = run(
+        sys.executable, "-c", "from chunkstore.read.compiled import FORM; print(FORM)", env=environment
+    )
+    assert form.startswith("compiled" if has_compiler else "not compiled")
     assert "Restored 4 shards" in run(tmp_path / "site/bin/chunkstore", "demo", env=environment)
     assert (tmp_path / "site/chunkstore/viewer/static/index.html").exists()

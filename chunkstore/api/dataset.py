@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from numbers import Integral
@@ -19,8 +18,7 @@ from chunkstore.format.manifest import KEY, KEY_FIELD
 from chunkstore.read import lookup
 from chunkstore.read.batches import cut_batches, read_ahead
 from chunkstore.read.lookup import Ids
-from chunkstore.read.row_reader import Sample
-from chunkstore.read.selection import Selection, unknown_field
+from chunkstore.read.selection import Sample, Selection, unknown_field
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.versions import newest, not_found, remember
 
@@ -44,15 +42,29 @@ class Dataset:
     def __init__(self, view: Selection) -> None:
         self._selection = view
         # The commonest reads skip every layer that has nothing to do for them.
-        plain = view.is_whole and not view.decoder and not view.with_source
-        self._single = view.single if plain else None
-        self._plain_length = len(view) if self._single else 0
+        is_plain = view.is_whole and not view.decoder and not view.with_source
+        self._local: Any = view.snapshot.local if is_plain else None
+        self._local_fields = view.local_fields
+        self._local_length = len(view) if self._local else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._selection,)
 
     def _but(self, **changes: Any) -> Dataset:
         return Dataset(self._selection.but(**changes))
+
+    def close(self) -> None:
+        """Give back the mapped files and the memory now, for this dataset and the views made from it.
+
+        Samples that were read stay valid. A later read opens what it needs again.
+        """
+        self._selection.snapshot.fetcher.release()
+
+    def __enter__(self) -> Dataset:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def url(self) -> str:
@@ -118,36 +130,24 @@ class Dataset:
     def __getitem__(self, index: int | np.integer | str) -> Sample: ...
     def __getitem__(self, index: Any) -> Any:
         """The sample at a position or with an id, or a view of a slice."""
-        if type(index) is int and 0 <= index < self._plain_length:
-            cuts, readers = self._single.table  # type: ignore[union-attr]
-            return readers[bisect_right(cuts, index)](index)
-        view = self._selection
+        if type(index) is int and 0 <= index < self._local_length:
+            return self._local.sample(index, self._local_fields)
         if isinstance(index, str):
-            if self._single and (sample := self._single.by_key(index)):
-                return sample
+            if self._local is not None:
+                sample = self._local.sample_by_id(index, self._local_fields)
+                if sample is not None:
+                    return sample
             return self.take([index])[0]
+        selection = self._selection
         if isinstance(index, slice):
-            return self._but(rows=view.rows[index])
-        position = lookup.position_of(view, index)
-        sample = view.single.get(position) if view.single else view.read(np.array([position]))[0]
-        return sample if self._single else view.finish([sample], [position])[0]
+            return self._but(rows=selection.rows[index])
+        return selection.sample_at(lookup.position_of(selection, index))
 
     def take(self, ids: Ids, missing: Literal["raise", "none"] = "raise") -> list[Any]:
         """The samples with these ids or positions, in that order. `missing="none"` allows unknown ids."""
         if missing not in ("raise", "none"):
             raise UsageError(f"missing must be 'raise' or 'none', not {missing!r}.")
-        view = self._selection
-        positions, keys = lookup.split_ids(view, ids)
-        if not keys:
-            return view.finish(view.read(positions), positions)
-        positions[list(keys)] = lookup.likely_positions(view, list(keys.values()))
-        places = (positions >= 0).nonzero()[0]
-        read = zip(places.tolist(), view.read(positions[places]), strict=True)
-        found = {place: sample for place, sample in read if keys.get(place, sample[KEY]) == sample[KEY]}
-        if missing == "raise" and len(found) < len(positions):
-            raise lookup.unknown_key(view, next(key for place, key in keys.items() if place not in found))
-        found = dict(zip(found, view.finish(list(found.values()), positions[list(found)]), strict=True))
-        return [found.get(place) for place in range(len(positions))]
+        return lookup.take(self._selection, ids, allow_missing=missing == "none")
 
     def __getitems__(self, ids: Ids) -> list[Sample]:
         """How torch's `DataLoader` reads a batch."""
@@ -175,8 +175,10 @@ class Dataset:
     def index_of(self, key: str) -> int:
         """The one position that has this id."""
         found = self.indices_of(key)
-        if len(found) != 1:
-            raise lookup.ambiguous_key(key, len(found)) if found else lookup.unknown_key(self._selection, key)
+        if not found:
+            raise lookup.unknown_key(self._selection, key)
+        if len(found) > 1:
+            raise lookup.ambiguous_key(key, len(found))
         return found[0]
 
     def field(self, name: str) -> FieldReader:

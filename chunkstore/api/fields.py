@@ -14,21 +14,22 @@ from chunkstore.codecs.npy import HEADER_PROBE, NpyHeader, parse_header
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import DecodeError, SchemaError, UnknownKeyError
 from chunkstore.format.manifest import Field
-from chunkstore.format.rows import Ints
-from chunkstore.format.segment import PAGE_BITS
-from chunkstore.read.batches import as_array, cut_batches, read_ahead
+from chunkstore.format.rows import Entry, Ints, Position
+from chunkstore.read.batches import cut_batches, read_ahead
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import corruption
-from chunkstore.read.gathering import gather
+from chunkstore.read.gathering import Gatherer
 from chunkstore.read.lookup import Ids, position_of, positions_of
-from chunkstore.read.plans import together
+from chunkstore.read.plans import Plan, together
 from chunkstore.read.selection import Selection, decode_value
 from chunkstore.read.slicing import read_part
 from chunkstore.read.typed import misfit
 
 _NUMBERS = ("int", "float", "bool", "scalar")
 _MASK_WINDOW = 1 << 20
-_MAX_GATHERED_VALUE = 1 << 30
+_SMALL_FIELD = 1 << 30
+_MAX_GATHERED_VALUE = 16 << 20
+_LONGEST_NPY_HEADER = 17 * HEADER_PROBE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,9 +84,14 @@ class FieldReader:
     """The values of one field, decoded if the view decodes. `Dataset.field` makes one."""
 
     def __init__(self, view: Selection, field: Field) -> None:
-        self._selection, self._field, self._snapshot = view, field, view.snapshot
+        self._selection = view
+        self._field = field
+        self._snapshot = view.snapshot
         self._decode = view.decoder_of(field)
         self._is_npy = bool(self._decode and view.decoder and view.decoder.is_plain_npy(field.name))
+        self._gatherer = None
+        if (field.dtype or self._is_npy) and _is_worth_gathering(field):
+            self._gatherer = Gatherer(view.snapshot, field)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FieldReader, (self._selection, self._field)
@@ -107,21 +113,27 @@ class FieldReader:
 
     def __getitem__(self, index: Any) -> Any:
         """One value, or `None` if it is absent; several; or, with more indexes, a part of an array."""
-        rows, *axes = index if isinstance(index, tuple) and index else (index,)
-        many = isinstance(rows, slice | list | range) or getattr(rows, "ndim", 0) > 0
-        if not many:
-            position = position_of(self._selection, rows)
-            return self._part(position, tuple(axes)) if axes else self._read(np.array([position]))[0]
-        positions = positions_of(self._selection, rows, masks=True)
+        samples = index
+        axes: tuple[Any, ...] = ()
+        if isinstance(index, tuple) and index:
+            samples = index[0]
+            axes = index[1:]
+        if getattr(samples, "ndim", 0) > 0 or isinstance(samples, slice | list | range):
+            positions = positions_of(self._selection, samples, masks=True)
+            if not axes:
+                return self._many(positions)
+            parts = [self._part(position, axes) for position in positions.tolist()]
+            return self._stack(parts, positions)
+        position = position_of(self._selection, samples)
         if axes:
-            return self._stack(
-                [self._part(position, tuple(axes)) for position in positions.tolist()], positions
-            )
-        return self._many(positions)
+            return self._part(position, axes)
+        return self._read(np.array([position]))[0]
 
     def values(self, ids: Ids | None = None) -> list[Any]:
         """The values of these samples, or of all; `None` where absent."""
-        return list(self) if ids is None else self._read(positions_of(self._selection, ids, masks=True))
+        if ids is None:
+            return list(self)
+        return self._read(positions_of(self._selection, ids, masks=True))
 
     def present(self) -> np.ndarray:
         """For each sample, whether it has a value."""
@@ -133,9 +145,10 @@ class FieldReader:
 
     def sizes(self, ids: Ids | None = None) -> Ints:
         """The bytes in each value, before any decoding; -1 where absent. No value is read."""
-        positions = (
-            as_array(self._selection.rows) if ids is None else positions_of(self._selection, ids, masks=True)
-        )
+        if ids is None:
+            positions = self._selection.positions()
+        else:
+            positions = positions_of(self._selection, ids, masks=True)
         return self._snapshot.sizes(positions, [self._field])[0]
 
     def shape(self, index: int | str) -> tuple[int, ...]:
@@ -144,82 +157,88 @@ class FieldReader:
         column, entry = self._entry(position)
         if self._field.kind == "array" or self._is_npy:
             return self._header(position, column, entry).shape
-        return () if self._field.kind in _NUMBERS else self._whole_array(position).shape
+        if self._field.kind in _NUMBERS:
+            return ()
+        return self._whole_array(position).shape
 
     def locate(self, index: int | str) -> Location:
         """The entry of the index map for one value."""
         position = position_of(self._selection, index)
         column, entry = self._entry(position)
-        page = self._snapshot.run(column.page, entry >> PAGE_BITS)
-        start, end = column.offsets[entry], column.offsets[entry + 1]
-        if column.column.compression and (blocks := page.blocks_of(start, end)):
-            start, end = page.stored[blocks.start], page.stored[blocks.stop]
-        ranges = list(column.column.ranges(start, end))
-        is_array = self._field.kind == "array"
+        ranges = self._snapshot.run(column.value_ranges, entry)
+        shape = describe_field(self._field).min_shape
+        if self._field.kind == "array":
+            shape = self._header(position, column, entry).shape
         return Location(
             chunk_names=[name for name, _, _ in ranges],
             start_byte=ranges[0][1] if ranges else 0,
             end_byte=ranges[-1][2] if ranges else 0,
-            shape=self._header(position, column, entry).shape
-            if is_array
-            else describe_field(self._field).min_shape,
+            shape=shape,
         )
 
-    def _key(self, position: int) -> str:
+    def _key(self, position: Position) -> str:
         return self._snapshot.keys(np.array([position]))[0]
 
     def _read(self, positions: Ints) -> list[Any]:
         (values,) = self._snapshot.columns(positions, [self._field])
-        if decode := self._decode:
-            for place, data in enumerate(values):
-                try:
-                    values[place] = None if data is None else decode(data)
-                except Exception:
-                    # Ids are read only for the message.
-                    values[place] = decode_value(decode, data, self._field.name, self._key(positions[place]))
+        if self._decode is None:
+            return values
+        for place, data in enumerate(values):
+            if data is None:
+                continue
+            try:
+                values[place] = self._decode(data)
+            except Exception:
+                # The id is read only for the message.
+                key = self._key(positions[place])
+                values[place] = decode_value(self._decode, data, self._field.name, key)
         return values
 
     def _many(self, positions: Ints) -> Any:
+        """One array if the values are numbers or arrays, and else a list."""
         field = self._field
-        if field.dtype or self._is_npy:
-            small = (
-                field.nbytes < _MAX_GATHERED_VALUE or field.nbytes < _MAX_GATHERED_VALUE // 64 * field.length
-            )
-            if (
-                small
-                and (stacked := self._snapshot.run(gather, self._snapshot, positions, field)) is not None
-            ):
+        if self._gatherer is not None:
+            stacked = self._gatherer.gather(positions)
+            if stacked is not None:
                 return stacked
-            if field.dtype and not len(positions):
-                return np.empty((0, *(field.min_shape or ())), numpy_dtype(field.dtype))
-            return self._stack(self._read(positions), positions)
+        if field.dtype and not len(positions):
+            return np.empty((0, *(field.min_shape or ())), numpy_dtype(field.dtype))
         values = self._read(positions)
-        form = FORMATS.get(split_extension(field.name.lower().removesuffix(".gz"))[1])
+        if field.dtype or self._is_npy or self._are_decoded_numbers(values):
+            return self._stack(values, positions)
+        return values
+
+    def _are_decoded_numbers(self, values: list[Any]) -> bool:
+        _, extension = split_extension(self._field.name.lower().removesuffix(".gz"))
+        form = FORMATS.get(extension)
         if not self._decode or form in ("json", "msgpack"):
-            return values
+            return False
         kinds = {type(value) for value in values if value is not None}
-        numeric = kinds and all(issubclass(kind, int | float | np.ndarray | np.generic) for kind in kinds)
-        return self._stack(values, positions) if numeric or (form == "int" and not kinds) else values
+        if not kinds:
+            return form == "int"
+        return all(issubclass(kind, int | float | np.ndarray | np.generic) for kind in kinds)
 
     def _stack(self, values: list[Any], positions: Ints) -> np.ndarray:
-        arrays = [None if value is None else np.asarray(value) for value in values]
-        first = arrays[0] if arrays else None
-        for position, array in zip(positions.tolist(), arrays, strict=True):
-            if array is None or first is None:
-                cause = "has no value"
-            elif (array.shape, array.dtype) != (first.shape, first.dtype):
-                cause = (
-                    f"is {array.dtype}{list(array.shape)}, and the first is {first.dtype}{list(first.shape)}"
-                )
-            else:
-                continue
-            raise SchemaError(
-                f"Cannot stack field {self._field.name!r}: sample {self._key(position)!r} {cause}. "
-                "Use .values(ids) to get a list."
-            )
-        return np.stack(arrays) if arrays else np.empty(0, np.int64)  # type: ignore[arg-type]
+        arrays: list[np.ndarray] = []
+        for position, value in zip(positions.tolist(), values, strict=True):
+            if value is None:
+                raise self._cannot_stack(position, "has no value")
+            array = np.asarray(value)
+            arrays.append(array)
+            if array.shape != arrays[0].shape or array.dtype != arrays[0].dtype:
+                cause = f"is {_array_type(array)}, and the first is {_array_type(arrays[0])}"
+                raise self._cannot_stack(position, cause)
+        if not arrays:
+            return np.empty(0, np.int64)
+        return np.stack(arrays)
 
-    def _entry(self, position: int) -> tuple[ColumnReader, int]:
+    def _cannot_stack(self, position: Position, cause: str) -> SchemaError:
+        return SchemaError(
+            f"Cannot stack field {self._field.name!r}: sample {self._key(position)!r} {cause}. "
+            "Use .values(ids) to get a list."
+        )
+
+    def _entry(self, position: Position) -> tuple[ColumnReader, Entry]:
         found = self._snapshot.run(self._snapshot.entry, position, self._field)
         if found is None:
             raise UnknownKeyError(
@@ -227,16 +246,18 @@ class FieldReader:
             )
         return found
 
-    def _header(self, position: int, column: ColumnReader, entry: int) -> NpyHeader:
-        run, entries = self._snapshot.run, np.array([entry])
+    def _header(self, position: Position, column: ColumnReader, entry: Entry) -> NpyHeader:
+        run = self._snapshot.run
+        entries = np.array([entry])
         size = int(run(column.sizes, entries)[0])
         if not self._is_npy:
-            dtype, (shape,) = numpy_dtype(self._field.dtype), run(column.shapes, entries)
+            dtype = numpy_dtype(self._field.dtype)
+            (shape,) = run(column.shapes, entries)
             if math.prod(shape) * dtype.itemsize != size:
                 raise corruption(self._snapshot.storage, misfit(column, self._field))
             return NpyHeader(dtype, shape, False, 0)
         try:
-            header = parse_header(run(column.read_span, entry, 0, 17 * HEADER_PROBE))
+            header = parse_header(run(column.read_span, entry, 0, _LONGEST_NPY_HEADER))
             if header.offset + header.nbytes > size:
                 raise ValueError("it is shorter than its npy header says")
         except ValueError as error:
@@ -245,22 +266,29 @@ class FieldReader:
             ) from error
         return header
 
-    def _whole_array(self, position: int) -> np.ndarray:
+    def _whole_array(self, position: Position) -> np.ndarray:
         (value,) = self._read(np.array([position]))
         if not isinstance(value, np.ndarray):
             remedy = " Call decode() on the dataset first." if isinstance(value, bytes) else ""
             raise SchemaError(f"Field {self._field.name!r} holds {type(value).__name__}, not arrays.{remedy}")
         return value
 
-    def _part(self, position: int, index: tuple[Any, ...]) -> Any:
+    def _part(self, position: Position, index: tuple[Any, ...]) -> Any:
         column, entry = self._entry(position)
         if not (self._field.kind == "array" or self._is_npy):
             return self._whole_array(position)[index]
         dtype, shape, fortran, offset = self._header(position, column, entry)
 
-        def read(spans: Sequence[tuple[int, int]]) -> list[bytes]:
-            return self._snapshot.run(
-                lambda: together(column.read_span(entry, offset + a, offset + b) for a, b in spans)
-            )
+        def plan(spans: Sequence[tuple[int, int]]) -> Plan[list[bytes]]:
+            return together(column.read_span(entry, offset + start, offset + end) for start, end in spans)
 
-        return read_part(index, shape, dtype, fortran, read)
+        return read_part(index, shape, dtype, fortran, lambda spans: self._snapshot.run(plan, spans))
+
+
+def _is_worth_gathering(field: Field) -> bool:
+    """A gather's plan holds its values several times over, which is too much for huge ones."""
+    return field.nbytes < _SMALL_FIELD or field.nbytes < _MAX_GATHERED_VALUE * field.length
+
+
+def _array_type(array: np.ndarray) -> str:
+    return f"{array.dtype}{list(array.shape)}"

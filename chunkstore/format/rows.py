@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from functools import cached_property
+from typing import NewType
 
 import numpy as np
 import zstandard
@@ -12,6 +11,20 @@ from numpy.typing import NDArray
 from chunkstore.format.records import damage, inflate
 
 Ints = NDArray[np.int64]
+
+# The ways of counting samples. Arrays of them are all `Ints`, and are named for what they count.
+Index = NewType("Index", int)
+"""A sample's place in a view."""
+Position = NewType("Position", int)
+"""A sample's place in a version."""
+RowNumber = NewType("RowNumber", int)
+"""A sample's permanent number, which no delete or compaction changes."""
+Row = NewType("Row", int)
+"""A sample's place in its segment, counting deleted samples."""
+Rank = NewType("Rank", int)
+"""A sample's place in its segment, not counting deleted samples."""
+Entry = NewType("Entry", int)
+"""A value's place in its column."""
 
 
 def expand(starts: Ints, lengths: Ints) -> Ints:
@@ -27,7 +40,8 @@ class RowMap:
     """
 
     def __init__(self, starts: Ints, ends: Ints, firsts: Ints | None = None) -> None:
-        self.starts, self.ends = starts, ends
+        self.starts = starts
+        self.ends = ends
         lengths = ends - starts
         self.count = int(lengths.sum())
         self.firsts = np.cumsum(lengths) - lengths if firsts is None else firsts
@@ -61,20 +75,13 @@ class RowMap:
         inside = (run >= 0) & (rows < self.ends[run])
         return np.where(inside, rows - self.starts[run] + self.firsts[run], -1)
 
-    def entry(self, row: int) -> int:
-        starts, ends, firsts = self._scalars
-        run = bisect_right(starts, row) - 1
-        return row - starts[run] + firsts[run] if run >= 0 and row < ends[run] else -1
-
     def rows_at(self, ranks: Ints) -> Ints:
         """The members of a set that have these ranks."""
         run = self.firsts.searchsorted(ranks, "right") - 1
         return ranks - self.firsts[run] + self.starts[run]
 
-    def row_at(self, rank: int) -> int:
-        starts, _, firsts = self._scalars
-        run = bisect_right(firsts, rank) - 1
-        return rank - firsts[run] + starts[run]
+    def row_at(self, rank: Rank) -> Row:
+        return Row(int(self.rows_at(np.array([rank]))[0]))
 
     def count_below(self, rows: Ints) -> Ints:
         """How many members of a set are less than each of `rows`."""
@@ -90,7 +97,8 @@ class RowMap:
         return rows[large.entries(rows) >= 0]
 
     def complement(self, total: int) -> RowMap:
-        starts, ends = np.concatenate(([0], self.ends)), np.concatenate((self.starts, [total]))
+        starts = np.concatenate(([0], self.ends))
+        ends = np.concatenate((self.starts, [total]))
         return RowMap(starts[starts < ends], ends[starts < ends])
 
     def deltas(self) -> Ints:
@@ -112,17 +120,17 @@ class RowMap:
         if len(deltas) % 3:
             raise damage(name, "holds a malformed list of rows")
         gaps, lengths, jumps = deltas.reshape(3, -1)
-        ends, lasts = np.cumsum(gaps + lengths), np.cumsum(jumps + lengths)
+        ends = np.cumsum(gaps + lengths)
+        lasts = np.cumsum(jumps + lengths)
         result = cls(ends - lengths, ends, lasts - lengths)
         wrong = (gaps < 0) | (lengths < 1) | (ends > rows)
-        wrong |= jumps != 0 if entries is None else (lasts < lengths) | (lasts > entries)
+        if entries is None:
+            wrong |= jumps != 0
+        else:
+            wrong |= (lasts < lengths) | (lasts > entries)
         if wrong.any() or result.count != count:
             raise damage(name, "holds a malformed list of rows")
         return result
-
-    @cached_property
-    def _scalars(self) -> tuple[memoryview, memoryview, memoryview]:
-        return self.starts.data, self.ends.data, self.firsts.data
 
 
 def inflate_deltas(data: bytes, count: int, name: str) -> Ints:

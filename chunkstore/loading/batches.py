@@ -29,6 +29,7 @@ _ORDERED_AT_ONCE = 16384
 _MAX_READ_AT_ONCE = 2048
 _READ_SECONDS = 0.002
 _READ_THREADS = 4
+_ASKED_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class EpochReader:
         self._schedule = replace(plan.schedule, start=start)
         self._order = EpochOrder(plan.mix, plan.shuffle, plan.seed, epoch, plan.block_rows)
         self._prefetcher = BlockPrefetcher(plan.mix, self._order, plan.prefetched)
+        self._asked_until = 0
         self._ordered_steps = range(0)
         self._ordered_rows = np.empty(0, np.int64)
 
@@ -91,6 +93,7 @@ class EpochReader:
         left, count = range(self._schedule.steps), 1
         while left:
             steps, left = left[:count], left[count:]
+            self._ask_ahead(range(steps.start, steps.stop + len(left[: max(count, _ASKED_AHEAD)])))
             rows = self._rows(steps)
             began = time.perf_counter()
             samples = self._read(steps, rows)
@@ -101,6 +104,12 @@ class EpochReader:
                 count = max(count // 2, 1)
             yield from self._cut(steps, samples)
             del samples
+
+    def _ask_ahead(self, steps: range) -> None:
+        """Keep a cold local disk busy with those of these steps that it has not been asked for."""
+        asked = max(self._asked_until - steps.start, 0)
+        self._plan.mix.ask_ahead(self._rows(steps)[asked * self._schedule.batch_size :])
+        self._asked_until = max(self._asked_until, steps.stop)
 
     def _read_ahead(self) -> Iterator[Batch]:
         """Keep a few reads going in threads. The first is of one batch, so that it comes soon."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.api.dataset import Dataset
+from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.checks import weight, whole_number
 from chunkstore.errors import UsageError
 from chunkstore.loading.interleave import MAX_LENGTH, count_turns
@@ -116,6 +116,14 @@ class Mix:
             for place, sample in zip(where.tolist(), self._take_from(number, positions), strict=True):
                 samples[place] = sample
         return samples
+
+    def ask_ahead(self, rows: np.ndarray) -> None:
+        """Have local disks start on rows that will be taken soon."""
+        if len(self.sources) == 1:
+            selection_of(self.sources[0].dataset).ask_ahead(rows)
+            return
+        for number, _, positions in split_by_source(rows, self.first_rows):
+            selection_of(self.sources[number].dataset).ask_ahead(positions)
 
     def _take_from(self, number: int, positions: np.ndarray) -> list[Any]:
         samples: list[Any] = self.sources[number].dataset.take(positions)

@@ -1,225 +1,205 @@
-"""Reads the values of one column, by entry."""
+"""Plans the reads of one column's values, by entry."""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from io import BytesIO
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
+from chunkstore.format.byte_ranges import Range
 from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
 from chunkstore.format.names import index_name
-from chunkstore.format.rows import Ints
+from chunkstore.format.records import damage
+from chunkstore.format.rows import Entry, Ints
 from chunkstore.format.segment import PAGE_BITS, Column
 from chunkstore.read.fetching import Fetcher
+from chunkstore.read.index_cache import Charge, no_charge
 from chunkstore.read.plans import Plan, Request, Wide, groups, read_page, scatter, together
-from chunkstore.read.residence import Residence
 from chunkstore.storage.mapping import zeros
 
 _SMALL_VALUE = 2 << 10
 """A remote column whose values average no more than this is fetched in pieces, which are kept."""
+_SMALL_COLUMN = 16 << 20
+_SMALL_COLUMN_PIECE = 64 << 10
+_PIECE = 16 << 10
 _OWN_REQUEST = 64 << 10
-_WARM_PER_TOUCH = 256 << 10
-_MAX_WARM = 16 << 20
-"""A local page's values are all checked at once, when its single reads have cost about as much."""
-_FEW = 8
-_COPIED_TWICE_UP_TO = 1024
+
+# What a column, a page, an entry and a block take in memory, the local reader's share included.
+_COLUMN_BYTES = 4096
+_PAGE_BYTES = 6144
+_ENTRY_BYTES = 9
+_BLOCK_BYTES = 24
+
+BlockRun = tuple[Ints, IndexPage, range]
+"""Places among some entries, in the order of their values, and the consecutive blocks that hold those."""
 
 
 class ColumnReader:
-    """Where `checked[e]` is set, value `e` is `buffer[offsets[e] : offsets[e + 1]]`, and has been checked."""
+    """Once its page has been read, value `e` is the stream's bytes from `offsets[e]` up to `offsets[e + 1]`.
 
-    def __init__(self, column: Column, fetcher: Fetcher) -> None:
-        self.column, self._fetcher = column, fetcher
+    It keeps its index pages and no value, so every read is checked.
+    """
+
+    def __init__(self, column: Column, fetcher: Fetcher, charge: Charge = no_charge) -> None:
+        self.column = column
+        self.page_count = -(-column.count // PAGE_ENTRIES)
+        self._fetcher = fetcher
+        self._charge = charge
         self._offsets = zeros(column.count + 1, np.int64)
-        self._checked = zeros(column.count, np.bool_)
-        self.offsets, self.checked = self._offsets.data, self._checked.view(np.uint8).data
-        self.visible: np.ndarray | None = None
-        """If set, the only entries that `checked` may vouch for."""
+        self.offsets = self._offsets.data
         self._pages: dict[int, IndexPage] = {}
-        self._sound_pages: set[int] = set()
-        self._residence = Residence.of(column, fetcher)
-        self.buffer: Any = self._residence.buffer if self._residence else None
-        self._piece = 0
-        if fetcher.storage.remote and column.stored <= _SMALL_VALUE * column.count:
-            self._piece = 64 << 10 if column.stored <= 16 << 20 else 16 << 10
-        fetcher.hold(2048)
+        self._piece = _piece_size(column) if fetcher.storage.remote else 0
+        charge(_COLUMN_BYTES)
+
+    def has_page_of(self, entry: int) -> bool:
+        return entry >> PAGE_BITS in self._pages
 
     def page(self, number: int) -> Plan[IndexPage]:
-        if (page := self._pages.get(number)) is None:
-            column, first = self.column, number << PAGE_BITS
-            data = yield from read_page(column.index, number, index_name(column.folder))
-            offsets = self._offsets[first : first + PAGE_ENTRIES + 1]
-            page = self._pages[number] = IndexPage(column, number, data, offsets)
-            self._fetcher.hold(9 * len(offsets) + 24 * len(page.checksums) + 1024)
+        page = self._pages.get(number)
+        if page is not None:
+            return page
+        name = index_name(self.column.folder)
+        data = yield from read_page(self.column.index, number, name)
+        first = number << PAGE_BITS
+        offsets = np.empty(min(PAGE_ENTRIES, self.column.count - first) + 1, np.int64)
+        page = IndexPage(self.column, number, data, offsets)
+        if not self._meets_its_neighbours(number, page):
+            raise damage(name, "holds a malformed index map")
+        self._offsets[first : first + len(offsets)] = offsets
+        self._pages[number] = page
+        self._charge(_PAGE_BYTES + _ENTRY_BYTES * len(offsets) + _BLOCK_BYTES * len(page.checksums))
         return page
-
-    def _load(self, entries: Ints) -> Plan[None]:
-        if len(self._pages) << PAGE_BITS < self.column.count:
-            numbers = set((entries >> PAGE_BITS).tolist()) - self._pages.keys()
-            yield from together(map(self.page, sorted(numbers)))
 
     def sizes(self, entries: Ints) -> Plan[Ints]:
         if self.column.size is not None:
             return np.full(len(entries), self.column.size, np.int64)
-        yield from self._load(entries)
+        yield from self._load_pages(entries)
         return self._offsets[entries + 1] - self._offsets[entries]
 
     def shapes(self, entries: Ints) -> Plan[list[tuple[int, ...]]]:
         if self.column.shape is not None:
             return [self.column.shape] * len(entries)
-        yield from self._load(entries)
+        yield from self._load_pages(entries)
         return [self.shape(entry) for entry in entries.tolist()]
 
-    def shape(self, entry: int) -> tuple[int, ...]:
+    def shape(self, entry: Entry) -> tuple[int, ...]:
         """The shape of a value that has been read."""
-        shape = self.column.shape
-        return self._pages[entry >> PAGE_BITS].shape(entry) if shape is None else shape
+        if self.column.shape is not None:
+            return self.column.shape
+        return self._pages[entry >> PAGE_BITS].shape(entry)
 
-    def get(self, entry: int) -> bytes:
-        """One value, with no NumPy call on the way."""
-        if self.checked[entry] or (
-            (page := self._pages.get(entry >> PAGE_BITS)) and self._check(page, entry)
-        ):
-            return self.buffer[self.offsets[entry] : self.offsets[entry + 1]]
-        return self._fetcher.run(self.read_one, entry)
-
-    def read_one(self, entry: int) -> Plan[bytes]:
-        # Mapping a chunk pays only if its neighbourhood is read again.
-        again = entry >> PAGE_BITS in self._pages
+    def block_ranges(self, entry: Entry) -> Plan[list[Range]]:
+        """Where the blocks that hold a value are stored."""
         page = yield from self.page(entry >> PAGE_BITS)
-        if again and self._check(page, entry):
-            return self.buffer[self.offsets[entry] : self.offsets[entry + 1]]
-        return (yield from self.read_span(entry, 0, self.column.nbytes))
+        blocks = page.blocks_of(self.offsets[entry], self.offsets[entry + 1])
+        return list(self.column.ranges(page.stored[blocks.start], page.stored[blocks.stop]))
 
-    def read_span(self, entry: int, start: int, end: int) -> Plan[bytes]:
+    def value_ranges(self, entry: Entry) -> Plan[list[Range]]:
+        """Where a value is stored or, in a compressed column, its blocks."""
+        if self.column.compression:
+            return (yield from self.block_ranges(entry))
+        yield from self.page(entry >> PAGE_BITS)
+        return list(self.column.ranges(self.offsets[entry], self.offsets[entry + 1]))
+
+    def get(self, entry: Entry) -> bytes:
+        """One value, read now."""
+        return self._fetcher.run(self.read_span, entry, 0, self.column.nbytes)
+
+    def read_span(self, entry: Entry, start: int, end: int) -> Plan[bytes]:
         """Some bytes of one value. Only the blocks that hold them are read."""
         page = yield from self.page(entry >> PAGE_BITS)
-        start, end = self.offsets[entry] + start, min(self.offsets[entry] + end, self.offsets[entry + 1])
-        if start >= end or self.checked[entry]:
-            return self.buffer[start:end] if start < end else b""
+        start = self.offsets[entry] + start
+        end = min(self.offsets[entry] + end, self.offsets[entry + 1])
+        if start >= end:
+            return b""
         blocks = page.blocks_of(start, end)
+        data = yield from self.read_blocks(page, blocks)
         origin = page.bounds[blocks.start]
-        return (yield from self.read_blocks(page, blocks))[start - origin : end - origin]
+        return data[start - origin : end - origin]
 
     def read_blocks(self, page: IndexPage, blocks: range) -> Plan[bytes]:
-        column = self.column
-        start, end = page.stored[blocks.start], page.stored[blocks.stop]
-        requests: list[Request] = list(column.ranges(start, end))
-        if self._piece and end - start <= 4 * self._piece:
-            numbered = enumerate(requests, start // column.chunk_size)
-            requests = [
-                Wide(*part[:3], self._piece, column.chunk_length(number)) for number, part in numbered
-            ]
-        return page.open_blocks(blocks, b"".join((yield requests)))
+        """The bytes of consecutive blocks, checked and decompressed."""
+        replies = yield self._requests(page.stored[blocks.start], page.stored[blocks.stop])
+        return page.open_blocks(blocks, b"".join(replies))
 
-    def read(self, entries: Ints, views: bool = False) -> Plan[list[Any]]:
-        """The values, as bytes or, with `views`, perhaps as memoryviews."""
-        if (yield from self.make_resident(entries)):
-            views = views and self.column.nbytes > _SMALL_VALUE * self.column.count
-            if not views and len(entries) > _FEW and (entries[1:] - entries[:-1] == 1).all():
-                return list(self.cut(int(entries[0]), int(entries[-1]) + 1))
-            data = memoryview(self.buffer) if views else self.buffer
-            starts, ends = self._offsets[entries].tolist(), self._offsets[entries + 1].tolist()
-            return [data[start:end] for start, end in zip(starts, ends, strict=True)]
-        yield from self._load(entries)
-        values: list[Any] = [b""] * len(entries)
-        order = entries.argsort(kind="stable")
-        order = order[self._offsets[entries[order] + 1] > self._offsets[entries[order]]]
-        places, plans = [], []
-        for number, where in groups(entries[order] >> PAGE_BITS):
-            page, own = self._pages[number], order[where]
-            starts, ends = self._offsets[entries[own]], self._offsets[entries[own] + 1]
-            for run, blocks in _block_runs(page, starts, ends):
-                places.append(own[run])
-                plans.append(self._read_run(page, blocks, starts[run].tolist(), ends[run].tolist()))
-        for place, run_values in zip(places, (yield from together(plans)), strict=True):
-            scatter(values, place, run_values)
+    def read(self, entries: Ints) -> Plan[list[bytes]]:
+        yield from self._load_pages(entries)
+        runs = self._block_runs(entries)
+        found = yield from together(self._cut_values(entries[at], page, blocks) for at, page, blocks in runs)
+        values = [b""] * len(entries)
+        for (places, _, _), own_values in zip(runs, found, strict=True):
+            scatter(values, places, own_values)
         return values
 
-    def _read_run(
-        self, page: IndexPage, blocks: range, starts: list[int], ends: list[int]
-    ) -> Plan[list[bytes]]:
-        data, origin = (yield from self.read_blocks(page, blocks)), page.bounds[blocks.start]
-        return [data[start - origin : end - origin] for start, end in zip(starts, ends, strict=True)]
+    def read_matrix(self, entries: Ints, size: int) -> Plan[np.ndarray]:
+        """A row of bytes for each value, in a column whose values all have `size` bytes."""
+        yield from self._load_pages(entries)
+        runs = self._block_runs(entries)
+        found = yield from together(self.read_blocks(page, blocks) for _, page, blocks in runs)
+        cells = np.empty(len(entries), f"V{size}")
+        for (places, page, blocks), data in zip(runs, found, strict=True):
+            own = entries[places]
+            skipped = self.offsets[own[0]] - page.bounds[blocks.start]
+            stored = np.frombuffer(data, cells.dtype, own[-1] - own[0] + 1, skipped)
+            cells[places] = stored[own - own[0]]
+        return cells.view(np.uint8).reshape(len(entries), size)
 
-    def cut(self, first: int, last: int) -> Iterator[bytes]:
-        """Consecutive values that are resident."""
-        offsets = self._offsets[first : last + 1]
-        if offsets[-1] - offsets[0] <= _COPIED_TWICE_UP_TO * (last - first):
-            # One call a value, with no object made but the value.
-            return map(BytesIO(self.buffer[offsets[0] : offsets[-1]]).read, np.diff(offsets).tolist())
-        bounds = offsets.tolist()
-        return map(self.buffer.__getitem__, map(slice, bounds, bounds[1:]))
-
-    def matrix(self, size: int) -> np.ndarray:
-        """The resident stream of a column whose values all have `size` bytes, with a row for each."""
-        return np.ndarray((len(self.buffer) // size, size), np.uint8, self.buffer)
-
-    def make_resident(self, entries: Ints) -> Plan[bool]:
-        """Check these values in `buffer`, and say whether they are all there and sound."""
-        if self._residence is None:
+    def _meets_its_neighbours(self, number: int, page: IndexPage) -> bool:
+        """Two pages share the offset between them, so they must agree on it."""
+        before = self._pages.get(number - 1)
+        if before is not None and before.bounds[-1] != page.bounds[0]:
             return False
-        known = self._checked[entries]
-        if known.all():
-            return True
-        entries = entries[~known]
-        yield from self._load(entries)
-        if len(entries) > _FEW:
-            for number, where in groups(entries >> PAGE_BITS):
-                own, page = entries[where], self._pages[number]
-                first, last = int(own.min()), int(own.max())
-                if last - first < 2 * len(own):
-                    self._check_run(page, first, last + 1)
-            entries = entries[~self._checked[entries]]
-        return all(self.checked[e] or self._check(self._pages[e >> PAGE_BITS], e) for e in entries.tolist())
+        after = self._pages.get(number + 1)
+        return after is None or after.bounds[0] == page.bounds[-1]
 
-    def make_run_resident(self, first: int, last: int) -> Plan[bool]:
-        """The same for consecutive entries, whether or not later layers cover them."""
-        if self._residence is None:
-            return False
-        if not self._checked[first:last].all():
-            for number in range(first >> PAGE_BITS, (last - 1 >> PAGE_BITS) + 1):
-                page = yield from self.page(number)
-                low, high = max(first, page.first), min(last, page.last)
-                if number not in self._sound_pages and not self._check_run(page, low, high):
-                    return False
-        return True
+    def _load_pages(self, entries: Ints) -> Plan[None]:
+        if len(self._pages) < self.page_count:
+            numbers = [number for number, _ in groups(entries >> PAGE_BITS) if number not in self._pages]
+            yield from together(map(self.page, numbers))
 
-    def _check(self, page: IndexPage, entry: int) -> bool:
-        if self._residence is None:
-            return False
-        page.touches += 1
-        size = page.bounds[-1] - page.bounds[0]
-        due = size <= _MAX_WARM and page.touches == size // _WARM_PER_TOUCH + 1
-        return (due and self._check_run(page, page.first, page.last)) or self._check_run(
-            page, entry, entry + 1
-        )
+    def _requests(self, start: int, end: int) -> list[Request]:
+        ranges = self.column.ranges(start, end)
+        if not self._piece or end - start > 4 * self._piece:
+            return list(ranges)
+        first_chunk = start // self.column.chunk_size
+        return [
+            Wide(*part, self._piece, self.column.chunk_length(chunk))
+            for chunk, part in enumerate(ranges, first_chunk)
+        ]
 
-    def _check_run(self, page: IndexPage, first: int, last: int) -> bool:
+    def _block_runs(self, entries: Ints) -> list[BlockRun]:
+        """Group the values that are not empty by the blocks that hold them."""
+        order = entries.argsort(kind="stable")
+        ordered = entries[order]
+        order = order[self._offsets[ordered + 1] > self._offsets[ordered]]
+        runs = []
+        for number, where in groups(entries[order] >> PAGE_BITS):
+            page = self._pages[number]
+            places = order[where]
+            starts = self._offsets[entries[places]]
+            ends = self._offsets[entries[places] + 1]
+            bounds = np.asarray(page.bounds)
+            first_blocks = bounds.searchsorted(starts, "right") - 1
+            end_blocks = bounds.searchsorted(ends)
+            # A large value gets a run of its own, which saves cutting it out of a longer one.
+            is_large = ends - starts >= _OWN_REQUEST
+            starts_a_run = first_blocks[1:] + is_large[1:] > end_blocks[:-1]
+            cuts = [0, *(starts_a_run.nonzero()[0] + 1).tolist(), len(places)]
+            for first, last in pairwise(cuts):
+                runs.append((places[first:last], page, range(first_blocks[first], end_blocks[last - 1])))
+        return runs
+
+    def _cut_values(self, entries: Ints, page: IndexPage, blocks: range) -> Plan[list[bytes]]:
+        data = yield from self.read_blocks(page, blocks)
+        origin = page.bounds[blocks.start]
         offsets = self.offsets
-        if blocks := page.blocks_of(offsets[first], offsets[last]):
-            start, end = page.bounds[blocks.start], page.bounds[blocks.stop]
-            assert self._residence
-            if not self._residence.cover(start, end) or page.bad_blocks(blocks, self.buffer, 0):
-                return False
-            first = bisect_left(offsets, start, page.first, first)
-            last = bisect_right(offsets, end, last, page.last + 1) - 1
-        if (first, last) == (page.first, page.last):
-            self._sound_pages.add(first >> PAGE_BITS)
-        self._checked[first:last] = True if self.visible is None else self.visible[first:last]
-        return True
+        return [data[offsets[entry] - origin : offsets[entry + 1] - origin] for entry in entries.tolist()]
 
 
-def _block_runs(page: IndexPage, starts: Ints, ends: Ints) -> Sequence[tuple[slice, range]]:
-    """Groups of values, which are in order, with the run of blocks that holds each group."""
-    bounds = np.asarray(page.bounds)
-    firsts, lasts = bounds.searchsorted(starts, "right") - 1, bounds.searchsorted(ends)
-    # A large value gets a run of its own, which saves cutting it out of a longer one.
-    apart = firsts[1:] + (ends[1:] - starts[1:] >= _OWN_REQUEST) > lasts[:-1]
-    cuts = [0, *(apart.nonzero()[0] + 1).tolist(), len(starts)]
-    low, high = firsts.tolist(), lasts.tolist()
-    return [(slice(a, b), range(low[a], high[b - 1])) for a, b in pairwise(cuts)]
+def _piece_size(column: Column) -> int:
+    """The size of the pieces in which a remote column is fetched, or 0 for exact ranges."""
+    if column.stored > _SMALL_VALUE * column.count:
+        return 0
+    if column.stored <= _SMALL_COLUMN:
+        return _SMALL_COLUMN_PIECE
+    return _PIECE

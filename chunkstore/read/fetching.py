@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol, TypeVar
-from weakref import WeakSet
+from typing import ParamSpec, TypeVar
 
 from chunkstore.errors import CorruptionError
 from chunkstore.format.byte_ranges import Range
 from chunkstore.format.records import Damage, damage
+from chunkstore.read.coldness import Coldness
+from chunkstore.read.index_cache import IndexCache
 from chunkstore.read.plans import Plan, Request, Wide
 from chunkstore.storage.base import Storage
 from chunkstore.storage.cache import DiskCache
+from chunkstore.storage.hints import will_read
 from chunkstore.storage.merging import read_merged
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 INDEX_MEMORY = 512 << 20
-"""How much of a dataset's parsed indexes a reader keeps before it starts afresh."""
+"""How much of a dataset's parsed indexes a reader keeps."""
 ONE_PASS_MEMORY = 48 << 20
 """The same, for a job that goes through the dataset once."""
 
 _KEPT_PIECES = 1024
-
-
-class Clearable(Protocol):
-    def clear(self) -> None: ...
 
 
 def corruption(storage: Storage, error: Damage) -> CorruptionError:
@@ -39,7 +38,10 @@ def corruption(storage: Storage, error: Damage) -> CorruptionError:
 
 
 class Fetcher:
-    """It takes no lock, so it is safe across `fork`. Racing threads may do the same work twice."""
+    """Does the I/O that plans ask for, and owns what is kept in memory between reads.
+
+    It takes no lock, so it is safe across `fork`. Racing threads may do the same work twice.
+    """
 
     def __init__(
         self,
@@ -50,34 +52,27 @@ class Fetcher:
     ) -> None:
         self.storage = storage
         self.cache = cache if storage.remote else None
-        self.memory_map = memory_map and not storage.remote
-        self.memo: dict[Any, Any] = {}
-        """Parsed structures. Whoever adds one calls `hold`."""
-        self.dependents: WeakSet[Clearable] = WeakSet()
-        """What is cleared with `memo`."""
-        self._memory, self._held = memory, 0
+        self.memory_map = memory_map
+        self.indexes = IndexCache(memory)
+        self.coldness = Coldness()
         self._pieces: OrderedDict[Range, bytes] = OrderedDict()
 
-    def hold(self, nbytes: int) -> None:
-        self._held += nbytes
-        if self._held > self._memory:
-            self._held = 0
-            self.memo.clear()
-            with suppress(RuntimeError):  # Another thread added a dependent meanwhile.
-                for dependent in self.dependents:
-                    dependent.clear()
+    def release(self) -> None:
+        """Give back all that is kept. Later reads fetch it again."""
+        self.indexes.clear()
+        self._pieces.clear()
 
-    def run(self, plan: Callable[..., Plan[T]], *arguments: Any) -> T:
+    def run(self, plan: Callable[P, Plan[T]], *arguments: P.args, **options: P.kwargs) -> T:
         """The result of `plan(*arguments)`."""
         try:
-            return self.attempt(plan, *arguments)
+            return self.attempt(plan, *arguments, **options)
         except Damage as error:
             raise corruption(self.storage, error) from None
 
-    def attempt(self, plan: Callable[..., Plan[T]], *arguments: Any) -> T:
+    def attempt(self, plan: Callable[P, Plan[T]], *arguments: P.args, **options: P.kwargs) -> T:
         """Like `run`, but raises the bare `Damage`."""
         try:
-            return self._drive(plan(*arguments), self.cache)
+            return self._drive(plan(*arguments, **options), self.cache)
         except Damage as error:
             if not self.storage.remote:
                 raise
@@ -85,7 +80,7 @@ class Fetcher:
             self._pieces.clear()
             if self.cache:
                 self.cache.forget(self.storage, error.objects)
-            return self._drive(plan(*arguments), None)
+            return self._drive(plan(*arguments, **options), None)
 
     def _drive(self, plan: Plan[T], cache: DiskCache | None) -> T:
         try:
@@ -95,44 +90,66 @@ class Fetcher:
         except StopIteration as stop:
             return stop.value
 
-    def _fetch(self, requests: Sequence[Request], cache: DiskCache | None) -> Sequence[bytes]:
+    def _fetch(self, requests: Sequence[Request], cache: DiskCache | None) -> list[bytes]:
         if self.storage.remote:
             replies = self._fetch_remote(requests, cache)
         else:
-            replies = self.storage.read_ranges([request[:3] for request in requests])
+            replies = self._fetch_local([request[:3] for request in requests])
+        whole = []
         for request, data in zip(requests, replies, strict=True):
+            name, start, end = request[:3]
             if data is None:
-                raise damage(request[0], "is missing")
-            if len(data) != request[2] - request[1]:
-                raise damage(request[0], "is cut short")
-        return replies  # type: ignore[return-value]
+                raise damage(name, "is missing")
+            if len(data) != end - start:
+                raise damage(name, "is cut short")
+            whole.append(data)
+        return whole
+
+    def _fetch_local(self, ranges: Sequence[Range]) -> Sequence[bytes | None]:
+        """While reads are cold, the disk is given all the ranges before the first is waited for."""
+        if len(ranges) > 1:
+            will_read(self.storage, ranges[:1])
+            if self.coldness.look():
+                will_read(self.storage, ranges[1:])
+        return self.storage.read_ranges(ranges)
 
     def _fetch_remote(self, requests: Sequence[Request], cache: DiskCache | None) -> Sequence[bytes | None]:
-        parts = [_pieces_of(request) if isinstance(request, Wide) else None for request in requests]
-        found = {piece: self._pieces.get(piece) for pieces in parts if pieces for piece in pieces}
-        new = [piece for piece, data in found.items() if data is None]
-        wanted = [*new, *dict.fromkeys(request for request in requests if not isinstance(request, Wide))]
-        fetch = partial(read_merged, self.storage)
-        replies = cache.read(self.storage, wanted, fetch) if cache and wanted else fetch(wanted)
-        found.update(zip(wanted, replies, strict=True))
-        for piece in new[-_KEPT_PIECES:]:
-            if (data := found[piece]) is not None and len(data) == piece[2] - piece[1]:
+        found: dict[Range, bytes | None] = {}
+        exact: dict[Range, None] = {}
+        for request in requests:
+            if isinstance(request, Wide):
+                for piece in request.pieces():
+                    found[piece] = self._pieces.get(piece)
+            else:
+                exact[request] = None
+        new_pieces = [piece for piece, data in found.items() if data is None]
+        wanted = [*new_pieces, *exact]
+        found.update(zip(wanted, self._read_remote(wanted, cache), strict=True))
+        self._keep(new_pieces, found)
+        return [_reply(request, found) for request in requests]
+
+    def _read_remote(self, ranges: list[Range], cache: DiskCache | None) -> Sequence[bytes | None]:
+        if cache and ranges:
+            return cache.read(self.storage, ranges, partial(read_merged, self.storage))
+        return read_merged(self.storage, ranges)
+
+    def _keep(self, pieces: list[Range], found: Mapping[Range, bytes | None]) -> None:
+        for piece in pieces[-_KEPT_PIECES:]:
+            _, start, end = piece
+            data = found[piece]
+            if data is not None and len(data) == end - start:
                 self._pieces[piece] = data
-        with suppress(KeyError):
+        with suppress(KeyError):  # Another thread has emptied it.
             while len(self._pieces) > _KEPT_PIECES:
                 self._pieces.popitem(last=False)
 
-        def cut(request: Request, pieces: list[Range]) -> bytes | None:
-            if found[pieces[0]] is None:
-                return None
-            origin = pieces[0][1]
-            return b"".join(found[piece] or b"" for piece in pieces)[
-                request[1] - origin : request[2] - origin
-            ]
 
-        return [cut(r, pieces) if pieces else found[r[:3]] for r, pieces in zip(requests, parts, strict=True)]
-
-
-def _pieces_of(wide: Wide) -> list[Range]:
-    name, start, end, piece, limit = wide
-    return [(name, at, min(at + piece, limit)) for at in range(start - start % piece, end, piece)]
+def _reply(request: Request, found: Mapping[Range, bytes | None]) -> bytes | None:
+    if not isinstance(request, Wide):
+        return found[request]
+    pieces = request.pieces()
+    if found[pieces[0]] is None:
+        return None
+    joined = b"".join(found[piece] or b"" for piece in pieces)
+    _, origin, _ = pieces[0]
+    return joined[request.start - origin : request.end - origin]

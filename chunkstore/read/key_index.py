@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +15,18 @@ from chunkstore.read.plans import Plan, groups, read_page, together
 
 _BUCKETS_AT_ONCE = 1024
 
+# What a bucket and an entry take in memory, the local reader's share included.
+_BUCKET_BYTES = 8192
+_ENTRY_BYTES = 16
+
 
 def read_bucket(run: Run, bucket: int) -> Plan[tuple[Hashes, Ints]]:
-    part = run.parts[bucket // run.part_buckets]
+    """A bucket's hashes, sorted, and their row numbers."""
+    part_number, page_number = divmod(bucket, run.part_buckets)
+    part = run.parts[part_number]
     name = keys_name(part.id)
-    return run.parse_bucket((yield from read_page(part.table, bucket % run.part_buckets, name)), name)
+    page = yield from read_page(part.table, page_number, name)
+    return run.parse_bucket(page, name)
 
 
 def read_buckets(run: Run, buckets: range) -> Plan[list[tuple[Hashes, Ints]]]:
@@ -41,79 +47,71 @@ Entries = Run | MemoryRun
 
 def read_between(inputs: Sequence[Entries], low: int, high: int) -> Plan[tuple[Hashes, Ints]]:
     """The hashes from `low` up to `high`, unsorted, and their row numbers."""
-    pieces = yield from together(
-        read_bucket(run, bucket)
-        for run in inputs
-        if isinstance(run, Run)
-        for bucket in range((low >> 32) * run.buckets >> 32, (((high - 1) >> 32) * run.buckets >> 32) + 1)
-    )
-
-    def clip(hashes: Hashes, rows: Ints, base: int = 0) -> tuple[Hashes, Ints]:
-        inside = (hashes >= np.uint64(low)) & (hashes <= np.uint64(high - 1))
-        return hashes[inside], rows[inside] + base
-
-    pieces = [clip(*piece) for piece in pieces]
-    pieces += [clip(loose.hashes, loose.rows, loose.base) for loose in inputs if isinstance(loose, MemoryRun)]
-    return np.concatenate([hashes for hashes, _ in pieces]), np.concatenate([rows for _, rows in pieces])
+    bounds = np.array([low, high - 1], np.uint64)
+    plans = []
+    for run in inputs:
+        if isinstance(run, Run):
+            first, last = bucket_of(bounds, run.buckets).tolist()
+            plans += [read_bucket(run, bucket) for bucket in range(first, last + 1)]
+    buckets = yield from together(plans)
+    sources = [(hashes, numbers, 0) for hashes, numbers in buckets]
+    sources += [(run.hashes, run.rows, run.base) for run in inputs if isinstance(run, MemoryRun)]
+    found_hashes = []
+    found_numbers = []
+    for hashes, rows, base in sources:
+        inside = (hashes >= bounds[0]) & (hashes <= bounds[1])
+        found_hashes.append(hashes[inside])
+        found_numbers.append(rows[inside] + base)
+    return np.concatenate(found_hashes), np.concatenate(found_numbers)
 
 
 class KeyIndex:
+    """The key index of one version. Its buckets are kept in the fetcher's index cache."""
+
     def __init__(self, runs: Sequence[Run], fetcher: Fetcher) -> None:
+        self.runs = runs
         self._fetcher = fetcher
-        self._runs: list[tuple[Run, int, dict[int, tuple[memoryview, memoryview]]]]
-        self._runs = [(run, run.buckets, {}) for run in runs]
-        fetcher.dependents.add(self)
 
-    def clear(self) -> None:
-        for _, _, loaded in self._runs:
-            loaded.clear()
+    def cache_key(self, run_place: int, number: int) -> Hashable:
+        return "bucket", run_place, number
 
-    def _bucket(self, index: int, bucket: int) -> Plan[tuple[memoryview, memoryview]]:
-        run, _, loaded = self._runs[index]
-        if (found := loaded.get(bucket)) is None:
-            hashes, numbers = yield from read_bucket(run, bucket)
-            found = loaded[bucket] = hashes.data, numbers.data
-            self._fetcher.hold(16 * len(hashes) + 1024)
-        return found
+    def bucket(self, run_place: int, number: int) -> Plan[tuple[Hashes, Ints]]:
+        key = self.cache_key(run_place, number)
+        bucket = self._fetcher.indexes.get(key)
+        if bucket is not None:
+            return bucket
+        hashes, numbers = yield from read_bucket(self.runs[run_place], number)
+        return self._fetcher.indexes.add(key, (hashes, numbers), _BUCKET_BYTES + _ENTRY_BYTES * len(hashes))
 
-    def numbers_of(self, digest: int) -> list[int]:
-        """The row numbers under one hash, with no NumPy call on the way."""
-        found = []
-        for run, buckets, loaded in self._runs:
-            bucket = (digest >> 32) * buckets >> 32
-            hashes, numbers = loaded.get(bucket) or self._load(run, bucket)
-            at = bisect_left(hashes, digest)
-            while at < len(hashes) and hashes[at] == digest:
-                found.append(numbers[at])
-                at += 1
-        return found
-
-    def _load(self, run: Run, bucket: int) -> tuple[memoryview, memoryview]:
-        index = next(index for index, entry in enumerate(self._runs) if entry[0] is run)
-        return self._fetcher.run(self._bucket, index, bucket)
+    def buckets(self, wanted: Iterable[tuple[int, int]]) -> Plan[list[tuple[Hashes, Ints]]]:
+        return together(self.bucket(run_place, number) for run_place, number in wanted)
 
     def prefetch(self) -> None:
-        for run, buckets, _ in self._runs:
-            for start in range(0, buckets, _BUCKETS_AT_ONCE):
-                self._fetcher.run(read_buckets, run, range(start, min(start + _BUCKETS_AT_ONCE, buckets)))
+        """Bring every bucket into the disk cache."""
+        for run in self.runs:
+            numbers = range(run.buckets)
+            for start in numbers[::_BUCKETS_AT_ONCE]:
+                self._fetcher.run(read_buckets, run, numbers[start : start + _BUCKETS_AT_ONCE])
 
     def candidates(self, digests: Hashes) -> Plan[tuple[Ints, Ints]]:
         """Pairs of a place among `digests` and a row number under that hash."""
         wanted = [
-            (index, bucket, where)
-            for index, (_, buckets, _) in enumerate(self._runs)
-            for bucket, where in groups(bucket_of(digests, buckets))
+            (run_place, number, where)
+            for run_place, run in enumerate(self.runs)
+            for number, where in groups(bucket_of(digests, run.buckets))
         ]
-        everywhere = np.arange(len(digests))
-        places, found = [everywhere[:0]], [everywhere[:0]]
+        all_places = np.arange(len(digests))
+        found_places = [np.empty(0, np.int64)]
+        found_numbers = [np.empty(0, np.int64)]
         for start in range(0, len(wanted), _BUCKETS_AT_ONCE):
             batch = wanted[start : start + _BUCKETS_AT_ONCE]
-            loaded = yield from together(self._bucket(index, bucket) for index, bucket, _ in batch)
-            for (_, _, where), (hashes, numbers) in zip(batch, loaded, strict=True):
-                sorted_hashes = np.asarray(hashes)
-                low = sorted_hashes.searchsorted(digests[where])
-                counts = np.maximum(sorted_hashes.searchsorted(digests[where], "right") - low, 0)
+            buckets = yield from self.buckets((run_place, number) for run_place, number, _ in batch)
+            for (_, _, where), (hashes, numbers) in zip(batch, buckets, strict=True):
+                firsts = hashes.searchsorted(digests[where])
+                ends = hashes.searchsorted(digests[where], "right")
+                # A malformed bucket may be out of order.
+                counts = np.maximum(ends - firsts, 0)
                 if counts.any():
-                    places.append(everywhere[where].repeat(counts))
-                    found.append(np.asarray(numbers)[expand(low, counts)])
-        return np.concatenate(places), np.concatenate(found)
+                    found_places.append(all_places[where].repeat(counts))
+                    found_numbers.append(numbers[expand(firsts, counts)])
+        return np.concatenate(found_places), np.concatenate(found_numbers)

@@ -1,4 +1,4 @@
-"""Turns the ids and positions that a caller gives into indexes of a view."""
+"""Turns the ids and indexes that a caller gives into positions."""
 
 from __future__ import annotations
 
@@ -9,17 +9,22 @@ from typing import Any
 import numpy as np
 
 from chunkstore.errors import AmbiguousKeyError, UnknownKeyError, UsageError
+from chunkstore.format.manifest import KEY
 from chunkstore.format.names import encode_text
-from chunkstore.format.rows import Ints
+from chunkstore.format.rows import Index, Ints, Position
 from chunkstore.read.batches import as_array
 from chunkstore.read.selection import Selection
 
 Ids = Iterable[Any]
-"""Ids, positions, or both."""
+"""Ids, indexes, or both."""
+
+_ARRAY_TYPES = {int: np.int64, np.int64: np.int64, bool: np.bool_, np.bool_: np.bool_}
 
 
-def unknown_key(view: Selection, key: str) -> UnknownKeyError:
-    where = view.snapshot.storage if view.is_whole else f"this view of {view.snapshot.storage}"
+def unknown_key(selection: Selection, key: str) -> UnknownKeyError:
+    where = str(selection.snapshot.storage)
+    if not selection.is_whole:
+        where = f"this view of {where}"
     return UnknownKeyError(f"No sample of {where} has the id {key!r}. `keys()` lists the ids.")
 
 
@@ -35,94 +40,121 @@ def stored_key(key: str) -> bytes:
         return b""
 
 
-def check_index(index: Any, length: int) -> int:
+def check_index(index: Any, length: int) -> Index:
+    """The index as a plain number from 0. A negative one counts from the end."""
+    if isinstance(index, bool | np.bool_):
+        raise _not_an_index(index)
     try:
-        if isinstance(index, bool | np.bool_):
-            raise TypeError
         number = operator.index(index)
     except TypeError:
-        raise TypeError(
-            f"A sample is named by its id, a str, or its position, an integer; not by {index!r:.60}. "
-            "For several, use take() or subset()."
-        ) from None
+        raise _not_an_index(index) from None
     if not -length <= number < length:
         raise IndexError(f"Position {number:,} is out of range for {length:,} samples.")
-    return number % length
+    return Index(number % length)
 
 
-def candidates(view: Selection, keys: list[str]) -> list[list[int]]:
-    """For each id, the positions in the view of the samples that may have it."""
-    if view.single:
-        found = [view.single.candidates(stored_key(key)) for key in keys]
+def _not_an_index(index: Any) -> TypeError:
+    return TypeError(
+        f"A sample is named by its id, a str, or its position, an integer; not by {index!r:.60}. "
+        "For several, use take() or subset()."
+    )
+
+
+def candidates(selection: Selection, keys: list[str]) -> list[list[int]]:
+    """For each id, the positions of the selected samples that may have it."""
+    snapshot = selection.snapshot
+    stored = [stored_key(key) for key in keys]
+    if snapshot.local is not None:
+        found = snapshot.local.candidates(stored)
     else:
         found = [[] for _ in keys]
-        places, positions = view.snapshot.candidates([stored_key(key) for key in keys])
+        places, positions = snapshot.candidates(stored)
         for place, position in zip(places.tolist(), positions.tolist(), strict=True):
             found[place].append(position)
-    if view.is_whole:
+    if selection.is_whole:
         return found
-    return [[position for position in own if view.indexes_of(position)] for own in found]
+    return [[position for position in own if selection.indexes_of(position)] for own in found]
 
 
-def confirm(view: Selection, keys: list[str], found: list[list[int]]) -> list[list[int]]:
+def confirm(selection: Selection, keys: list[str], found: list[list[int]]) -> list[list[int]]:
     """Those candidates that do have their ids, sorted."""
-    flat = [position for own in found for position in own]
-    stored = iter(view.snapshot.keys(np.array(flat, np.int64)) if flat else ())
-    return [sorted(p for p in own if next(stored) == key) for key, own in zip(keys, found, strict=True)]
+    positions = [position for own in found for position in own]
+    if not positions:
+        return [[] for _ in keys]
+    key_at = dict(zip(positions, selection.snapshot.keys(np.array(positions, np.int64)), strict=True))
+    return [
+        sorted(position for position in own if key_at[position] == key)
+        for key, own in zip(keys, found, strict=True)
+    ]
 
 
-def find(view: Selection, key: str) -> list[int]:
-    """The positions in the view of the samples with this id."""
-    return confirm(view, [key], candidates(view, [key]))[0]
+def find(selection: Selection, key: str) -> list[int]:
+    """The positions of the selected samples with this id."""
+    return confirm(selection, [key], candidates(selection, [key]))[0]
 
 
-def likely_positions(view: Selection, keys: list[str]) -> list[int]:
+def likely_positions(selection: Selection, keys: list[str]) -> list[int]:
     """The one position that may have each id, or -1. The caller checks the id that it reads there."""
-    found = candidates(view, keys)
-    for place in [place for place, own in enumerate(found) if len(own) > 1]:
-        found[place] = confirm(view, [keys[place]], [found[place]])[0]
-        if len(found[place]) > 1:
-            raise ambiguous_key(keys[place], len(found[place]))
-    return [own[0] if own else -1 for own in found]
+    positions = []
+    for key, own in zip(keys, candidates(selection, keys), strict=True):
+        if len(own) > 1:
+            (own,) = confirm(selection, [key], [own])
+        if len(own) > 1:
+            raise ambiguous_key(key, len(own))
+        positions.append(own[0] if own else -1)
+    return positions
 
 
-def split_ids(view: Selection, ids: Ids, masks: bool = False) -> tuple[Ints, dict[int, str]]:
-    """The positions of what was given as indexes, with -1 at the places of ids; and those ids."""
-    length = len(view)
+def split_ids(selection: Selection, ids: Ids, masks: bool = False) -> tuple[Ints, dict[int, str]]:
+    """The positions of what was given as indexes, with -1 at the places of ids; and those ids, by place."""
     if isinstance(ids, slice):
-        return as_array(view.rows[ids]), {}
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        raise UsageError(f"Give a list of ids or positions, not {ids!r:.60}. For one, put it in a list.")
-    items: Any = (
-        np.asarray(ids) if hasattr(ids, "__array__") else ids if isinstance(ids, range) else list(ids)
-    )
-    if isinstance(items, range):
-        items = as_array(items)
-    elif isinstance(items, list) and (kinds := set(map(type, items))) in (
-        {int},
-        {np.int64},
-        {bool},
-        {np.bool_},
-    ):
-        items = np.array(items) if kinds != {int} or max(map(abs, items)) < 1 << 63 else items
+        return as_array(selection.rows[ids]), {}
+    length = len(selection)
+    items = _as_sequence(ids)
     if isinstance(items, np.ndarray):
         if items.ndim != 1:
             raise UsageError(f"Give a flat list of ids or positions, not an array of shape {items.shape}.")
-        if items.dtype == bool:
-            return view.positions_at(_from_mask(items, length, masks)), {}
+        if items.dtype.kind == "b":
+            return selection.positions_at(_from_mask(items, length, masks)), {}
         if items.dtype.kind in "iu" and len(items):
-            low, high = int(items.min()), int(items.max())
-            if low < -length or high >= length:
-                check_index(low if low < -length else high, length)
-            indexes = items.astype(np.int64)
-            return view.positions_at(indexes % length if low < 0 else indexes), {}
+            return selection.positions_at(_check_indexes(items, length)), {}
         items = items.tolist()
     keys = {place: item for place, item in enumerate(items) if isinstance(item, str)}
     positions = np.full(len(items), -1, np.int64)
     if len(keys) < len(items):
         places = [place for place in range(len(items)) if place not in keys]
-        positions[places] = view.positions_at(np.array([check_index(items[p], length) for p in places]))
+        indexes = [check_index(items[place], length) for place in places]
+        positions[places] = selection.positions_at(np.array(indexes))
     return positions, keys
+
+
+def _as_sequence(ids: Any) -> Any:
+    """An array, where the items plainly make one, and else a list."""
+    if hasattr(ids, "__array__") and not isinstance(ids, np.generic):
+        return np.asarray(ids)
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise UsageError(f"Give a list of ids or positions, not {ids!r:.60}. For one, put it in a list.")
+    if isinstance(ids, range):
+        return as_array(ids)
+    items = list(ids)
+    kinds = set(map(type, items))
+    dtype = _ARRAY_TYPES.get(kinds.pop()) if len(kinds) == 1 else None
+    if dtype is None:
+        return items
+    try:
+        return np.fromiter(items, dtype, len(items))
+    except OverflowError:
+        return items
+
+
+def _check_indexes(items: np.ndarray, length: int) -> Ints:
+    indexes = items.astype(np.int64)
+    # Seen as unsigned, a negative index is huge, so one comparison passes the usual batch.
+    if indexes.view(np.uint64).max() < length:
+        return indexes
+    check_index(int(items.min()), length)
+    check_index(int(items.max()), length)
+    return indexes % length
 
 
 def _from_mask(mask: np.ndarray, length: int, allowed: bool) -> Ints:
@@ -133,21 +165,44 @@ def _from_mask(mask: np.ndarray, length: int, allowed: bool) -> Ints:
     return mask.nonzero()[0]
 
 
-def positions_of(view: Selection, ids: Ids, masks: bool = False) -> Ints:
+def positions_of(selection: Selection, ids: Ids, masks: bool = False) -> Ints:
     """The position of each id or index."""
-    positions, keys = split_ids(view, ids, masks)
-    if keys:
-        wanted = list(keys.values())
-        guessed = np.array(likely_positions(view, wanted), np.int64)
-        stored = iter(view.snapshot.keys(guessed[guessed >= 0]))
-        for key, position in zip(wanted, guessed.tolist(), strict=True):
-            if position < 0 or next(stored) != key:
-                raise unknown_key(view, key)
-        positions[list(keys)] = guessed
+    positions, keys = split_ids(selection, ids, masks)
+    if not keys:
+        return positions
+    wanted = list(keys.values())
+    likely = np.array(likely_positions(selection, wanted), np.int64)
+    stored = iter(selection.snapshot.keys(likely[likely >= 0]))
+    for key, position in zip(wanted, likely.tolist(), strict=True):
+        if position < 0 or next(stored) != key:
+            raise unknown_key(selection, key)
+    positions[list(keys)] = likely
     return positions
 
 
-def position_of(view: Selection, index: Any) -> int:
+def position_of(selection: Selection, index: Any) -> Position:
+    """The position of one id or index."""
     if isinstance(index, str):
-        return int(positions_of(view, [index])[0])
-    return int(view.rows[check_index(index, len(view))])
+        return Position(int(positions_of(selection, [index])[0]))
+    return selection.position_at(check_index(index, len(selection)))
+
+
+def take(selection: Selection, ids: Ids, allow_missing: bool) -> list[Any]:
+    """The samples with these ids or indexes. An id is confirmed by the read of its sample."""
+    positions, keys = split_ids(selection, ids)
+    if not keys:
+        return selection.finish(selection.read(positions), positions)
+    positions[list(keys)] = likely_positions(selection, list(keys.values()))
+    places = (positions >= 0).nonzero()[0]
+    found = dict(zip(places.tolist(), selection.read(positions[places]), strict=True))
+    for place, key in keys.items():
+        if place in found and found[place][KEY] == key:
+            continue
+        if not allow_missing:
+            raise unknown_key(selection, key)
+        found.pop(place, None)
+    finished = selection.finish(list(found.values()), positions[list(found)])
+    if len(finished) == len(positions):
+        return finished
+    found = dict(zip(found, finished, strict=True))
+    return [found.get(place) for place in range(len(positions))]

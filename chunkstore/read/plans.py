@@ -29,10 +29,16 @@ class Wide(NamedTuple):
     piece: int
     limit: int
 
+    def pieces(self) -> list[Range]:
+        first = self.start - self.start % self.piece
+        starts = range(first, self.end, self.piece)
+        return [(self.name, start, min(start + self.piece, self.limit)) for start in starts]
+
 
 Request = Range | Wide
 Plan = Generator[Sequence[Request], Sequence[bytes], T]
 Where = Ints | slice
+"""Some places in a batch."""
 
 
 def together(plans: Iterable[Plan[T]]) -> Plan[list[T]]:
@@ -50,20 +56,26 @@ def together(plans: Iterable[Plan[T]]) -> Plan[list[T]]:
             else:
                 asked.append((index, plan, slice(len(requests), len(requests) + len(wanted))))
                 requests += wanted
-        replies = (yield requests) if asked else []
+        if not asked:
+            break
+        replies = yield requests
         waiting = [(index, plan, replies[own]) for index, plan, own in asked]
     return results
 
 
 def read_blob(blob: Blob) -> Plan[bytes]:
-    (data,) = (yield [(blob.name, blob.offset, blob.offset + blob.size)]) if blob.size else [b""]
+    if not blob.size:
+        return blob.check(b"")
+    (data,) = yield [(blob.name, blob.offset, blob.offset + blob.size)]
     return blob.check(data)
 
 
 def read_page(table: Table, number: int, name: str) -> Plan[memoryview]:
     (data,) = yield [(name, *table.slot(number, name))]
-    if rest := table.overflow(data, name):
-        data += (yield [(name, *rest)])[0]
+    overflow = table.overflow(data, name)
+    if overflow:
+        (rest,) = yield [(name, *overflow)]
+        data += rest
     return table.open(number, data, name)
 
 
@@ -73,7 +85,8 @@ def read_rows(rows: Rows, limit: int, entries: int | None, name: str) -> Plan[Ro
         deltas = np.array(rows.deltas, np.int64)
     else:
         name = rows.blob.name
-        deltas = inflate_deltas((yield from read_blob(rows.blob)), rows.count, name)
+        data = yield from read_blob(rows.blob)
+        deltas = inflate_deltas(data, rows.count, name)
     return RowMap.from_deltas(deltas, rows.count, limit, entries, name)
 
 
@@ -86,7 +99,7 @@ def groups(labels: Ints) -> list[tuple[int, Where]]:
         return [(int(labels[0]), slice(0, len(labels)))]
     if (labels[changes] < labels[changes + 1]).all():
         cuts = [0, *(changes + 1).tolist(), len(labels)]
-        return [(int(labels[a]), slice(a, b)) for a, b in pairwise(cuts)]
+        return [(int(labels[start]), slice(start, stop)) for start, stop in pairwise(cuts)]
     order = labels.argsort(kind="stable")
     return [(label, order[where]) for label, where in groups(labels[order])]
 
@@ -101,6 +114,7 @@ def within(outer: Where, inner: Where) -> Where:
 
 
 def scatter(out: list[Any], where: Where, values: Iterable[Any]) -> None:
+    """`out[where] = values`, for a list."""
     if isinstance(where, slice):
         out[where] = values
     else:

@@ -1,15 +1,9 @@
-"""What a `Dataset` shows of a snapshot: which samples, which fields, and in what form.
-
-An *index* counts the samples of a view, and a *position* those of the whole version.
-"""
+"""What a `Dataset` shows of a snapshot: which samples, which fields, and in what form."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
-from functools import cached_property
-from mmap import PAGESIZE
 from typing import Any
 
 import numpy as np
@@ -17,23 +11,28 @@ import numpy as np
 from chunkstore.codecs.decoding import Decode, Decoder
 from chunkstore.errors import DecodeError, UnknownKeyError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
-from chunkstore.format.names import LATEST
-from chunkstore.format.rows import Ints
+from chunkstore.format.rows import Index, Ints, Position
 from chunkstore.read.batches import Positions, as_array, cut_batches, pick_rows, read_ahead
-from chunkstore.read.row_reader import Sample
-from chunkstore.read.scans import Parts, scan
-from chunkstore.read.single import SingleReader
 from chunkstore.read.snapshot import Snapshot
 
+Sample = dict[str, Any]
+
 _BULK_FROM = 16
-_LAZY_AT_ONCE = 1024
+"""Values that are not mapped are read by plans in bulk, once a batch has this many."""
+_FIRST_WINDOW = 16
+_MAX_WINDOW = 1024
+_WINDOW_BYTES = 16 << 20
+_LISTED_FIELDS = 20
 
 
 def unknown_field(name: object, known: Sequence[str]) -> UnknownKeyError:
     near = get_close_matches(str(name), known, 1)
-    listed = ", ".join(map(repr, known[:20])) + ", ..." * (len(known) > 20)
-    hint = f"Did you mean {near[0]!r}?" if near else f"The fields are: {listed or 'none'}."
-    return UnknownKeyError(f"There is no field {name!r}. {hint}")
+    if near:
+        return UnknownKeyError(f"There is no field {name!r}. Did you mean {near[0]!r}?")
+    listed = ", ".join(map(repr, known[:_LISTED_FIELDS])) or "none"
+    if len(known) > _LISTED_FIELDS:
+        listed += ", ..."
+    return UnknownKeyError(f"There is no field {name!r}. The fields are: {listed}.")
 
 
 def decode_value(decode: Decode, data: bytes, field: str, key: str) -> Any:
@@ -46,31 +45,52 @@ def decode_value(decode: Decode, data: bytes, field: str, key: str) -> Any:
         ) from error
 
 
-@dataclass(frozen=True, eq=False)
 class Selection:
-    snapshot: Snapshot
-    rows: Positions
-    fields: tuple[Field, ...]
-    decoder: Decoder | None = None
-    with_source: bool = False
+    """It never changes: `but` makes another. `rows` has the position of each of its samples."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        rows: Positions,
+        fields: tuple[Field, ...],
+        decoder: Decoder | None = None,
+        with_source: bool = False,
+    ) -> None:
+        self.snapshot = snapshot
+        self.rows = rows
+        self.fields = fields
+        self.decoder = decoder
+        self.with_source = with_source
+        self.is_whole = isinstance(rows, range) and rows == range(len(snapshot))
+        self.local_fields = snapshot.local.fields((KEY_FIELD, *fields)) if snapshot.local else ()
+        """The id and the fields, as the local reader takes them."""
+        self.decoders: list[tuple[str, Decode]] = []
+        for field in fields:
+            decode = self.decoder_of(field)
+            if decode:
+                self.decoders.append((field.name, decode))
+        self._is_mapped = all(map(snapshot.maps, (KEY_FIELD, *fields)))
+        self._sorted: tuple[Ints | None, Ints] | None = None
 
     @classmethod
     def whole(cls, snapshot: Snapshot) -> Selection:
         return cls(snapshot, range(len(snapshot)), snapshot.manifest.schema)
 
+    @property
+    def single(self) -> bool:
+        return self.snapshot.local is not None
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selection, tuple(getattr(self, field.name) for field in fields(self))
+        return Selection, tuple(self._arguments().values())
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def but(self, **changes: Any) -> Selection:
-        view = replace(self, **changes)
-        if "fields" not in changes and "snapshot" not in changes:
-            view.__dict__["single"] = self.single
-        return view
+        return Selection(**(self._arguments() | changes))
 
     def stored_field(self, name: str) -> Field:
+        """A field of the version, whether or not it is selected."""
         known = self.snapshot.manifest.fields
         if name == KEY:
             return KEY_FIELD
@@ -78,33 +98,16 @@ class Selection:
             raise unknown_field(name, list(known))
         return known[name]
 
-    @cached_property
-    def is_whole(self) -> bool:
-        return isinstance(self.rows, range) and self.rows == range(len(self.snapshot))
-
-    @cached_property
-    def single(self) -> SingleReader | None:
-        return None if self.snapshot.storage.remote else SingleReader(self.snapshot, self.fields)
-
-    @cached_property
-    def _is_resident(self) -> bool:
-        """Whether values are slices of memory, so that reading them one by one costs no more than in bulk."""
-        storage = self.snapshot.storage
-        return (
-            self.snapshot.fetcher.memory_map
-            and storage.mappable_path(LATEST) is not None
-            and not any(field.compression or field.chunk_size % PAGESIZE for field in self.fields)
-        )
-
-    @cached_property
-    def decoders(self) -> list[tuple[str, Decode]]:
-        return [(field.name, decode) for field in self.fields if (decode := self.decoder_of(field))]
-
     def decoder_of(self, field: Field) -> Decode | None:
-        return self.decoder.for_field(field.name) if self.decoder and field.kind == "bytes" else None
+        if self.decoder is None or field.kind != "bytes":
+            return None
+        return self.decoder.for_field(field.name)
 
     def positions(self, start: int = 0, stop: int | None = None) -> Ints:
         return as_array(self.rows[start:stop])
+
+    def position_at(self, index: Index) -> Position:
+        return Position(int(self.rows[index]))
 
     def positions_at(self, indexes: Ints) -> Ints:
         return indexes if self.is_whole else pick_rows(self.rows, indexes)
@@ -112,25 +115,28 @@ class Selection:
     def indexes_of(self, position: int) -> list[int]:
         if isinstance(self.rows, range):
             return [self.rows.index(position)] if position in self.rows else []
+        if self._sorted is None:
+            self._sorted = _sort(self.rows)
         order, ordered = self._sorted
         low, high = ordered.searchsorted([position, position + 1]).tolist()
-        return list(range(low, high)) if order is None else order[low:high].tolist()
+        if order is None:
+            return list(range(low, high))
+        return order[low:high].tolist()
 
-    @cached_property
-    def _sorted(self) -> tuple[Ints | None, Ints]:
-        rows = as_array(self.rows)
-        if (rows[1:] >= rows[:-1]).all():
-            return None, rows
-        order = rows.argsort(kind="stable")
-        return order, rows[order]
+    def sample_at(self, position: Position) -> Sample:
+        """One sample, in the selection's form."""
+        local = self.snapshot.local
+        if local is None:
+            (sample,) = self.read(np.array([position]))
+        else:
+            sample = local.sample(position, self.local_fields)
+        return self.finish([sample], [position])[0]
 
     def read(self, positions: Ints) -> list[Sample]:
-        """The samples as stored. `finish` gives them the view's form."""
-        if self.single and (self._is_resident or len(positions) < _BULK_FROM):
-            return self.single.take(positions)
-        return self._read_bulk(positions)
-
-    def _read_bulk(self, positions: Ints) -> list[Sample]:
+        """The samples as stored. `finish` gives them the selection's form."""
+        local = self.snapshot.local
+        if local is not None and (self._is_mapped or len(positions) < _BULK_FROM):
+            return local.take(positions, self.local_fields)
         keys, *columns = self.snapshot.columns(positions, (KEY_FIELD, *self.fields))
         samples = [{KEY: key} for key in keys]
         for field, values in zip(self.fields, columns, strict=True):
@@ -142,8 +148,58 @@ class Selection:
 
     def finish(self, samples: list[Sample], positions: Sequence[int] | Ints) -> list[Sample]:
         if self.with_source:
-            samples = list(map(_with_source, samples, self.snapshot.source_names(np.asarray(positions))))
-        return list(map(self._decoded, samples)) if self.decoders else samples
+            samples = list(self._with_sources(samples, positions))
+        if self.decoders:
+            samples = list(map(self._decoded, samples))
+        return samples
+
+    def ask_ahead(self, indexes: Ints) -> None:
+        """Have a local disk start on samples that will be read soon. It neither waits for them nor fails."""
+        local = self.snapshot.local
+        if local is not None:
+            local.ask_ahead(self.positions_at(indexes), self.local_fields)
+
+    def batches(self) -> Iterator[Iterable[Sample]]:
+        """All the samples, in order. A damaged one raises only when its turn comes, if it is mapped."""
+        stored = self._mapped_batches() if self._is_mapped else self._planned_batches()
+        for samples, positions in stored:
+            if self.with_source:
+                samples = self._with_sources(samples, as_array(positions))
+            if self.decoders:
+                # A decoded batch may be far larger than the budget, so each sample is decoded in its turn.
+                samples = (self._decoded(dict(sample)) for sample in samples)
+            yield samples
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "snapshot": self.snapshot,
+            "rows": self.rows,
+            "fields": self.fields,
+            "decoder": self.decoder,
+            "with_source": self.with_source,
+        }
+
+    def _mapped_batches(self) -> Iterator[tuple[Iterable[Sample], Positions]]:
+        local = self.snapshot.local
+        assert local is not None
+        sample_bytes = sum(field.nbytes for field in self.fields) // max(len(self.snapshot), 1)
+        largest = min(_WINDOW_BYTES // (sample_bytes + 1) + 1, _MAX_WINDOW)
+        size = min(_FIRST_WINDOW, largest)
+        start = 0
+        while start < len(self.rows):
+            positions = self.rows[start : start + size]
+            yield local.iterate(as_array(positions), self.local_fields), positions
+            start += size
+            size = min(2 * size, largest)
+
+    def _planned_batches(self) -> Iterator[tuple[Iterable[Sample], Positions]]:
+        batches = cut_batches(self.snapshot, self.rows, self.fields)
+        return read_ahead(lambda batch: (self.read(batch), batch), batches, self.snapshot.storage.remote)
+
+    def _with_sources(self, samples: Iterable[Sample], positions: Sequence[int] | Ints) -> Iterator[Sample]:
+        names = self.snapshot.source_names(np.asarray(positions, np.int64))
+        for sample, name in zip(samples, names, strict=True):
+            yield sample if name is None else sample | {"__url__": name}
 
     def _decoded(self, sample: Sample) -> Sample:
         for name, decode in self.decoders:
@@ -151,27 +207,10 @@ class Selection:
                 sample[name] = decode_value(decode, sample[name], name, sample[KEY])
         return sample
 
-    def _parts(self, rows: Positions) -> Parts:
-        if self.single and self._is_resident:
-            for start in range(0, len(rows), _LAZY_AT_ONCE):
-                positions = as_array(rows[start : start + _LAZY_AT_ONCE]).tolist()
-                yield map(self.single.get, positions), positions
-        else:
-            batches = cut_batches(self.snapshot, rows, self.fields)
-            yield from read_ahead(lambda batch: (self.read(batch), batch), batches, not self.single)
 
-    def batches(self) -> Iterator[Iterable[Sample]]:
-        parts = (
-            scan(self.snapshot, self.rows, self.fields, self._parts)
-            if self.single
-            else self._parts(self.rows)
-        )
-        for samples, positions in parts:
-            if self.with_source:
-                samples = map(_with_source, samples, self.snapshot.source_names(np.asarray(positions)))
-            # A decoded batch may be far larger than the budget, so each sample is decoded in its turn.
-            yield (self._decoded(dict(sample)) for sample in samples) if self.decoders else samples
-
-
-def _with_source(sample: Sample, source: str | None) -> Sample:
-    return sample if source is None else sample | {"__url__": source}
+def _sort(positions: Ints) -> tuple[Ints | None, Ints]:
+    """The order that sorts them, or `None` if they are sorted already; and the sorted positions."""
+    if (positions[1:] >= positions[:-1]).all():
+        return None, positions
+    order = positions.argsort(kind="stable")
+    return order, positions[order]

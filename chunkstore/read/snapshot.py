@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,14 @@ from chunkstore.codecs.values import unpack_plain
 from chunkstore.format.key_runs import hash_keys
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.records import Blob, Damage, damage
-from chunkstore.format.rows import Ints
+from chunkstore.format.rows import Entry, Ints, Position
 from chunkstore.format.sources import Source
 from chunkstore.read.catalog import Catalog
 from chunkstore.read.columns import ColumnReader
+from chunkstore.read.compiled import FORM, LocalReader
 from chunkstore.read.fetching import INDEX_MEMORY, ONE_PASS_MEMORY, Fetcher, corruption
 from chunkstore.read.key_index import KeyIndex
+from chunkstore.read.mapped import why_field_is_unmapped, why_unmapped
 from chunkstore.read.plans import Plan, Where, read_blob, scatter, together, within
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.typed import convert_all
@@ -28,6 +31,7 @@ from chunkstore.storage.cache import DiskCache
 Part = tuple[ColumnReader, Where, Ints]
 """A column, the places that it has values for, and their entries."""
 Spread = list[tuple[SegmentReader, Where]]
+"""The segments of a batch, each with its places in the batch."""
 
 _PIECE = 8 << 20
 
@@ -40,7 +44,11 @@ class PlacedShard(NamedTuple):
 
 
 class Snapshot:
-    """It pickles as a reference to its version."""
+    """Its plans serve every store. On one that is not remote, `local` takes over the reads that it can.
+
+    It owns the fetcher, and nothing that it owns refers back to it. So its files and memory are given back
+    as soon as the last reference to it goes. It pickles as a reference to its version.
+    """
 
     def __init__(
         self,
@@ -50,8 +58,13 @@ class Snapshot:
         memory_map: bool = True,
         memory: int = INDEX_MEMORY,
     ) -> None:
-        self.storage, self.manifest = storage, manifest
-        self.cache, self.memory_map, self._memory = cache, memory_map, memory
+        self.storage = storage
+        self.manifest = manifest
+        self.cache = cache
+        self.memory_map = memory_map
+        self._memory = memory
+        self._length = manifest.samples
+        self._packed_attrs: bytes | Blob = manifest.attrs
         self.fetcher = Fetcher(storage, cache, memory_map, memory)
         self.run = self.fetcher.run
         try:
@@ -59,10 +72,35 @@ class Snapshot:
         except Damage as error:
             raise corruption(storage, error) from None
         self.key_index = KeyIndex(manifest.runs, self.fetcher)
+        self.why_unmapped = why_unmapped(self.fetcher)
+        self.local = None
+        if not storage.remote:
+            may_map = self.why_unmapped is None
+            self.local = LocalReader(manifest.schema, self.catalog, self.key_index, self.fetcher, may_map)
+        # What the fetcher keeps refers back to it, and would otherwise wait for the cycle collector.
+        weakref.finalize(self, self.fetcher.release).atexit = False
 
     def for_one_pass(self) -> Snapshot:
         """The same version, keeping little of what it has read."""
         return Snapshot(self.storage, self.manifest, self.cache, self.memory_map, ONE_PASS_MEMORY)
+
+    def maps(self, field: Field) -> bool:
+        """Whether the field's values are cut out of mapped files, so that one by one is as quick as any."""
+        return self.why_unmapped is None and why_field_is_unmapped(field) is None
+
+    def describe_reading(self) -> str:
+        """How the data is read and, where that is not the quickest way, why."""
+        if self.storage.remote:
+            return "by range requests"
+        if self.why_unmapped:
+            return f"by plain reads, since {self.why_unmapped}; the reader is {FORM}"
+        notes = ["from mapped files"]
+        for field in self.manifest.schema:
+            cause = why_field_is_unmapped(field)
+            if cause:
+                notes.append(f"{field.name!r} by plain reads, since {cause}")
+        notes.append(f"the reader is {FORM}")
+        return "; ".join(notes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         manifest = self.manifest
@@ -76,22 +114,19 @@ class Snapshot:
         )
 
     def __len__(self) -> int:
-        return self.manifest.samples
-
-    @cached_property
-    def _packed_attrs(self) -> bytes:
-        stored = self.manifest.attrs
-        return self.run(read_blob, stored) if isinstance(stored, Blob) else stored
+        return self._length
 
     @property
     def attrs(self) -> dict[str, Any]:
         """A fresh copy of the user's metadata."""
-        data = self._packed_attrs
-        try:
-            if isinstance(attrs := unpack_plain(data), dict):
+        packed = self._packed_attrs
+        if isinstance(packed, Blob):
+            packed = self.run(read_blob, packed)
+            self._packed_attrs = packed
+        with suppress(ValueError, TypeError):
+            attrs = unpack_plain(packed)
+            if isinstance(attrs, dict):
                 return attrs
-        except (ValueError, TypeError):
-            pass
         raise corruption(self.storage, damage(self.manifest.name, "holds malformed attrs"))
 
     def parts(self, positions: Ints, field: Field, spread: Spread | None = None) -> Plan[list[Part]]:
@@ -107,18 +142,30 @@ class Snapshot:
 
     def columns(self, positions: Ints, fields: Sequence[Field], raw: bool = False) -> list[list[Any]]:
         """Each field's values, `None` where absent. With `raw`, their stored bytes, perhaps as views."""
-        return self.run(self.read_columns, positions, fields, raw)
+        mapped = [field for field in fields if self.maps(field)]
+        planned = [field for field in fields if not self.maps(field)]
+        found: dict[Field, list[Any]] = {}
+        if mapped and self.local is not None:
+            found.update(
+                zip(mapped, self.local.columns(positions, self.local.fields(mapped), raw), strict=True)
+            )
+        if planned:
+            found.update(zip(planned, self.run(self.read_columns, positions, planned, raw), strict=True))
+        return [found[field] for field in fields]
 
     def read_columns(self, positions: Ints, fields: Sequence[Field], raw: bool) -> Plan[list[list[Any]]]:
+        """`columns`, as a plan."""
         spread = yield from self.catalog.split(positions)
         return (yield from together(self._read_column(positions, field, spread, raw) for field in fields))
 
     def _read_column(self, positions: Ints, field: Field, spread: Spread, raw: bool) -> Plan[list[Any]]:
         parts = yield from self.parts(positions, field, spread)
-        found = yield from together(column.read(entries, raw) for column, _, entries in parts)
+        found = yield from together(column.read(entries) for column, _, entries in parts)
         out: list[Any] = [None] * len(positions)
         for (column, where, entries), values in zip(parts, found, strict=True):
-            scatter(out, where, values if raw else convert_all(field, column, entries, values))
+            if not raw:
+                values = convert_all(field, column, entries, values)
+            scatter(out, where, values)
         return out
 
     def keys(self, positions: Ints) -> list[str]:
@@ -151,19 +198,23 @@ class Snapshot:
             mask[where] = True
         return mask
 
-    def entry(self, position: int, field: Field) -> Plan[tuple[ColumnReader, int] | None]:
+    def entry(self, position: Position, field: Field) -> Plan[tuple[ColumnReader, Entry] | None]:
+        """The column and the entry that hold a sample's value."""
         segment = yield from self.catalog.at(position)
-        rank = position - segment.start
-        return (yield from segment.stack(field.id)).find(segment.kept.row_at(rank) if segment.kept else rank)
+        stack = yield from segment.stack(field.id)
+        return stack.find(segment.row_at(position))
 
     def stream(self, position: int, field: Field, start: int = 0, end: int = 1 << 62) -> Iterator[bytes]:
         """The stored bytes of one value, or some of them, in pieces."""
-        if found := self.run(self.entry, position, field):
-            column, entry = found
-            for at in range(start, end, _PIECE):
-                if not (piece := self.run(column.read_span, entry, at, min(at + _PIECE, end))):
-                    break
-                yield piece
+        found = self.run(self.entry, Position(position), field)
+        if found is None:
+            return
+        column, entry = found
+        for at in range(start, end, _PIECE):
+            piece = self.run(column.read_span, entry, at, min(at + _PIECE, end))
+            if not piece:
+                return
+            yield piece
 
     def numbers_of(self, positions: Ints) -> Ints:
         """The samples' permanent row numbers."""
@@ -196,12 +247,19 @@ class Snapshot:
         """The name of the shard that each sample came from."""
         out: list[str | None] = [None] * len(positions)
         for segment, where in self.run(self.catalog.split, positions):
-            if sources := self.run(segment.sources):
-                numbers = segment.numbers_of(segment.rows_at(positions[where])) - segment.segment.base
-                owners = np.searchsorted([source.start for source in sources], numbers, "right") - 1
-                found = zip((sources[owner] for owner in owners.tolist()), numbers.tolist(), strict=True)
-                scatter(out, where, [s.name if s.start <= n < s.start + s.rows else None for s, n in found])
+            sources = self.run(segment.sources)
+            if sources:
+                numbers = segment.numbers_of(segment.rows_at(positions[where]))
+                scatter(out, where, _names_at(sources, numbers - segment.segment.base))
         return out
+
+
+def _names_at(sources: list[Source], numbers: Ints) -> Iterator[str | None]:
+    """The name of the source that has each of these row numbers, which count from the segment's base."""
+    owners = np.searchsorted([source.start for source in sources], numbers, "right") - 1
+    for owner, number in zip(owners.tolist(), numbers.tolist(), strict=True):
+        source = sources[owner]
+        yield source.name if source.start <= number < source.start + source.rows else None
 
 
 def _restore(

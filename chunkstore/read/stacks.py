@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Sequence
 
 import numpy as np
 
-from chunkstore.format.rows import Ints, RowMap, expand
+from chunkstore.format.rows import Entry, Ints, Row, RowMap, expand
 from chunkstore.format.segment import Column
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import Fetcher
+from chunkstore.read.index_cache import Charge
 from chunkstore.read.plans import Where, groups
+
+_STACK_BYTES = 4096
+_RUN_BYTES = 32
 
 
 def flatten(maps: Sequence[RowMap], holds_values: Sequence[bool]) -> tuple[RowMap, Ints]:
@@ -26,65 +29,67 @@ def flatten(maps: Sequence[RowMap], holds_values: Sequence[bool]) -> tuple[RowMa
     layers = np.repeat(np.arange(len(maps)), [len(rows.starts) for rows in maps])
     # No run starts or ends between two neighbouring cuts, so each such stretch has one winner.
     cuts = np.unique(np.concatenate((starts, ends)))
-    low, high = cuts.searchsorted(starts), cuts.searchsorted(ends)
+    first_stretches = cuts.searchsorted(starts)
+    stretch_counts = cuts.searchsorted(ends) - first_stretches
+    claimed = expand(first_stretches, stretch_counts)
+    claimants = np.repeat(np.arange(len(starts)), stretch_counts)
     winners = np.full(len(cuts), -1, np.int64)
-    np.maximum.at(winners, expand(low, high - low), np.repeat(np.arange(len(starts)), high - low))
+    np.maximum.at(winners, claimed, claimants)
     stretches = (winners >= 0).nonzero()[0]
-    stretches = stretches[np.array(holds_values)[layers[winners[stretches]]]]
+    winning_layers = layers[winners[stretches]]
+    stretches = stretches[np.array(holds_values)[winning_layers]]
     runs = winners[stretches]
     return RowMap(cuts[stretches], cuts[stretches + 1], cuts[stretches] + shifts[runs]), layers[runs]
 
 
 class Stack:
-    def __init__(self, maps: Sequence[RowMap], columns: Sequence[Column | None], rows: int, fetcher: Fetcher):
+    """`map` takes each row that has a value to an entry, in the column of the layer `owners[run]`."""
+
+    def __init__(
+        self,
+        maps: Sequence[RowMap],
+        columns: Sequence[Column | None],
+        rows: int,
+        fetcher: Fetcher,
+        charge: Charge,
+    ) -> None:
+        """Each layer has a map and, unless it removes values, a column. The segment has `rows` rows."""
         self.map, self.owners = flatten(maps, [column is not None for column in columns])
-        self._columns, self._fetcher = columns, fetcher
+        self.layer_count = len(maps)
+        self.is_plain = self.layer_count == 1 and _is_identity(self.map, rows)
+        """Whether it is one column, whose entries are the segment's rows."""
+        self._columns = columns
+        self._fetcher = fetcher
+        self._charge = charge
         self._readers: dict[int, ColumnReader] = {}
-        self._runs = self.map.starts.data, self.map.ends.data, self.map.firsts.data, self.owners.data
-        self.base: ColumnReader | None = None
-        """The first column, if its entries are the segment's rows. It never vouches for a covered one."""
-        if (
-            maps
-            and columns[0]
-            and len(maps[0].starts) == 1
-            and maps[0].count == rows
-            and not maps[0].firsts[0]
-        ):
-            self.base = self.reader(0)
-            if len(maps) > 1:
-                own = self.owners == 0
-                steps = np.zeros(columns[0].count + 1, np.int8)
-                steps[self.map.starts[own]] += 1
-                steps[self.map.ends[own]] -= 1
-                self.base.visible = steps[:-1].cumsum(dtype=np.int8).view(np.bool_)
-                fetcher.hold(rows)
-        self._plain = self.base is not None and len(maps) == 1
-        fetcher.hold(32 * len(self.owners) + 1024)
+        charge(_STACK_BYTES + _RUN_BYTES * len(self.owners))
 
     def reader(self, layer: int) -> ColumnReader:
-        if (reader := self._readers.get(layer)) is None:
-            column = self._columns[layer]
-            assert column is not None
-            reader = self._readers.setdefault(layer, ColumnReader(column, self._fetcher))
-        return reader
+        reader = self._readers.get(layer)
+        if reader is not None:
+            return reader
+        column = self._columns[layer]
+        assert column is not None
+        return self._readers.setdefault(layer, ColumnReader(column, self._fetcher, self._charge))
 
-    def find(self, row: int) -> tuple[ColumnReader, int] | None:
+    def find(self, row: Row) -> tuple[ColumnReader, Entry] | None:
         """The column and the entry that hold a row's value."""
-        if self._plain:
-            return self.base, row  # type: ignore[return-value]
-        starts, ends, firsts, owners = self._runs
-        run = bisect_right(starts, row) - 1
-        if run < 0 or row >= ends[run]:
-            return None
-        return self.reader(owners[run]), row - starts[run] + firsts[run]
+        for reader, _, entries in self.split(np.array([row])):
+            return reader, Entry(int(entries[0]))
+        return None
 
     def split(self, rows: Ints) -> list[tuple[ColumnReader, Where, Ints]]:
         """For each column that has values of these rows: their places among the rows, and their entries."""
-        if self._plain:
+        if self.is_plain:
             return [(self.reader(0), slice(0, len(rows)), rows)]
         if not self.map.count:
             return []
         runs = self.map.starts.searchsorted(rows, "right") - 1
+        has_value = (runs >= 0) & (rows < self.map.ends[runs])
         entries = rows - self.map.starts[runs] + self.map.firsts[runs]
-        layers = np.where((runs >= 0) & (rows < self.map.ends[runs]), self.owners[runs], -1)
+        layers = np.where(has_value, self.owners[runs], -1)
         return [(self.reader(layer), where, entries[where]) for layer, where in groups(layers) if layer >= 0]
+
+
+def _is_identity(mapping: RowMap, rows: int) -> bool:
+    return len(mapping.starts) == 1 and mapping.count == rows and mapping.firsts[0] == 0

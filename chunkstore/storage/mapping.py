@@ -12,6 +12,7 @@ import mmap
 import os
 import sys
 import weakref
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -31,6 +32,13 @@ def mapped_files() -> int:
     return _total[0]
 
 
+def obstacle() -> str | None:
+    """What keeps this process from mapping files, if anything does."""
+    if not _SUPPORTED:
+        return "this platform cannot map files side by side"
+    return None
+
+
 def zeros(count: int, dtype: type) -> np.ndarray:
     """Like `np.zeros`, but a large array takes memory only for the small pages that are written."""
     size = count * np.dtype(dtype).itemsize
@@ -38,10 +46,8 @@ def zeros(count: int, dtype: type) -> np.ndarray:
         return np.zeros(count, dtype)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
-        try:
+        with suppress(OSError):  # A kernel without huge pages.
             memory.madvise(mmap.MADV_NOHUGEPAGE)
-        except OSError:  # A kernel without huge pages.
-            return np.frombuffer(memory, dtype)
     return np.frombuffer(memory, dtype)
 
 
@@ -64,14 +70,16 @@ class FileMap:
         """Raises `OSError` if the platform or the process's limits do not allow it."""
         if not _SUPPORTED:
             raise OSError("files cannot be mapped side by side on this platform")
-        self.buffer = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+        reserved = max(size + -size % _HUGE_PAGE, mmap.PAGESIZE)
+        self.buffer = mmap.mmap(-1, reserved, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
         self.address: int = np.frombuffer(self.buffer, np.uint8).ctypes.data
         self._files: set[int] = set()
         weakref.finalize(self.buffer, _release, self._files).atexit = False
 
     def attach(self, path: str, offset: int, size: int) -> bool:
         """Map a file of `size` bytes at `offset`, and say whether that could be done."""
-        if offset % mmap.PAGESIZE or offset + size > len(self.buffer) or _total[0] >= MAX_MAPPED_FILES:
+        fits = offset >= 0 and size > 0 and offset + size <= len(self.buffer)
+        if not fits or offset % mmap.PAGESIZE or _total[0] >= MAX_MAPPED_FILES:
             return False
         try:
             descriptor = os.open(path, os.O_RDONLY)
@@ -81,7 +89,8 @@ class FileMap:
             # Touching a mapped page beyond the end of its file would kill the process.
             if os.fstat(descriptor).st_size < size:
                 return False
-            address, flags = self.address + offset, mmap.MAP_SHARED | _MAP_FIXED
+            address = self.address + offset
+            flags = mmap.MAP_SHARED | _MAP_FIXED
             if _libc_mmap()(address, size, mmap.PROT_READ, flags, descriptor, 0) != address:
                 return False
         finally:

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
 from chunkstore.format import key_runs
-from chunkstore.read.selection import View
+from chunkstore.read.compiled import LocalReader
+from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.write import segment_writer
 from tests.support import Watched, build, make_samples, run_python
@@ -141,11 +142,12 @@ def test_a_repeated_id_is_ambiguous_only_where_the_view_has_both(tmp_path):
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_colliding_hashes_give_no_wrong_sample(monkeypatch, remote):
-    for module in (key_runs, sys.modules["chunkstore.read.single"]):
-        monkeypatch.setattr(module, "checksum", lambda key: len(key))
+    monkeypatch.setattr(key_runs, "checksum", len)
+    monkeypatch.setattr(sys.modules[LocalReader.__module__], "hash_key", len)
     samples = [{"__key__": key, "n": n} for n, key in enumerate(["a", "b", "cc"])]
     ds = build(Watched(remote=remote), samples)
-    assert [ds["a"], ds["b"], ds["cc"]] == samples
+    for _ in range(50):
+        assert [ds["a"], ds["b"], ds["cc"]] == samples
     assert ds.take(["z", "zz"], missing="none") == [None, None]
     with pytest.raises(cs.UnknownKeyError):
         ds["zz"]
@@ -161,7 +163,7 @@ def test_a_dataset_pickles_as_a_reference_and_a_copy_opens(folder, tmp_path):
 
 def test_threads_share_a_reader_that_keeps_forgetting(folder):
     snapshot = selection_of(cs.open(folder)).snapshot
-    ds = cs.Dataset(View.whole(Snapshot(snapshot.storage, snapshot.manifest, memory=400_000)))
+    ds = cs.Dataset(Selection.whole(Snapshot(snapshot.storage, snapshot.manifest, memory=400_000)))
     order = random.Random(0).sample(range(9000), 1500)
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda n: ds[n] if n % 2 else ds[f"{n:06d}"], order))

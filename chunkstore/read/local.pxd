@@ -1,0 +1,235 @@
+# The types with which Cython compiles local.py. Every index is still checked, and so is every None.
+
+cimport cython
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+
+cimport chunkstore.read.primitives as primitives
+
+ctypedef const int64_t[::1] Numbers
+ctypedef uint8_t[::1] Bytes
+
+cdef int _PAGE_BITS, _CELL_BITS
+cdef int64_t _PAGE_MASK, _CELL_MASK, _LOOK_EVERY, _KEYS_AT_ONCE, _VIEWED_FROM
+cdef const uint8_t[::1] _ALL_CHECKED
+
+
+@cython.final
+cdef class LocalField:
+    cdef object id, convert
+    cdef str name
+    cdef Py_ssize_t slot
+    cdef bint is_key
+
+
+@cython.final
+cdef class LocalPage:
+    cdef object files, view
+    cdef bint is_covered
+    cdef const uint8_t[::1] data, source
+    cdef Numbers starts, ends, block_starts, offsets, bounds
+    cdef const uint64_t[::1] checksums
+    cdef uint8_t[::1] checked
+
+    @cython.locals(start=int64_t, end=int64_t, block=Py_ssize_t)
+    cdef bytes read(self, Py_ssize_t at)
+
+    @cython.locals(
+        start=int64_t, end=int64_t, place=int64_t, size=int64_t,
+        first_block=Py_ssize_t, block=Py_ssize_t, first=Py_ssize_t, last=Py_ssize_t,
+    )
+    cdef bint check(self, Py_ssize_t at) except -1
+
+    cdef bint cover(self, int64_t start, int64_t end) except -1
+
+    @cython.locals(start=int64_t, end=int64_t, first_block=Py_ssize_t, last_block=Py_ssize_t)
+    cdef bint ask(self, Py_ssize_t at) except -1
+
+
+@cython.final
+cdef class LocalColumn:
+    cdef object __weakref__
+    cdef object reader, fetcher, files, gathered_layout
+    cdef bint may_map
+    cdef list pages
+
+    @cython.locals(number=Py_ssize_t, page=LocalPage)
+    cdef LocalPage page(self, int64_t entry)
+
+    @cython.locals(page=LocalPage, data=bytes)
+    cdef bytes read(self, int64_t entry)
+
+    @cython.locals(page=LocalPage, at=Py_ssize_t, start=int64_t, end=int64_t)
+    cdef object read_raw(self, int64_t entry)
+
+    @cython.locals(data=bytes)
+    cdef object value(self, int64_t entry, LocalField field)
+
+    @cython.locals(page=LocalPage)
+    cdef object ask(self, int64_t entry, list unmapped)
+
+
+@cython.final
+cdef class LocalRuns:
+    cdef Numbers starts, ends, firsts
+
+    @cython.locals(run=Py_ssize_t)
+    cdef Py_ssize_t run_of(self, int64_t row) except -2
+
+    @cython.locals(run=Py_ssize_t)
+    cdef int64_t rank_of(self, int64_t row) except? -2
+
+    @cython.locals(run=Py_ssize_t)
+    cdef int64_t row_at(self, int64_t rank) except? -2
+
+
+@cython.final
+cdef class LocalStack:
+    cdef object stack, fetcher
+    cdef bint may_map
+    cdef LocalRuns runs
+    cdef Numbers layers
+    cdef list columns
+    cdef LocalColumn only
+
+    cdef Py_ssize_t run_of(self, int64_t row) except -2
+
+    cdef LocalColumn column_of(self, Py_ssize_t run)
+
+    cdef int64_t entry_of(self, Py_ssize_t run, int64_t row) except? -2
+
+    @cython.locals(column=LocalColumn)
+    cdef LocalColumn column(self, Py_ssize_t layer)
+
+    @cython.locals(run=Py_ssize_t)
+    cdef object value(self, int64_t row, LocalField field)
+
+
+@cython.final
+cdef class LocalSegment:
+    cdef object reader, fetcher
+    cdef bint may_map
+    cdef int64_t start, end, base, span
+    cdef LocalRuns kept, numbered
+    cdef list stacks
+
+    cdef int64_t row_at(self, int64_t position) except? -2
+
+    @cython.locals(row=int64_t, rank=int64_t)
+    cdef int64_t position_of(self, int64_t number) except? -2
+
+    @cython.locals(stack=LocalStack)
+    cdef LocalStack stack(self, LocalField field)
+
+    @cython.locals(
+        row=int64_t, number=Py_ssize_t, at=Py_ssize_t, sample=dict,
+        field=LocalField, stack=LocalStack, page=LocalPage, data=bytes,
+    )
+    cdef dict sample(self, int64_t position, tuple fields)
+
+
+@cython.final
+cdef class LocalBucket:
+    cdef const uint32_t[::1] cells
+    cdef const uint64_t[::1] hashes
+    cdef Numbers numbers
+
+
+@cython.final
+cdef class LocalKeyRun:
+    cdef object place
+    cdef uint64_t bucket_count
+    cdef dict buckets
+
+    cdef int64_t cell_of(self, uint64_t digest) noexcept
+
+
+@cython.final
+cdef class SegmentTable:
+    cdef Numbers starts, bases
+    cdef object groups
+    cdef list segments
+
+    @cython.locals(first=Py_ssize_t, last=Py_ssize_t)
+    cdef SegmentTable with_group(self, object group, object starts, object bases)
+
+
+@cython.final
+cdef class LocalReader:
+    cdef object catalog, key_index, fetcher
+    cdef bint may_map, is_cold
+    cdef dict slots, known_fields
+    cdef list key_runs
+    cdef SegmentTable table
+    cdef int64_t until_look, next_in_order
+
+    cpdef dict sample(self, int64_t position, tuple fields)
+
+    @cython.locals(digest=uint64_t, positions=list, sample=dict, key_field=LocalField)
+    cpdef dict sample_by_id(self, object key, tuple fields)
+
+    @cython.locals(wanted=Numbers, samples=list, place=Py_ssize_t, position=int64_t)
+    cpdef list take(self, object positions, tuple fields)
+
+    @cython.locals(
+        wanted=Numbers, field=LocalField, values=list, place=Py_ssize_t,
+        segment=LocalSegment, row=int64_t, stack=LocalStack, run=Py_ssize_t,
+    )
+    cpdef list columns(self, object positions, tuple fields, bint raw)
+
+    @cython.locals(
+        wanted=Numbers, target=Bytes, header=bytes, header_size=int64_t, size=int64_t,
+        place=Py_ssize_t, segment=LocalSegment, row=int64_t, stack=LocalStack, run=Py_ssize_t,
+        column=LocalColumn, entry=int64_t, page=LocalPage, at=Py_ssize_t, start=int64_t,
+    )
+    cpdef bint gather(self, object positions, LocalField field, object layout, object out) except -1
+
+    @cython.locals(count=Py_ssize_t, goes_on=bint)
+    cdef object announce(self, Numbers positions, tuple fields)
+
+    @cython.locals(asked=Py_ssize_t)
+    cdef object ask_if_cold(self, Numbers positions, tuple fields)
+
+    @cython.locals(
+        unmapped=list, place=Py_ssize_t, segment=LocalSegment, row=int64_t, field=LocalField,
+        stack=LocalStack, run=Py_ssize_t, column=LocalColumn, entry=int64_t,
+    )
+    cdef object ask(self, Numbers positions, tuple fields)
+
+    @cython.locals(column=LocalColumn, entry=int64_t)
+    cdef object load_pages(self, list entries)
+
+    @cython.locals(table=SegmentTable, segment=LocalSegment)
+    cdef LocalSegment segment_at(self, int64_t position)
+
+    @cython.locals(table=SegmentTable, place=Py_ssize_t, segment=LocalSegment)
+    cdef int64_t position_of(self, int64_t number) except? -2
+
+    @cython.locals(segment=LocalSegment, table=SegmentTable)
+    cdef LocalSegment keep(self, object reader)
+
+    @cython.locals(table=SegmentTable)
+    cpdef object forget(self, int64_t base)
+
+    @cython.locals(
+        positions=list, run=LocalKeyRun, cell=int64_t, bucket=LocalBucket, at=Py_ssize_t, position=int64_t
+    )
+    cdef list positions_under(self, uint64_t digest)
+
+    cdef LocalBucket keep_bucket(self, LocalKeyRun run, object number)
+
+    @cython.locals(run=LocalKeyRun, digest=uint64_t)
+    cdef object load_buckets(self, list digests)
+
+
+@cython.final
+cdef class SampleIterator:
+    cdef LocalReader reader
+    cdef Numbers positions
+    cdef Py_ssize_t place
+    cdef tuple fields
+
+
+cdef object _view(object numbers)
+
+@cython.locals(first=int64_t, place=Py_ssize_t)
+cdef bint _are_consecutive(Numbers positions) except -1

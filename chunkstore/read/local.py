@@ -1,0 +1,699 @@
+"""The local reader: samples and values cut straight out of mapped files.
+
+Cython compiles this file as it stands, with the types in `local.pxd`, so a new attribute or method is
+declared there too. The plans are its plain twin. They parse the indexes for it, and they read whatever it
+misses: a value that is not mapped, or that fails its checksum. So they alone report damage.
+
+Nothing here takes a lock. Whatever a thread can see is whole, and racing threads may do some work twice.
+The loops count in plain `int`, and each name says what is counted (see `format/rows.py`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import chunkstore.read.primitives as primitives
+from chunkstore.errors import CorruptionError
+from chunkstore.format.byte_ranges import Range
+from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
+from chunkstore.format.key_runs import Run
+from chunkstore.format.manifest import KEY_FIELD, Field
+from chunkstore.format.records import Damage, checksum
+from chunkstore.format.rows import Entry, Ints, Position, RowMap
+from chunkstore.format.segment import PAGE_BITS
+from chunkstore.read.catalog import Catalog
+from chunkstore.read.columns import ColumnReader
+from chunkstore.read.fetching import Fetcher, corruption
+from chunkstore.read.key_index import KeyIndex
+from chunkstore.read.mapped import MappedFiles, can_map, map_column
+from chunkstore.read.plans import together
+from chunkstore.read.segments import SegmentReader
+from chunkstore.read.stacks import Stack
+from chunkstore.read.typed import converter
+from chunkstore.storage.hints import will_need, will_read
+
+_PAGE_BITS = PAGE_BITS
+_PAGE_MASK = PAGE_ENTRIES - 1
+_CELL_BITS = 10
+"""A bucket of the key index is divided into two to this power of cells, of about one hash each."""
+_CELL_MASK = (1 << _CELL_BITS) - 1
+_LOOK_EVERY = 128
+"""Samples between looks at whether reads are cold."""
+_KEYS_AT_ONCE = 1024
+_VIEWED_FROM = 2048
+"""Below this size, a copy of a value costs less than a view of it."""
+
+hash_key = checksum
+
+_ALL_CHECKED = memoryview(b"\1" * PAGE_ENTRIES)
+
+
+class LocalField:
+    """A field, with what the loops need of it at hand. `slot` is its place in each segment's `stacks`."""
+
+    def __init__(self, field: Field, slot: int) -> None:
+        self.id = field.id
+        self.name = field.name
+        self.slot = slot
+        self.is_key = field.id == KEY_FIELD.id
+        self.convert = None if self.is_key else converter(field)
+
+
+class LocalPage:
+    """One page of a mapped column. `at` counts its entries, from 0.
+
+    `offsets` and `bounds` place its values and blocks in the column's stream, and tell which blocks hold a
+    value. `starts`, `ends` and `block_starts` place them in the mapping. Where `checked[at]` is set, the
+    value is mapped, and its blocks have passed their checksums.
+    """
+
+    def __init__(self, files: MappedFiles, reader: ColumnReader, index: IndexPage) -> None:
+        placement = files.placement(reader, index)
+        self.files = files
+        self.is_covered = False
+        self.data = files.buffer
+        self.view = memoryview(files.buffer)
+        self.source = self.view
+        self.starts = placement.value_starts
+        self.ends = placement.value_ends
+        self.block_starts = placement.block_starts
+        self.offsets = reader.offsets[index.first : index.last + 1]
+        self.bounds = index.bounds
+        self.checksums = index.checksums
+        self.checked = memoryview(bytearray(index.last - index.first))
+
+    def read(self, at: int) -> bytes | None:
+        if self.checked[at]:
+            return primitives.cut(self.data, self.starts[at], self.ends[at])
+        start = self.offsets[at]
+        end = self.offsets[at + 1]
+        if start == end:
+            return b""
+        block = primitives.count_up_to(self.bounds, start) - 1
+        if self.bounds[block] != start or self.bounds[block + 1] != end:
+            if not self.check(at):
+                return None
+            return primitives.cut(self.data, self.starts[at], self.ends[at])
+        # The value is a whole block, so its copy is hashed, while that is still in the processor's cache.
+        if not self.cover(self.starts[at], self.ends[at]):
+            return None
+        value = primitives.cut(self.data, self.starts[at], self.ends[at])
+        if checksum(value) != self.checksums[block]:
+            return None
+        self.checked[at] = 1
+        return value
+
+    def check(self, at: int) -> bool:
+        """Check the blocks of a value in place, and mark every value that lies within them."""
+        start = self.offsets[at]
+        end = self.offsets[at + 1]
+        if start == end:
+            return True
+        first_block = primitives.count_up_to(self.bounds, start) - 1
+        block = first_block
+        while self.bounds[block] < end:
+            place = self.block_starts[block]
+            size = self.bounds[block + 1] - self.bounds[block]
+            if not self.cover(place, place + size):
+                return False
+            if checksum(self.view[place : place + size]) != self.checksums[block]:
+                return False
+            block += 1
+        first = primitives.count_up_to(self.offsets, self.bounds[first_block] - 1)
+        last = primitives.count_up_to(self.offsets, self.bounds[block]) - 1
+        primitives.copy(self.checked, first, _ALL_CHECKED, 0, last - first)
+        return True
+
+    def cover(self, start: int, end: int) -> bool:
+        if self.is_covered:
+            return True
+        if not self.files.cover(start, end):
+            return False
+        self.is_covered = self.files.is_complete
+        return True
+
+    def ask(self, at: int) -> bool:
+        """Have the kernel start to read the blocks of a value. Say whether they are mapped."""
+        start = self.offsets[at]
+        end = self.offsets[at + 1]
+        if start == end:
+            return True
+        first_block = primitives.count_up_to(self.bounds, start) - 1
+        last_block = primitives.count_up_to(self.bounds, end - 1) - 1
+        start = self.block_starts[first_block]
+        end = self.block_starts[last_block] + self.bounds[last_block + 1] - self.bounds[last_block]
+        if not self.cover(start, end):
+            return False
+        will_need(self.files.buffer, start, end)
+        return True
+
+
+class LocalColumn:
+    """One column. Each of `pages` is `None` until it is needed, and stays so if it cannot be mapped."""
+
+    def __init__(self, reader: ColumnReader, fetcher: Fetcher, may_map: bool) -> None:
+        self.reader = reader
+        self.fetcher = fetcher
+        self.may_map = may_map and can_map(reader)
+        self.files: MappedFiles | None = None
+        self.pages: list[LocalPage | None] = [None] * reader.page_count
+        self.gathered_layout = None
+        """The layout that a gather has last found this column to have."""
+
+    def page(self, entry: int) -> LocalPage | None:
+        number = entry >> _PAGE_BITS
+        page = self.pages[number]
+        if page is not None or not self.may_map:
+            return page
+        index = self.fetcher.run(self.reader.page, number)
+        files = self.files
+        if files is None:
+            files = map_column(self.reader, self.fetcher, self)
+            if files is None:
+                return None
+            self.files = files
+        page = LocalPage(files, self.reader, index)
+        self.pages[number] = page
+        return page
+
+    def unmap(self) -> None:
+        self.files = None
+        self.pages[:] = [None] * len(self.pages)
+
+    def read(self, entry: int) -> bytes:
+        page = self.page(entry)
+        if page is not None:
+            data = page.read(entry & _PAGE_MASK)
+            if data is not None:
+                return data
+        return self.reader.get(Entry(entry))
+
+    def read_raw(self, entry: int) -> Any:
+        """The stored bytes, as a view of the mapping if they are many."""
+        page = self.page(entry)
+        if page is not None:
+            at = entry & _PAGE_MASK
+            start = page.starts[at]
+            end = page.ends[at]
+            if end - start >= _VIEWED_FROM and (page.checked[at] or page.check(at)):
+                return page.view[start:end]
+        return self.read(entry)
+
+    def value(self, entry: int, field: LocalField) -> Any:
+        data = self.read(entry)
+        if field.is_key:
+            return data.decode("utf-8", "surrogateescape")
+        if field.convert is None:
+            return data
+        try:
+            return field.convert(self.reader, Entry(entry), data)
+        except Damage as error:
+            raise corruption(self.fetcher.storage, error) from None
+
+    def ask(self, entry: int, unmapped: list[Range]) -> None:
+        """Ask for a value's bytes, or else add their ranges to `unmapped`."""
+        page = self.page(entry)
+        if page is None or not page.ask(entry & _PAGE_MASK):
+            unmapped.extend(self.fetcher.run(self.reader.block_ranges, Entry(entry)))
+
+
+class LocalRuns:
+    """A `RowMap`, for one row at a time."""
+
+    def __init__(self, rows: RowMap) -> None:
+        self.starts = _view(rows.starts)
+        self.ends = _view(rows.ends)
+        self.firsts = _view(rows.firsts)
+
+    def run_of(self, row: int) -> int:
+        """The run that has this row, or -1."""
+        run = primitives.count_up_to(self.starts, row) - 1
+        if run < 0 or row >= self.ends[run]:
+            return -1
+        return run
+
+    def rank_of(self, row: int) -> int:
+        """The rank of a member of a set, or -1."""
+        run = self.run_of(row)
+        if run < 0:
+            return -1
+        return row - self.starts[run] + self.firsts[run]
+
+    def row_at(self, rank: int) -> int:
+        run = primitives.count_up_to(self.firsts, rank) - 1
+        return rank - self.firsts[run] + self.starts[run]
+
+
+class LocalStack:
+    """One field of one segment. If it is one column whose entries are the rows, that is `only`."""
+
+    def __init__(self, stack: Stack, fetcher: Fetcher, may_map: bool) -> None:
+        self.stack = stack
+        self.fetcher = fetcher
+        self.may_map = may_map
+        self.runs = LocalRuns(stack.map)
+        self.layers = _view(stack.owners)
+        self.columns: list[LocalColumn | None] = [None] * stack.layer_count
+        self.only = self.column(0) if stack.is_plain else None
+
+    def run_of(self, row: int) -> int:
+        """The run that has this row's value, or -1 if it has none."""
+        if self.only is not None:
+            return 0
+        return self.runs.run_of(row)
+
+    def column_of(self, run: int) -> LocalColumn:
+        if self.only is not None:
+            return self.only
+        return self.column(self.layers[run])
+
+    def entry_of(self, run: int, row: int) -> int:
+        if self.only is not None:
+            return row
+        return row - self.runs.starts[run] + self.runs.firsts[run]
+
+    def column(self, layer: int) -> LocalColumn:
+        column = self.columns[layer]
+        if column is None:
+            column = LocalColumn(self.stack.reader(layer), self.fetcher, self.may_map)
+            self.columns[layer] = column
+        return column
+
+    def value(self, row: int, field: LocalField) -> Any:
+        run = self.run_of(row)
+        if run < 0:
+            return None
+        return self.column_of(run).value(self.entry_of(run, row), field)
+
+
+class LocalSegment:
+    """One segment, which has the positions from `start` up to `end`."""
+
+    def __init__(self, reader: SegmentReader, fetcher: Fetcher, slots: int, may_map: bool) -> None:
+        self.reader = reader
+        self.fetcher = fetcher
+        self.may_map = may_map
+        self.start = int(reader.start)
+        self.end = reader.start + reader.segment.live
+        self.base = reader.segment.base
+        self.span = reader.segment.span
+        self.kept = None if reader.kept is None else LocalRuns(reader.kept)
+        self.numbered = None if reader.numbered is None else LocalRuns(reader.numbered)
+        self.stacks: list[LocalStack | None] = [None] * slots
+
+    def row_at(self, position: int) -> int:
+        if self.kept is None:
+            return position - self.start
+        return self.kept.row_at(position - self.start)
+
+    def position_of(self, number: int) -> int:
+        """The position of the sample with this row number, or -1 if it is gone."""
+        row = number - self.base
+        if row >= self.span:
+            return -1
+        if self.numbered is not None:
+            row = self.numbered.rank_of(row)
+        rank = row
+        if self.kept is not None:
+            rank = self.kept.rank_of(row)
+        if rank < 0:
+            return -1
+        return self.start + rank
+
+    def stack(self, field: LocalField) -> LocalStack:
+        stack = self.stacks[field.slot]
+        if stack is None:
+            stack = LocalStack(self.fetcher.run(self.reader.stack, field.id), self.fetcher, self.may_map)
+            self.stacks[field.slot] = stack
+        return stack
+
+    def sample(self, position: int, fields: tuple[LocalField, ...]) -> dict[str, Any]:
+        row = self.row_at(position)
+        number = row >> _PAGE_BITS
+        at = row & _PAGE_MASK
+        sample: dict[str, Any] = {}
+        for field in fields:
+            # The usual case is spelled out, since uncompiled each call costs as much as the value.
+            stack = self.stacks[field.slot]
+            if stack is not None and stack.only is not None and field.convert is None:
+                page = stack.only.pages[number]
+                if page is not None and page.checked[at]:
+                    data = primitives.cut(page.data, page.starts[at], page.ends[at])
+                    if field.is_key:
+                        sample[field.name] = data.decode("utf-8", "surrogateescape")
+                    else:
+                        sample[field.name] = data
+                    continue
+            value = self.stack(field).value(row, field)
+            if value is not None:
+                sample[field.name] = value
+        return sample
+
+
+class LocalBucket:
+    """A bucket of the key index. The hashes of cell `c` are those from `cells[c]` up to `cells[c + 1]`."""
+
+    def __init__(self, hashes: Any, numbers: Ints, bucket: int, buckets: int) -> None:
+        own_cells = (hashes >> np.uint64(32)).astype(np.int64) * buckets >> (32 - _CELL_BITS)
+        wanted = np.arange(bucket << _CELL_BITS, (bucket + 1 << _CELL_BITS) + 1)
+        self.cells = own_cells.searchsorted(wanted).astype(np.uint32).data
+        self.hashes = hashes.data
+        self.numbers = _view(numbers)
+
+
+class LocalKeyRun:
+    """A run of the key index, with those of its buckets that have been read."""
+
+    def __init__(self, run: Run, place: int) -> None:
+        self.place = place
+        self.bucket_count = run.buckets
+        self.buckets: dict[int, LocalBucket] = {}
+
+    def cell_of(self, digest: int) -> int:
+        """The cell of a hash, counted through all the buckets."""
+        return (digest >> 32) * self.bucket_count >> (32 - _CELL_BITS)
+
+
+class SegmentTable:
+    """The segments in order, each `None` until it is needed. A group that is not listed yet is one item.
+
+    Only the items of `segments` change. Listing a group makes a new table.
+    """
+
+    def __init__(self, starts: Ints, bases: Ints, groups: Ints, segments: list[LocalSegment | None]) -> None:
+        self.starts = _view(starts)
+        self.bases = _view(bases)
+        self.groups = groups
+        self.segments = segments
+
+    def with_group(self, group: int, starts: Ints, bases: Ints) -> SegmentTable:
+        first, last = self.groups.searchsorted([group, group + 1]).tolist()
+        if last - first == len(starts):
+            return self
+        return SegmentTable(
+            np.concatenate((self.starts[:first], starts, self.starts[last:])),
+            np.concatenate((self.bases[:first], bases, self.bases[last:])),
+            np.concatenate((self.groups[:first], np.full(len(starts), group), self.groups[last:])),
+            self.segments[:first] + [None] * len(starts) + self.segments[last:],
+        )
+
+
+class LocalReader:
+    """Reads one version from a store that is not remote. Positions must be in range.
+
+    All that it keeps hangs on an item of the fetcher's index cache, and goes when that is evicted.
+    """
+
+    def __init__(
+        self, schema: Sequence[Field], catalog: Catalog, key_index: KeyIndex, fetcher: Fetcher, may_map: bool
+    ) -> None:
+        self.catalog = catalog
+        self.key_index = key_index
+        self.fetcher = fetcher
+        self.may_map = may_map
+        self.known_fields: dict[int, LocalField] = {}
+        self.slots = {field.id: slot for slot, field in enumerate((KEY_FIELD, *schema))}
+        self.key_runs = [LocalKeyRun(run, place) for place, run in enumerate(key_index.runs)]
+        starts, bases = catalog.group_bounds()
+        self.table = SegmentTable(starts, bases, np.arange(len(starts)), [None] * len(starts))
+        self.is_cold = True
+        self.until_look = _LOOK_EVERY
+        self.next_in_order = -1
+
+    def fields(self, fields: Sequence[Field]) -> tuple[LocalField, ...]:
+        """The form in which the other methods take fields."""
+        found = []
+        for field in fields:
+            if field.id not in self.known_fields:
+                self.known_fields[field.id] = LocalField(field, self.slots[field.id])
+            found.append(self.known_fields[field.id])
+        return tuple(found)
+
+    def sample(self, position: int, fields: tuple[LocalField, ...]) -> dict[str, Any]:
+        self.until_look -= 1
+        if (self.is_cold or self.until_look <= 0) and position != self.next_in_order:
+            self.ask_if_cold(_view([position]), fields)
+        self.next_in_order = position + 1
+        return self.segment_at(position).sample(position, fields)
+
+    def sample_by_id(self, key: str, fields: tuple[LocalField, ...]) -> dict[str, Any] | None:
+        """The sample, in the plain case that just one has this id's hash, and that it has the id."""
+        try:
+            digest = hash_key(key.encode())
+        except UnicodeError:
+            return None
+        positions = self.positions_under(digest)
+        if len(positions) != 1:
+            return None
+        sample = self.sample(positions[0], fields)
+        key_field = fields[0]
+        if sample[key_field.name] != key:
+            return None
+        return sample
+
+    def take(self, positions: Ints, fields: tuple[LocalField, ...]) -> list[dict[str, Any]]:
+        wanted = _view(positions)
+        self.announce(wanted, fields)
+        samples = []
+        for place in range(len(wanted)):
+            position = wanted[place]
+            samples.append(self.segment_at(position).sample(position, fields))
+        return samples
+
+    def iterate(self, positions: Ints, fields: tuple[LocalField, ...]) -> Iterator[dict[str, Any]]:
+        """`take`, with each sample read only when it is asked for."""
+        wanted = _view(positions)
+        self.announce(wanted, fields)
+        return SampleIterator(self, wanted, fields)
+
+    def columns(self, positions: Ints, fields: tuple[LocalField, ...], raw: bool) -> list[list[Any]]:
+        """Each field's values, `None` where absent. With `raw`, their stored bytes, perhaps as views."""
+        wanted = _view(positions)
+        self.announce(wanted, fields)
+        columns = []
+        for field in fields:
+            values: list[Any] = []
+            for place in range(len(wanted)):
+                segment = self.segment_at(wanted[place])
+                row = segment.row_at(wanted[place])
+                stack = segment.stack(field)
+                run = stack.run_of(row)
+                if run < 0:
+                    values.append(None)
+                elif raw:
+                    values.append(stack.column_of(run).read_raw(stack.entry_of(run, row)))
+                else:
+                    values.append(stack.column_of(run).value(stack.entry_of(run, row), field))
+            columns.append(values)
+        return columns
+
+    def gather(self, positions: Ints, field: LocalField, layout: Any, out: Any) -> bool:
+        """Copy each value, less its header, into its part of `out`, and say whether all had the layout."""
+        wanted = _view(positions)
+        self.announce(wanted, (field,))
+        target = out.data
+        header = layout.header
+        header_size = len(header)
+        size = layout.size - header_size
+        for place in range(len(wanted)):
+            segment = self.segment_at(wanted[place])
+            row = segment.row_at(wanted[place])
+            stack = segment.stack(field)
+            run = stack.run_of(row)
+            if run < 0:
+                return False
+            column = stack.column_of(run)
+            if column.gathered_layout is not layout:
+                if not layout.fits(column.reader.column):
+                    return False
+                column.gathered_layout = layout
+            entry = stack.entry_of(run, row)
+            page = column.page(entry)
+            at = entry & _PAGE_MASK
+            if page is None or not (page.checked[at] or page.check(at)):
+                return False
+            start = page.starts[at]
+            if header_size and primitives.cut(page.data, start, start + header_size) != header:
+                return False
+            primitives.copy(target, place * size, page.source, start + header_size, size)
+        return True
+
+    def candidates(self, keys: Sequence[bytes]) -> list[list[int]]:
+        """For each id, the positions of the samples whose ids have its hash."""
+        found = []
+        for first in range(0, len(keys), _KEYS_AT_ONCE):
+            digests = list(map(hash_key, keys[first : first + _KEYS_AT_ONCE]))
+            if len(digests) > 1 and self.is_cold:
+                self.load_buckets(digests)
+            for digest in digests:
+                found.append(self.positions_under(digest))
+        return found
+
+    def ask_ahead(self, positions: Ints, fields: tuple[LocalField, ...]) -> None:
+        """Have the disk start on samples that will be read soon, if reads are cold."""
+        self.announce(_view(positions), fields)
+
+    def announce(self, positions: Any, fields: tuple[LocalField, ...]) -> None:
+        count = len(positions)
+        if count == 0:
+            return
+        self.until_look -= count
+        if self.is_cold or self.until_look <= 0:
+            # Asking for exact ranges would keep the kernel from reading ahead of a scan.
+            goes_on = count > 1 or positions[0] == self.next_in_order
+            if not (goes_on and _are_consecutive(positions)):
+                self.ask_if_cold(positions, fields)
+        self.next_in_order = positions[count - 1] + 1
+
+    def ask_if_cold(self, positions: Any, fields: tuple[LocalField, ...]) -> None:
+        try:
+            asked = 0
+            if self.until_look <= 0:
+                self.until_look = _LOOK_EVERY
+                asked = 1
+                self.ask(positions[:asked], fields)
+                self.is_cold = self.fetcher.coldness.look()
+            if self.is_cold:
+                self.ask(positions[asked:], fields)
+        except CorruptionError:
+            return  # The read of the sample that the damage touches will report it.
+
+    def ask(self, positions: Any, fields: tuple[LocalField, ...]) -> None:
+        """Ask the kernel for exactly these samples' blocks. A page fault would read 512 KiB around each."""
+        unmapped: list[Range] = []
+        unindexed = []
+        for place in range(len(positions)):
+            segment = self.segment_at(positions[place])
+            row = segment.row_at(positions[place])
+            for field in fields:
+                stack = segment.stack(field)
+                run = stack.run_of(row)
+                if run < 0:
+                    continue
+                column = stack.column_of(run)
+                entry = stack.entry_of(run, row)
+                if column.pages[entry >> _PAGE_BITS] is None and not column.reader.has_page_of(entry):
+                    unindexed.append((column, entry))
+                else:
+                    column.ask(entry, unmapped)
+        if unindexed:
+            self.load_pages(unindexed)
+            for column, entry in unindexed:
+                column.ask(entry, unmapped)
+        if unmapped:
+            will_read(self.fetcher.storage, unmapped)
+
+    def load_pages(self, entries: list[tuple[LocalColumn, int]]) -> None:
+        """Read the index pages of these entries side by side."""
+        pages = set()
+        for column, entry in entries:
+            pages.add((column.reader, entry >> _PAGE_BITS))
+        self.fetcher.run(_read_pages, pages)
+
+    def segment_at(self, position: int) -> LocalSegment:
+        table = self.table
+        segment = table.segments[primitives.count_up_to(table.starts, position) - 1]
+        if segment is None:
+            return self.keep(self.fetcher.run(self.catalog.at, Position(position)))
+        return segment
+
+    def position_of(self, number: int) -> int:
+        """The position of the sample with this row number, or -1 if it is gone."""
+        table = self.table
+        place = primitives.count_up_to(table.bases, number) - 1
+        if place < 0:
+            return -1
+        segment = table.segments[place]
+        if segment is None:
+            reader = self.fetcher.run(self.catalog.covering, number)
+            if reader is None:
+                return -1
+            segment = self.keep(reader)
+        return segment.position_of(number)
+
+    def keep(self, reader: SegmentReader) -> LocalSegment:
+        segment = LocalSegment(reader, self.fetcher, len(self.slots), self.may_map)
+        group, starts, bases = self.fetcher.run(self.catalog.neighbours, reader.segment)
+        table = self.table.with_group(group, starts, bases)
+        table.segments[primitives.count_up_to(table.bases, segment.base) - 1] = segment
+        self.table = table
+        self.fetcher.indexes.on_eviction(reader.cache_key, partial(self.forget, segment.base))
+        return segment
+
+    def forget(self, base: int) -> None:
+        table = self.table
+        table.segments[primitives.count_up_to(table.bases, base) - 1] = None
+
+    def positions_under(self, digest: int) -> list[int]:
+        positions = []
+        for run in self.key_runs:
+            cell = run.cell_of(digest)
+            bucket = run.buckets.get(cell >> _CELL_BITS)
+            if bucket is None:
+                bucket = self.keep_bucket(run, cell >> _CELL_BITS)
+            cell &= _CELL_MASK
+            for at in range(bucket.cells[cell], bucket.cells[cell + 1]):
+                if bucket.hashes[at] == digest:
+                    position = self.position_of(bucket.numbers[at])
+                    if position >= 0:
+                        positions.append(position)
+        return positions
+
+    def keep_bucket(self, run: LocalKeyRun, number: int) -> LocalBucket:
+        hashes, numbers = self.fetcher.run(self.key_index.bucket, run.place, number)
+        bucket = LocalBucket(hashes, numbers, number, run.bucket_count)
+        run.buckets[number] = bucket
+        key = self.key_index.cache_key(run.place, number)
+        self.fetcher.indexes.on_eviction(key, partial(run.buckets.pop, number, None))
+        return bucket
+
+    def load_buckets(self, digests: list[int]) -> None:
+        """Read the buckets of these hashes side by side."""
+        missing = set()
+        for run in self.key_runs:
+            for digest in digests:
+                number = run.cell_of(digest) >> _CELL_BITS
+                if number not in run.buckets:
+                    missing.add((run.place, number))
+        self.fetcher.run(self.key_index.buckets, sorted(missing))
+
+
+class SampleIterator:
+    """What `LocalReader.iterate` gives."""
+
+    def __init__(self, reader: LocalReader, positions: Any, fields: tuple[LocalField, ...]) -> None:
+        self.reader = reader
+        self.positions = positions
+        self.fields = fields
+        self.place = 0
+
+    def __iter__(self) -> SampleIterator:
+        return self
+
+    def __next__(self) -> dict[str, Any]:
+        if self.place >= len(self.positions):
+            raise StopIteration
+        position = self.positions[self.place]
+        self.place += 1
+        return self.reader.segment_at(position).sample(position, self.fields)
+
+
+def _view(numbers: Any) -> Any:
+    """Numbers in the form that is quickest to index, compiled or not."""
+    return np.ascontiguousarray(numbers, np.int64).data
+
+
+def _are_consecutive(positions: Any) -> bool:
+    first = positions[0]
+    for place in range(len(positions)):  # noqa: SIM110 (a generator would not compile to a plain loop)
+        if positions[place] != first + place:
+            return False
+    return True
+
+
+def _read_pages(pages: set[tuple[ColumnReader, int]]) -> Any:
+    return together([reader.page(number) for reader, number in pages])

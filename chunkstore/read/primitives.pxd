@@ -1,0 +1,35 @@
+# The twins of primitives.py. These are the only lines of the compiled reader that use a pointer.
+
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memcpy
+
+
+cdef inline Py_ssize_t count_up_to(const int64_t[::1] numbers, int64_t value) noexcept:
+    cdef const int64_t* items = <const int64_t*> numbers._data
+    cdef Py_ssize_t low = 0
+    cdef Py_ssize_t left = numbers.shape[0]
+    cdef Py_ssize_t half
+    if left == 0:
+        return 0
+    # The only choice in the loop compiles to a conditional move, which cannot be mispredicted.
+    while left > 1:
+        half = left >> 1
+        low += half if items[low + half] <= value else 0
+        left -= half
+    return low + (items[low] <= value)
+
+
+cdef inline bytes cut(const uint8_t[::1] data, int64_t start, int64_t end):
+    if not 0 <= start <= end <= data.shape[0]:
+        raise IndexError("a value lies outside its mapping")
+    return PyBytes_FromStringAndSize(<const char*> data._data + start, end - start)
+
+
+cdef inline int copy(
+    uint8_t[::1] target, int64_t at, const uint8_t[::1] source, int64_t start, int64_t size
+) except -1:
+    if size < 0 or not 0 <= at <= target.shape[0] - size or not 0 <= start <= source.shape[0] - size:
+        raise IndexError("a copy lies outside its buffers")
+    memcpy(<char*> target._data + at, <const char*> source._data + start, size)
+    return 0
