@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import json
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -26,6 +28,14 @@ _SYNONYMS = {
     "epoch_size": "epoch",
     "sources": "datasets",
 }
+_OF_WHOLE_SHARDS = {
+    "choose": "To take a part of the samples each epoch, write 'subsample: 0.25' or 'epoch: 20000'.",
+    "resample": "To draw samples with replacement, write 'resampled: true', and 'epoch: 20000' for how many.",
+}
+# A space that only looks like one, where YAML needs a real one: in an indent, or about a key's colon.
+_FALSE_SPACE = re.compile(
+    r"(?:^[ \t-]*|(?:^[ \t-]*|[{,] *)\w+(?:: *)?)([\xa0\u2007\u202f\u3000])", re.MULTILINE
+)
 _NUMBER = re.compile(r"\+?(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?")
 _SIZE = re.compile(r"(.+?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -83,10 +93,12 @@ def parse_mix_file(data: bytes, name: str) -> MixFile:
     document = _load_yaml(data, name)
     if not isinstance(document, Mapping):
         raise UsageError(f"{name} is not a mix file: it needs the key 'datasets', with a list of entries.")
-    top = _read_keys(document, {"prefix": _text, "epoch": _count, "datasets": _list}, name)
+    top = _read_keys(document, _TOP_KEYS, name)
     if "datasets" not in top:
         raise UsageError(f"{name} needs the key 'datasets', with a list of entries.")
-    entries = tuple(_entry(item, f"{name}, entry {number}") for number, item in enumerate(top["datasets"], 1))
+    buckets = top.get("buckets", ("",))
+    numbered = enumerate(top["datasets"], 1)
+    entries = tuple(_entry(item, f"{name}, entry {number}", buckets) for number, item in numbered)
     warnings = []
     if ignored := [key for key in _IGNORED if any(key in item for item in top["datasets"])]:
         warnings.append(f"{name}: {', '.join(ignored)} will be ignored, because the loader decides these.")
@@ -100,9 +112,20 @@ def parse_mix_file(data: bytes, name: str) -> MixFile:
     return MixFile(entries, top.get("prefix", ""), top.get("epoch"), tuple(warnings))
 
 
+def _check_spaces(text: str, name: str) -> None:
+    for number, line in enumerate(text.splitlines(), 1):
+        if match := _FALSE_SPACE.search(line.partition("#")[0]):
+            kind = unicodedata.name(match[1]).lower()
+            raise UsageError(
+                f"{name}, line {number} has a {kind} (U+{ord(match[1]):04X}), as text that is copied from a "
+                "web page often does. YAML does not take it for a space: type a plain one there."
+            )
+
+
 def _load_yaml(data: bytes, name: str) -> Any:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name} is over {MAX_BYTES >> 20} MiB, so it is not a mix file.")
+    _check_spaces(data.decode(json.detect_encoding(data), "replace"), name)
     try:
         return yaml.load(data, _TextLoader)
     except yaml.MarkedYAMLError as error:
@@ -118,7 +141,7 @@ def _load_yaml(data: bytes, name: str) -> Any:
         raise UsageError(f"{name} is not a mix file: its YAML cannot be read ({error!r}).") from None
 
 
-def _entry(item: object, where: str) -> Entry:
+def _entry(item: object, where: str, buckets: tuple[str, ...]) -> Entry:
     if not isinstance(item, Mapping):
         raise UsageError(
             f"{where} must be keys with values, such as '- url: data/train', not {_shown(item)}."
@@ -131,6 +154,7 @@ def _entry(item: object, where: str) -> Entry:
     for key, needed in _ONLY_WITH.items():
         if key in values and needed not in values:
             raise UsageError(f"{where}: {key!r} goes only with {needed!r}. Remove it.")
+    values.setdefault("buckets", buckets)
     options = {"weight": values.pop("probability", None), "count": values.pop("epoch", None)}
     for key in ("subsample", "resampled", "shuffle", "epoch_shuffle"):
         if key in values:
@@ -153,6 +177,8 @@ def _read_keys(item: Mapping[Any, Any], readers: Mapping[str, Callable[[Any], An
 
 
 def _suggestion(key: str, known: Mapping[str, Any]) -> str:
+    if key in _OF_WHOLE_SHARDS:
+        return f"In webdataset it counts whole shards, and a mix counts samples. {_OF_WHOLE_SHARDS[key]}"
     if key in _ENTRY_KEYS:
         return "It belongs in an entry of 'datasets'."
     if key in ("prefix", "datasets"):
@@ -241,6 +267,16 @@ def _size(value: object) -> int:
     return int(_number(digits, wanted) * (1024 if binary else 1000) ** power)
 
 
+def _buckets(value: object) -> tuple[str, ...]:
+    return ("",) if value == [] else _texts(value)
+
+
+_TOP_KEYS: dict[str, Callable[[Any], Any]] = {
+    "prefix": _text,
+    "buckets": _buckets,
+    "epoch": _count,
+    "datasets": _list,
+}
 _ENTRY_KEYS: dict[str, Callable[[Any], Any]] = {
     "name": _text,
     "url": _location,
@@ -249,7 +285,7 @@ _ENTRY_KEYS: dict[str, Callable[[Any], Any]] = {
     "view": _text,
     "fields": _texts,
     "shards": _shards,
-    "buckets": _texts,
+    "buckets": _buckets,
     "probability": _weight,
     "subsample": _fraction,
     "epoch": _count,

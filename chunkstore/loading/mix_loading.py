@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
+from itertools import product
 from typing import Any
 
 import xxhash
 
 from chunkstore.api import opening
 from chunkstore.api.dataset import Dataset, identity_of, selection_of
-from chunkstore.errors import ChunkstoreError, DatasetNotFoundError, UsageError
+from chunkstore.errors import ChunkstoreError, DatasetNotFoundError, ShardError, StorageError, UsageError
 from chunkstore.loading.mix_file import MAX_BYTES, Entry, parse_mix_file
 from chunkstore.loading.mixes import Mix, MixSource, warn_of_unseen
 from chunkstore.storage import disk
@@ -19,6 +21,7 @@ from chunkstore.storage.files import files_at
 from chunkstore.storage.locks import Locks
 from chunkstore.storage.names import local_path, redact, scheme_of
 from chunkstore.storage.resolve import Options, check_url
+from chunkstore.transfer import paths
 from chunkstore.transfer.importing.tars import import_tars
 from chunkstore.transfer.pipes import PIPE
 from chunkstore.transfer.sources import STDIN, find_shards
@@ -33,24 +36,25 @@ def load_mix(
 ) -> Mix:
     """The mix that a `*.ds.yml` file describes. `allow_pipe` lets the file run commands."""
     text = check_url(path, storage_options)
-    url, name = local_path(text) or text, redact(text)
+    url = paths.absolute(text)
+    name = redact(text)
     try:
         data = files_at(url, storage_options).read_bytes(url, MAX_BYTES)
     except FileNotFoundError:
         raise DatasetNotFoundError(f"There is no mix file {name}. Check the path.") from None
-    file, folder = (
-        parse_mix_file(data, name),
-        url.partition("?")[0].rpartition("/")[0] if scheme_of(url) else os.path.dirname(url),
-    )
-    patterns = [_patterns(entry, file.prefix, folder, allow_pipe) for entry in file.entries]
+    file = parse_mix_file(data, name)
+    folder = paths.folder_of(url.partition("?")[0] if scheme_of(url) else url)
+    for entry in file.entries:
+        _check_commands(entry, file.prefix, allow_pipe)
     for warning in file.warnings:
         warnings.warn(warning, stacklevel=2)
     sources = []
-    for entry, shards in zip(file.entries, patterns, strict=True):
+    for entry in file.entries:
         try:
+            shards = _patterns(entry, file.prefix, folder, storage_options)
             sources.append(_open(entry, shards, folder, progress, storage_options))
         except ChunkstoreError as error:
-            raise type(error)(f"{entry.where}: {error}") from error
+            raise type(error)(f"{entry.where}: {_variable_hint(entry, file.prefix)}{error}") from error
     try:
         mixed = Mix(sources, file.epoch)
     except UsageError as error:
@@ -59,30 +63,69 @@ def load_mix(
     return mixed
 
 
+def _variable_hint(entry: Entry, prefix: str) -> str:
+    texts = [entry.url] if entry.url else [prefix, *entry.buckets, *entry.shards]
+    match = re.search(r"\$\w+|\$\{\w+\}", " ".join(texts))
+    if match is None or PIPE in "".join(texts):
+        return ""
+    return (
+        f"{match[0]} is not expanded, because a mix file does not read environment variables. Write the "
+        "path out, or give it from the file's folder. "
+    )
+
+
 def _from(folder: str, location: str) -> str:
-    return location if scheme_of(location) or location.startswith(("/", "~")) else f"{folder}/{location}"
+    return paths.join(folder, location) if paths.is_relative(location) else location
 
 
-def _patterns(entry: Entry, prefix: str, folder: str, allow_pipe: bool) -> list[str]:
-    patterns = []
-    for text in (prefix + bucket + shards for bucket in entry.buckets for shards in entry.shards):
-        for part in [text] if text.startswith(PIPE) or "::" in scheme_of(text) else text.split("::"):
+def _parts(text: str) -> list[str]:
+    if text.startswith(PIPE) or "::" in scheme_of(text):
+        return [text]
+    return text.split("::")
+
+
+def _check_commands(entry: Entry, prefix: str, allow_pipe: bool) -> None:
+    for bucket, shards in product(entry.buckets, entry.shards):
+        for part in _parts(prefix + bucket + shards):
             if part == STDIN or (PIPE in part and not allow_pipe):
                 raise UsageError(
-                    f"{entry.where}: 'shards' would run a command or read standard input. "
-                    "If you trust the file, "
-                    "pass allow_pipe=True for commands."
+                    f"{entry.where}: 'shards' would run a command or read standard input. If you trust the "
+                    "file, pass allow_pipe=True for commands."
                 )
-            patterns.append(part if part.startswith(PIPE) else _from(folder, part))
+
+
+def _patterns(entry: Entry, prefix: str, folder: str, options: Options) -> list[str]:
+    def located(text: str) -> list[str]:
+        return [part if part.startswith(PIPE) else _from(folder, part) for part in _parts(text)]
+
+    patterns = []
+    for bucket, shards in product(entry.buckets, entry.shards):
+        joined = located(prefix + bucket + shards)
+        is_plain = not bucket or bucket.endswith("/") or shards.startswith("/")
+        # A bucket with no final slash is a folder, unless it is the start of the shards' names.
+        if is_plain or _finds_shards(joined, bucket, options):
+            patterns += joined
+        else:
+            patterns += located(f"{prefix}{bucket}/{shards}")
     return patterns
 
 
+def _finds_shards(patterns: list[str], bucket: str, options: Options) -> bool:
+    if any(pattern.startswith(PIPE) for pattern in patterns):
+        # A command cannot be tried, so the bucket's last character decides.
+        return not bucket[-1].isalnum()
+    try:
+        find_shards(patterns, options, missing_ok=True, variables=False)
+    except (ShardError, StorageError):
+        return False
+    return True
+
+
 def _open(entry: Entry, shards: list[str], folder: str, progress: bool | None, options: Options) -> MixSource:
-    cache = (
-        default_cache_dir()
-        if entry.cachedir is None
-        else _from(local_path(folder) or os.getcwd(), entry.cachedir)
-    )
+    if entry.cachedir is None:
+        cache = default_cache_dir()
+    else:
+        cache = _from(local_path(folder) or os.getcwd(), entry.cachedir)
     identity = None
     if entry.url is None:
         ds, identity = _imported(shards, cache, progress, options)
@@ -103,7 +146,7 @@ def _imported(
     patterns: list[str], cache: str, progress: bool | None, options: Options
 ) -> tuple[Dataset, dict[str, Any]]:
     """A copy is named after the shards as they are now, so a changed shard gives a new one."""
-    shards = find_shards(patterns, options).shards
+    shards = find_shards(patterns, options, variables=False).shards
     name = xxhash.xxh3_128_hexdigest(ascii([(shard.origin, shard.stat) for shard in shards]).encode())
     folder = os.path.join(os.path.expanduser(cache), "shards", name)
     try:

@@ -16,6 +16,23 @@ WINDOW = 8 << 20
 _FIRST_WINDOW = 256 << 10
 """A tiny shard is not worth a whole window's memory."""
 
+_REPACK = "Unpack it, and pack its files with tar; or, if they are images, import the folder."
+_EXPAND = "Expand it first, or give it as 'pipe:' with the command that does."
+_OTHER_FILES = {
+    b"PK\x03\x04": ("a zip file", _REPACK),
+    b"PK\x05\x06": ("a zip file", _REPACK),
+    b"7z\xbc\xaf\x27\x1c": ("a 7z archive", _REPACK),
+    b"Rar!\x1a\x07": ("a RAR archive", _REPACK),
+    b"hsqs": ("a SquashFS image", _REPACK),
+    b"\x04\x22\x4d\x18": ("compressed with LZ4", _EXPAND),
+    b"\x1f\x9d": ("compressed with compress (.Z)", _EXPAND),
+    b"LZIP": ("compressed with lzip", _EXPAND),
+    b"PAR1": ("a Parquet table", "`chunkstore join URL TABLE --on ...` adds its columns to a dataset."),
+    b"\x89HDF": ("an HDF5 file", "Read it with h5py, and write its samples with chunkstore.create."),
+    b"\xff\xd8\xff": ("a JPEG image", "Import the folder that holds it."),
+    b"\x89PNG": ("a PNG image", "Import the folder that holds it."),
+}
+
 
 @dataclass
 class Batch:
@@ -203,8 +220,9 @@ def _check_start(head: bytes) -> None:
     if header_sum(head) is not None or not any(head):
         return
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        raise TarDamage("is a zip file, not a tar (byte 0)", "Unpack it, and pack its files with tar.")
+    for signature, (kind, remedy) in _OTHER_FILES.items():
+        if head.startswith(signature):
+            raise TarDamage(f"is {kind}, not a tar (byte 0)", remedy)
     if text.startswith(b"version https://git-lfs"):
         raise TarDamage("is a Git LFS pointer, not a tar (byte 0)", "Run `git lfs pull` to fetch the shard.")
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<error")):

@@ -34,7 +34,8 @@ from chunkstore.storage.resolve import Options, check_url
 from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import TarStream
 from chunkstore.transfer.jobs import check_shared
-from chunkstore.transfer.sources import join, plain_name
+from chunkstore.transfer.paths import join
+from chunkstore.transfer.sources import plain_name
 
 _ZEROS = bytes(BLOCK)
 _JOIN_BELOW = 16 << 10

@@ -1,20 +1,29 @@
-"""The index files that other tools keep beside shards."""
+"""The files that list or count shards: other tools' indexes, and people's own lists."""
 
 from __future__ import annotations
 
 import json
+import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
+from chunkstore.errors import ShardError
 from chunkstore.storage.files import Files
-from chunkstore.storage.names import redact
+from chunkstore.storage.names import local_path, redact, scheme_of
+from chunkstore.tar.headers import BLOCK
+from chunkstore.tar.stream import compression_of
+from chunkstore.transfer import paths
 
 _MAX_META = 1 << 20
+_MAX_LIST = 256 << 20
+_LIST_EXTENSIONS = ("txt", "json", "list", "lst", "urls", "csv", "yml", "yaml")
 _META_KEYS = ("n_shards", "samples_per_shard", "n_leftover")
 
 
-class Entry(NamedTuple):
+class IndexedShard(NamedTuple):
     """One exported shard."""
 
     name: str
@@ -23,16 +32,16 @@ class Entry(NamedTuple):
     md5: str | None
 
 
-def _wids(shards: Sequence[Entry], title: str) -> dict[str, Any]:
+def _wids(shards: Sequence[IndexedShard], title: str) -> dict[str, Any]:
     listed = [{"url": s.name, "nsamples": s.samples, "filesize": s.size, "md5sum": s.md5} for s in shards]
     return {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": title, "shardlist": listed}
 
 
-def _open_clip(shards: Sequence[Entry], title: str) -> dict[str, Any]:
+def _open_clip(shards: Sequence[IndexedShard], title: str) -> dict[str, Any]:
     return {shard.name: shard.samples for shard in shards}
 
 
-def _composer(shards: Sequence[Entry], title: str) -> dict[str, Any]:
+def _composer(shards: Sequence[IndexedShard], title: str) -> dict[str, Any]:
     each = shards[0].samples if shards else 0
     full = [shard for shard in shards if shard.samples == each]
     rest = shards[len(full) :]
@@ -41,7 +50,7 @@ def _composer(shards: Sequence[Entry], title: str) -> dict[str, Any]:
     return dict(zip(_META_KEYS, (len(full), each, sum(shard.samples for shard in rest)), strict=True))
 
 
-SIDECARS: dict[str, tuple[str, Callable[[Sequence[Entry], str], dict[str, Any]]]] = {
+SIDECARS: dict[str, tuple[str, Callable[[Sequence[IndexedShard], str], dict[str, Any]]]] = {
     "wids": ("shardindex.json", _wids),
     "open_clip": ("sizes.json", _open_clip),
     "composer": ("meta.json", _composer),
@@ -61,11 +70,8 @@ def read_expected_count(files: Files, url: str) -> int | None:
         return None
     if not isinstance(meta, dict) or not any(key in meta for key in _META_KEYS):
         return None
-    numbers = [meta.get(key, 0 if key == "n_leftover" else None) for key in _META_KEYS]
-    if not all(
-        isinstance(n, int | float) and not isinstance(n, bool) and 0 <= n < 1e18 and n == int(n)
-        for n in numbers
-    ):
+    numbers = [meta.get("n_shards"), meta.get("samples_per_shard"), meta.get("n_leftover", 0)]
+    if not all(map(_is_count, numbers)):
         warnings.warn(
             f"{redact(url)} needs whole numbers for {', '.join(_META_KEYS)}, so the count is not checked.",
             stacklevel=2,
@@ -73,3 +79,108 @@ def read_expected_count(files: Files, url: str) -> int | None:
         return None
     shards, each, leftover = map(int, numbers)  # type: ignore[arg-type]
     return shards * each + leftover
+
+
+def _is_count(value: object) -> bool:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return 0 <= value < 1e18 and value == int(value)
+
+
+class ShardList(NamedTuple):
+    urls: list[str]
+    samples: int | None
+    """What they hold in all, if the list says."""
+
+
+def read_shard_list(files: Files, url: str, name: str, has_options: bool) -> ShardList | None:
+    """The shards that a file lists: one a line, or as JSON. `None` if it is not such a text.
+
+    A list is data: it cannot run a command, and a remote one cannot lead to this machine's files, nor take
+    the options of its own site to another.
+    """
+    label = redact(url)
+    extension = name.rpartition(".")[2].lower()
+    if files.remote and extension not in _LIST_EXTENSIONS:
+        return None
+    if not _starts_like_a_list(files.read_bytes(url, BLOCK)[:BLOCK]):
+        return None
+    if extension in ("yml", "yaml"):
+        raise ShardError(f"{label} is a mix file, not a shard. Read it with load_mix, or name its shards.")
+    data = files.read_bytes(url, _MAX_LIST)
+    if len(data) > _MAX_LIST:
+        raise ShardError(
+            f"{label} is text, but a list of shards has {_MAX_LIST >> 20} MiB at most. Split it."
+        )
+    try:
+        text = data.decode(json.detect_encoding(data)).strip()
+    except UnicodeError as error:
+        raise ShardError(f"{label} is not a tar, nor text in UTF-8 ({error}). Save the list so.") from None
+    if extension == "json" or re.match(r'\[\s*["{\]]|\{\s*"', text):
+        entries, samples = _json_entries(text, label)
+    else:
+        lines = (line.strip() for line in text.splitlines())
+        entries = [line.strip('"') for line in lines if line and not line.startswith("#")]
+        samples = None
+    if not entries:
+        raise ShardError(f"{label} lists no shards. Give one path or URL a line.")
+    return ShardList([_located(entry, url, has_options) for entry in entries], samples)
+
+
+def _starts_like_a_list(head: bytes) -> bool:
+    """What is plainly something else is left to the tar reader, which names it."""
+    text = head.decode(json.detect_encoding(head), "replace").lstrip()
+    if not text or compression_of(head) or text.startswith(("<", "version https://git-lfs")):
+        return False
+    return not re.search(r"[\x00-\x08\x0e-\x1f]", text)
+
+
+def _json_entries(text: str, label: str) -> tuple[list[str], int | None]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ShardError(f"{label} is not a tar, nor valid JSON ({error}). Mend the list.") from None
+    base = ""
+    items: Any = document
+    if isinstance(document, dict) and "shardlist" in document:
+        base = document.get("base") or ""
+        items = document["shardlist"]
+    elif isinstance(document, dict) and all(map(_is_count, document.values())):
+        items = [{"url": name, "nsamples": count} for name, count in document.items()]
+    if isinstance(items, list) and isinstance(base, str):
+        shards = [item if isinstance(item, dict) else {"url": item} for item in items]
+        if all(isinstance(shard.get("url"), str) and shard["url"] for shard in shards):
+            entries = [shard["url"] for shard in shards]
+            if base:
+                entries = [paths.join(base, url) if paths.is_relative(url) else url for url in entries]
+            counts: list[Any] = [shard.get("nsamples") for shard in shards]
+            return entries, int(sum(counts)) if all(map(_is_count, counts)) else None
+    raise ShardError(
+        f'{label} is JSON, but not a list of shards. Write ["a.tar", "b.tar"], or give a shardindex.json.'
+    )
+
+
+def _located(entry: str, list_url: str, has_options: bool) -> str:
+    label = redact(list_url)
+    if entry == "-" or re.search(r"(^|::|[/\\])pipe:", entry):
+        raise ShardError(
+            f"{label} lists a pipe: command or standard input, which a file may not. If you trust it, give "
+            "the command as a source itself."
+        )
+    is_remote = local_path(list_url) is None
+    if paths.is_relative(entry):
+        folder = paths.folder_of(list_url.partition("?")[0] if is_remote else list_url)
+        beside = paths.join(folder, entry)
+        # `ls` and `find` give paths from the current folder, wherever the list is saved.
+        if not is_remote and not os.path.exists(beside) and os.path.exists(entry):
+            return entry
+        return beside
+    if is_remote and (local_path(entry) is not None or "::" in scheme_of(entry)):
+        raise ShardError(f"{label} is remote, and may not name a file of this machine. Download the list.")
+    is_other_site = scheme_of(entry).startswith("http") and urlsplit(entry)[:2] != urlsplit(list_url)[:2]
+    if is_remote and has_options and is_other_site:
+        raise ShardError(
+            f"{label} names another site, {redact(entry)}, which would be sent the options of this one. "
+            "Download the list, or leave out source_options."
+        )
+    return entry

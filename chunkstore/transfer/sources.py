@@ -5,30 +5,31 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from itertools import islice
-from typing import Any
 from urllib.parse import unquote
 
-from braceexpand import braceexpand
-
-from chunkstore.errors import ShardError, UsageError
+from chunkstore.errors import ShardError, StorageError, UsageError
 from chunkstore.storage.base import Stat
 from chunkstore.storage.files import Files, files_at
 from chunkstore.storage.names import local_path, redact, scheme_of
 from chunkstore.storage.resolve import Options
 from chunkstore.storage.retries import Refusal
+from chunkstore.tar.samples import is_system_name
+from chunkstore.transfer import paths, patterns
 from chunkstore.transfer.pipes import PIPE
-from chunkstore.transfer.sidecars import read_expected_count
+from chunkstore.transfer.sidecars import read_expected_count, read_shard_list
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 STDIN = "-"
-MAX_SHARDS = 2_000_000
 SHARD_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tzst|tar\.(gz|bz2|xz|zstd?))", re.IGNORECASE | re.DOTALL)
+_IPV6_HOST = re.compile(r"\[[0-9a-f:]*::")
+_LOOKS_AT_ONCE = 32
+_MAX_FOLDERS = 100
+"""What a larger pattern stands for is taken for files, to spare a listing of each one that is missing."""
 _STREAM = Stat(None, "", ranges=False)
 
 
@@ -51,18 +52,14 @@ class Shard:
         if self.url == STDIN:
             return ["stdin.tar"]
         if self.is_piped:
-            words = (
-                re.split(r"[?#]", word)[0].rpartition("/")[2]
-                for word in re.split(r"""[\s'"|;<>=]+""", self.url[len(PIPE) :])
-            )
-            return [next((word for word in words if SHARD_NAME.fullmatch(word)), "pipe.tar")]
+            words = re.split(r"""[\s'"|;<>=]+""", self.url.removeprefix(PIPE))
+            names = (paths.name_of(re.split(r"[?#]", word)[0]) for word in words)
+            return [next(filter(SHARD_NAME.fullmatch, names), "pipe.tar")]
         path = local_path(self.url) or redact(self.url).partition("://")[2].partition("/")[2]
-        parts = (
-            (unquote(path) if scheme_of(self.url).startswith("http") else path)
-            .replace(os.sep, "/")
-            .split("/")
-        )
-        return [part.replace("\0", "") for part in parts if part.strip(".\0")] or ["shard.tar"]
+        if scheme_of(self.url).startswith("http"):
+            path = unquote(path)
+        parts = paths.with_slashes(path).replace("\0", "").split("/")
+        return [part for part in parts if part.strip(".")] or ["shard.tar"]
 
     @property
     def label(self) -> str:
@@ -81,41 +78,34 @@ class Shard:
 class Found:
     shards: list[Shard]
     expected: list[tuple[str, int, list[Shard]]]
-    """Each `meta.json`, the number of samples that it promises, and the shards that it speaks of."""
+    """Each index file, the number of samples that it promises, and the shards that it speaks of."""
     notes: list[str]
     """What the user must be warned of."""
-
-
-def natural(name: str) -> list[Any]:
-    """A key that sorts 2 before 10."""
-    return [
-        [
-            (len(p.lstrip("0")), p.lstrip("0")) if n % 2 else p
-            for n, p in enumerate(re.split("([0-9]+)", name))
-        ],
-        name,
-    ]
-
-
-def join(folder: str, name: str) -> str:
-    return folder + "/" * (not folder.endswith("/")) + name
 
 
 def missing(shard: Shard) -> str:
     return f"{shard.label} does not exist. Check the name and the pattern, or pass on_error='skip'."
 
 
-def find_shards(sources: Sources, options: Options, missing_ok: bool = False) -> Found:
+def find_shards(
+    sources: Sources, options: Options, missing_ok: bool = False, *, variables: bool = True
+) -> Found:
+    """`variables` is false for sources that come from a file, which must not read the environment."""
     if isinstance(sources, str | os.PathLike):
         sources = [sources]
     if not isinstance(sources, Iterable) or isinstance(sources, bytes):
         raise UsageError(f"sources must be a path, a URL, a pattern or a list of them, not {sources!r:.60}.")
-    finder = _Finder(options)
+    finder = _Finder(options, variables)
     for source in sources:
         if not isinstance(source, str | os.PathLike):
             raise UsageError(f"A source must be a path, a URL or a pattern, not {source!r:.60}.")
         finder.add(os.fsdecode(source))
-    shards = finder.found.shards
+    _check_shards(finder.found.shards, missing_ok)
+    finder.note_tables()
+    return finder.found
+
+
+def _check_shards(shards: list[Shard], missing_ok: bool) -> None:
     if not shards:
         raise UsageError("The list of sources is empty. Give at least one shard.")
     if sum(shard.url == STDIN for shard in shards) > 1:
@@ -128,19 +118,27 @@ def find_shards(sources: Sources, options: Options, missing_ok: bool = False) ->
     if absent and (not missing_ok or len(absent) == len(shards)):
         more = f" Of the {len(shards):,} shards, {len(absent):,} are missing." if len(absent) > 1 else ""
         raise ShardError(missing(absent[0]) + more)
-    return finder.found
+
+
+def refuse_dataset(files: Files, folder: str) -> None:
+    """Raise if what was given to an import has been imported already."""
+    if any(name.endswith(".msgpack") for name in files.children(paths.join(folder, "versions"))):
+        raise ShardError(
+            f"{redact(folder)} is a chunkstore dataset already, so it needs no import. Read it as it is, or "
+            "write shards from it with export_tars."
+        )
 
 
 class _Finder:
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._stores: dict[str, Files] = {}
-        self.found = Found([], [], [])
+    """Gathers the shards of one source after another in `found`."""
 
-    def _files(self, url: str) -> Files:
-        if (scheme := scheme_of(url)) not in self._stores:
-            self._stores[scheme] = files_at(url, self._options)
-        return self._stores[scheme]
+    def __init__(self, options: Options, variables: bool) -> None:
+        self._options = options
+        self._variables = variables
+        self._stores: dict[str, Files] = {}
+        self._tables: dict[str, str | None] = {}
+        """For each folder that has been listed, one of its Parquet files."""
+        self.found = Found([], [], [])
 
     def add(self, text: str) -> None:
         if not text:
@@ -148,156 +146,204 @@ class _Finder:
         if text == STDIN:
             self.found.shards.append(Shard(text, _STREAM))
         elif text.startswith(PIPE):
-            commands = (
-                command
-                for part in text.split(f"::{PIPE}")
-                for command in _expand_braces(part.removeprefix(PIPE))
-            )
-            self.found.shards += [Shard(PIPE + command, _STREAM) for command in commands]
+            self._add_commands(text)
         elif self._add_as_typed(text):
             return
-        elif "::" in text.removeprefix(scheme_of(text)) and not re.search(r"\[[0-9a-f:]*::", text):
+        elif "::" in text.removeprefix(scheme_of(text)) and not _IPV6_HOST.search(text):
             for part in text.split("::"):
                 self.add(part)
+        elif self._variables and patterns.first_variable(text):
+            self.add(_substituted(text))
         else:
-            self._add_patterns(_expand_braces(text))
+            self.found.shards += self._shards_of_pattern(text)
 
-    def _add_as_typed(self, url: str) -> bool:
-        files = self._files(url)
-        is_pattern = "{" in url or "::" in url.removeprefix(scheme_of(url))
-        try:
-            stat = None if is_pattern and scheme_of(url).startswith("http") else files.stat(url)
-        except Refusal as error:
-            # A bucket that may not be listed answers 403 for what it does not have.
-            if is_pattern and error.status == 403:
-                return False
-            raise
-        if stat:
-            self.found.shards.append(Shard(local_path(url) or url, stat))
-            return True
-        if (entries := files.children(url)) or os.path.isdir(local_path(url) or ""):
-            self._add_folder(url, entries)
-            return True
-        return False
+    def note_tables(self) -> None:
+        """A remote folder is not listed for this alone, which costs requests and may be forbidden."""
+        urls = (shard.url for shard in self.found.shards if not shard.is_piped)
+        for folder in dict.fromkeys(map(paths.folder_of, urls)):
+            if not scheme_of(folder) and folder not in self._tables:
+                with suppress(StorageError):
+                    self._list(folder)
+            if table := self._tables.get(folder):
+                self.found.notes.append(
+                    f"Parquet files beside the shards, such as {table!r}, were not imported. "
+                    "`chunkstore join URL TABLE --on ...` adds their columns as fields."
+                )
+                return
 
-    def _add_patterns(self, patterns: list[str]) -> None:
-        urls = []
-        for pattern in patterns:
-            if (
-                re.search(r"[*?[]", pattern)
-                and not scheme_of(pattern).startswith("http")
-                and not self._files(pattern).stat(pattern)
-            ):
-                urls += self._glob(pattern)
-            else:
-                urls.append(pattern)
-        for shard in self._stat_all(urls):
-            if (
-                shard.stat is None
-                and len(urls) < 100
-                and (entries := self._files(shard.url).children(shard.url))
-            ):
-                self._add_folder(shard.url, entries)
-            else:
-                self.found.shards.append(shard)
+    def _files(self, url: str) -> Files:
+        scheme = scheme_of(url)
+        if scheme not in self._stores:
+            self._stores[scheme] = files_at(url, self._options)
+        return self._stores[scheme]
 
-    def _stat_all(self, urls: list[str], split: str | None = None) -> list[Shard]:
+    def _list(self, folder: str) -> dict[str, bool]:
+        entries = self._files(folder).children(folder)
+        tables = (name for name in entries if name.lower().endswith(".parquet"))
+        self._tables[paths.absolute(folder).removesuffix("/")] = min(tables, default=None)
+        return entries
+
+    def _look(self, urls: list[str], split: str | None = None) -> list[Shard]:
         def look(url: str) -> Shard:
-            return Shard(local_path(url) or url, self._files(url).stat(url), split)
+            return Shard(paths.absolute(url), self._files(url).stat(url), split)
 
-        if not urls or not self._files(urls[0]).remote:
+        if len(urls) < 2 or not self._files(urls[0]).remote:
             return list(map(look, urls))
-        pool = ThreadPoolExecutor(32)
+        pool = ThreadPoolExecutor(_LOOKS_AT_ONCE)
         try:
             return list(pool.map(look, urls))
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _glob(self, pattern: str) -> list[str]:
-        parts = pattern.split("/")
-        first = next(at for at, part in enumerate(parts) if re.search(r"[*?[]", part))
-        root = "/".join(parts[:first]) or ("/" if first else ".")
-        matches = sorted(set(self._match(root, parts[first:])), key=natural)
-        # Where some look like shards, the others are sidecars. Where none does, the pattern is taken at its
-        # word.
-        shards = [url for url in matches if SHARD_NAME.fullmatch(url.rpartition("/")[2])]
-        shards = shards or [
-            url for url in matches if not url.lower().endswith((".json", ".tmp", ".parquet", ".txt", ".md"))
+    def _add_commands(self, text: str) -> None:
+        if self._variables:
+            text = patterns.with_variables(text)
+        for part in text.removeprefix(PIPE).split(f"::{PIPE}"):
+            self.found.shards += [Shard(PIPE + one.text, _STREAM) for one in patterns.expand_braces(part)]
+
+    def _add_as_typed(self, url: str) -> bool:
+        """Whether there is a file or a folder of just this name."""
+        is_pattern = "{" in patterns.with_brace_ranges(url) or "::" in url.removeprefix(scheme_of(url))
+        if is_pattern and scheme_of(url).startswith("http"):
+            return False
+        try:
+            [shard] = self._look([url])
+        except Refusal as error:
+            # A bucket that may not be listed answers 403 for what it does not have.
+            if is_pattern and error.status == 403:
+                return False
+            raise
+        if shard.stat:
+            self.found.shards += self._shards_of_file(shard)
+            return True
+        entries = self._list(url)
+        if entries or os.path.isdir(local_path(url) or ""):
+            self.found.shards += self._shards_of_folder(url, entries)
+            return True
+        return False
+
+    def _shards_of_file(self, file: Shard) -> list[Shard]:
+        """The file itself, or the shards that it lists."""
+        name = file.path_parts[-1]
+        if SHARD_NAME.fullmatch(name) or (file.stat and file.stat.size is None and not scheme_of(file.url)):
+            return [file]
+        listed = read_shard_list(self._files(file.url), file.url, name, bool(self._options))
+        if listed is None:
+            return [file]
+        shards = []
+        for shard in self._look(listed.urls):
+            if shard.stat:
+                shards.append(shard)
+            elif "{" in shard.url or patterns.has_wildcard(shard.url):
+                shards += self._shards_of_pattern(shard.url)
+            else:
+                shards.append(shard)
+        if not any(shard.stat for shard in shards):
+            raise ShardError(
+                f"{file.label} was read as a list of shards, but its first, {shards[0].label}, does not "
+                "exist, nor does any other. Give one path or URL a line, with nothing else on it."
+            )
+        if listed.samples is not None:
+            self.found.expected.append((file.label, listed.samples, shards))
+        return shards
+
+    def _shards_of_pattern(self, pattern: str) -> list[Shard]:
+        expansions = patterns.expand_braces(patterns.with_brace_ranges(pattern))
+        texts = [one.text for one in expansions]
+        may_be_folders = len(texts) < _MAX_FOLDERS
+        matches = [
+            self._matches(text, as_typed, may_be_folders)
+            for text, as_typed in zip(texts, self._look(texts), strict=True)
         ]
-        if not shards:
+        if not any(matches) and patterns.has_wildcard(texts[0]):
             raise ShardError(
                 f"No shard matches {redact(pattern)}. Check the pattern, and the current folder."
             )
-        if len(folders := {url.rpartition("/")[0] for url in shards}) == 1 and parts[-1].lower() in (
-            "*",
-            "*.tar",
-        ):
-            self._expect(folders.pop(), [Shard(local_path(url) or url, None) for url in shards])
+        shards = []
+        unmatched = []
+        required = patterns.required(expansions, [bool(own) for own in matches])
+        for text, own, is_required in zip(texts, matches, required, strict=True):
+            if own:
+                shards += own
+            elif is_required:
+                shards.append(Shard(paths.absolute(text), None))
+            else:
+                unmatched.append(text)
+        if unmatched:
+            self.found.notes.append(
+                f"Nothing matches {redact(unmatched[0])}, so the pattern's rest was taken."
+            )
         return shards
 
-    def _match(self, folder: str, parts: list[str]) -> Iterator[str]:
-        head, *rest = parts
-        if head in ("", ".", "..") and rest:
-            yield from self._match(join(folder, head), rest)
-            return
-        if head == "**":
-            yield from self._match(folder, rest or ["*"])
-        for name, is_folder in self._files(folder).children(folder).items():
-            if name.startswith(".") and not head.startswith("."):
-                continue
-            if head == "**":
-                if is_folder and not os.path.islink(join(folder, name)):
-                    yield from self._match(join(folder, name), parts)
-            elif (name == head or fnmatchcase(name, head)) and is_folder == bool(rest):
-                yield from self._match(join(folder, name), rest) if rest else [join(folder, name)]
+    def _matches(self, text: str, as_typed: Shard, may_be_folder: bool) -> list[Shard]:
+        if as_typed.stat:
+            return [as_typed]
+        if patterns.has_wildcard(text):
+            return self._shards_of_glob(text)
+        entries = self._list(text) if may_be_folder else {}
+        return self._shards_of_folder(text, entries) if entries else []
 
-    def _add_folder(self, folder: str, entries: dict[str, bool]) -> None:
-        if self._add_shards_in(folder, entries, None):
-            return
-        files, count = self._files(folder), len(self.found.shards)
+    def _shards_of_glob(self, pattern: str) -> list[Shard]:
+        matches = patterns.glob(pattern, self._list)
+        # Where some look like shards, the others are sidecars. Otherwise the pattern is taken at its word.
+        urls = [url for url in matches if SHARD_NAME.fullmatch(paths.name_of(url))]
+        if not urls:
+            urls = [url for url in matches if not _is_sidecar(paths.name_of(url))]
+        shards = self._look(urls)
+        folders = set(map(paths.folder_of, urls))
+        if len(folders) == 1 and paths.name_of(pattern).lower() in ("*", "*.tar"):
+            self._expect(folders.pop(), shards)
+        return shards
+
+    def _shards_of_folder(self, folder: str, entries: dict[str, bool]) -> list[Shard]:
+        """Those in it, or else those of each subfolder as a split."""
+        if shards := self._shards_in(folder, entries, None):
+            return shards
+        if entries.get("versions"):
+            refuse_dataset(self._files(folder), folder)
         if entries.get("data"):
-            inner = files.children(data := join(folder, "data"))
+            data = paths.join(folder, "data")
+            inner = self._list(data)
             if any(inner.values()) or sum(entries.values()) == 1:
-                return self._add_folder(data, inner)
-        for name in sorted(entries, key=natural):
-            if entries[name] and not name.startswith((".", "__")):
-                self._add_shards_in(join(folder, name), files.children(join(folder, name)), name)
-        if len(self.found.shards) == count:
+                return self._shards_of_folder(data, inner)
+        for name in sorted(entries, key=paths.natural):
+            if entries[name] and not name.startswith((".", "__")) and not is_system_name(name):
+                subfolder = paths.join(folder, name)
+                shards += self._shards_in(subfolder, self._list(subfolder), name)
+        if not shards:
+            example = f", only others such as {max(entries)!r}" if entries else ""
             raise ShardError(
-                f"{redact(folder)} holds no shards (*.tar, *.tar.gz and the like). "
-                "Name the files with a pattern; "
-                "or, for class folders of images, use import_folder."
+                f"{redact(folder)} holds no shards (*.tar, *.tar.gz and the like){example}. Name the files "
+                "with a pattern; or, for a folder of images, use import_folder."
             )
+        return shards
 
-    def _add_shards_in(self, folder: str, entries: dict[str, bool], split: str | None) -> bool:
-        names = sorted(
-            (name for name in entries if not entries[name] and SHARD_NAME.fullmatch(name)), key=natural
-        )
-        shards = self._stat_all([join(folder, name) for name in names], split)
-        self.found.shards += shards
+    def _shards_in(self, folder: str, entries: dict[str, bool], split: str | None) -> list[Shard]:
+        names = [name for name, is_folder in entries.items() if not is_folder and SHARD_NAME.fullmatch(name)]
+        shards = self._look([paths.join(folder, name) for name in sorted(names, key=paths.natural)], split)
         if shards and "meta.json" in entries:
             self._expect(folder, shards)
-        return bool(shards)
+        return shards
 
     def _expect(self, folder: str, shards: list[Shard]) -> None:
-        url = join(folder, "meta.json")
-        if (count := read_expected_count(self._files(url), url)) is not None:
+        url = paths.join(folder, "meta.json")
+        count = read_expected_count(self._files(url), url)
+        if count is not None:
             self.found.expected.append((redact(url), count, shards))
 
 
-def _expand_braces(text: str) -> list[str]:
-    try:
-        # In a command, ${NAME} and {} are the shell's.
-        guarded = re.sub(r"\$\{([^{}]*)\}", "$\0\\1\1", text)
-        urls = [
-            url.replace("\0", "{").replace("\1", "}")
-            for url in islice(braceexpand(guarded, escape=False), MAX_SHARDS + 1)
-        ]
-    except ValueError:  # The braces do not balance.
-        return [text]
-    if len(urls) > MAX_SHARDS:
-        raise UsageError(f"The pattern stands for more than {MAX_SHARDS:,} shards. Check its braces.")
-    return urls
+def _substituted(text: str) -> str:
+    text = patterns.with_variables(text)
+    if name := patterns.first_variable(text):
+        raise UsageError(
+            f"${{{name}}} stands for the environment variable WDS_{name}, which is not set. Set it, or write "
+            "the path out."
+        )
+    return text
+
+
+def _is_sidecar(name: str) -> bool:
+    return name.lower().endswith((".json", ".tmp", ".parquet", ".txt", ".md")) or is_system_name(name)
 
 
 def plain_name(name: str) -> str:
@@ -306,19 +352,19 @@ def plain_name(name: str) -> str:
 
 
 def with_names(shards: list[Shard], taken: Iterable[str]) -> list[Shard]:
-    """Each with a unique name: its path from the folder that they all share, behind a number if that is
-    taken.
-    """
-    paths = [shard.path_parts for shard in shards]
-    folders = [parts[:-1] for parts, shard in zip(paths, shards, strict=True) if not shard.is_piped]
+    """Each with a unique name: its path from the folder that all share, behind a number if that is taken."""
+    locations = [shard.path_parts for shard in shards]
+    folders = [parts[:-1] for parts, shard in zip(locations, shards, strict=True) if not shard.is_piped]
     shared = len(os.path.commonprefix(folders))  # type: ignore[arg-type]  # noqa: RUF071
-    used, named = set(map(plain_name, taken)), []
+    used = set(map(plain_name, taken))
     copies: dict[str, int] = {}
-    for shard, parts in zip(shards, paths, strict=True):
-        name = first = "/".join(parts[0 if shard.is_piped else shared :])
+    named = []
+    for shard, parts in zip(shards, locations, strict=True):
+        path = "/".join(parts if shard.is_piped else parts[shared:])
+        name = path
         while plain_name(name) in used:
-            copies[first] = copies.get(first, 1) + 1
-            name = f"{copies[first]}/{first}"
+            copies[path] = copies.get(path, 1) + 1
+            name = f"{copies[path]}/{path}"
         used.add(plain_name(name))
         named.append(replace(shard, name=name))
     return named

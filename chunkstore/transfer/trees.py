@@ -17,7 +17,7 @@ from chunkstore.storage.resolve import Options
 from chunkstore.tar.samples import is_system_name
 from chunkstore.transfer import paths
 from chunkstore.transfer.pipes import PIPE
-from chunkstore.transfer.sources import SHARD_NAME, STDIN
+from chunkstore.transfer.sources import SHARD_NAME, STDIN, refuse_dataset
 
 TreeLayout = Literal["classes", "splits/classes", "classes/splits", "splits", "flat"]
 """What the folders stand for, from the top down. Deeper folders are only a part of the id."""
@@ -105,6 +105,7 @@ def read_tree(root: str, layout: TreeLayout | None, options: Options) -> Tree:
     images = [path for path, is_folder in entries if not is_folder and _is_image(path)]
     others = [path for path, is_folder in entries if not is_folder and not _is_image(path)]
     if not images:
+        refuse_dataset(files_at(root, options), root)
         raise ShardError(
             f"{redact(root)} holds no images, such as 1.jpg, cat/1.jpg or train/cat/1.jpg. Check the path."
         )

@@ -48,6 +48,7 @@ def imported(sources, **options):
         "pipe:cat in/s-000.tar::pipe:cat in/s-001.tar ${NOTHING} in/s-002.tar",
     ],
 )  # fmt: skip
+@pytest.mark.filterwarnings("ignore:Parquet files")
 def test_each_way_to_name_shards(shards, tmp_path, sources):
     for name in ("sizes.json", "s-000.parquet", "._s-000.tar"):
         (tmp_path / "in" / name).write_text("{}")

@@ -29,7 +29,7 @@ from chunkstore.transfer.exporting.shard_writer import ShardWriter, Style, Writt
 from chunkstore.transfer.exporting.stored import Order, Task, sample_sizes, write_shard
 from chunkstore.transfer.exporting.targets import Journal, Targets
 from chunkstore.transfer.jobs import check_shared
-from chunkstore.transfer.sidecars import SIDECARS, Entry
+from chunkstore.transfer.sidecars import SIDECARS, IndexedShard
 from chunkstore.write.schema import check_key
 
 _PROCESSES_FROM = 1_000_000
@@ -221,7 +221,7 @@ class Export:
         for kind, url in self._sidecars.items():
             folder = url.rpartition("/")[0]
             entries = [
-                Entry(targets.url(number)[len(folder) + 1 :], *written[:3])
+                IndexedShard(targets.url(number)[len(folder) + 1 :], *written[:3])
                 for number, written in done.items()
             ]
             title = re.sub(r"[-_.]*[0-9]*\..*", "", targets.url(0).rpartition("/")[2]) or "shards"

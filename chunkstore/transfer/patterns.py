@@ -1,0 +1,115 @@
+"""What a pattern stands for: its variables, braces, ranges and wildcards."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import NamedTuple
+
+from braceexpand import braceexpand
+
+from chunkstore.errors import UsageError
+from chunkstore.storage.names import scheme_of
+from chunkstore.transfer import paths
+
+MAX_SHARDS = 2_000_000
+
+ListFolder = Callable[[str], dict[str, bool]]
+"""Gives the names in a folder, and whether each is a folder."""
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_WILDCARD = re.compile(r"[*?[]")
+# [0-9] is a set of characters. [0..9] and [0-12] would be senseless ones.
+_BRACKET_RANGE = re.compile(r"\[(?![0-9]-[0-9]\])([0-9]+)(?:\.\.|-)([0-9]+)\]")
+_RANGE = re.compile(r"(?<!\$)\{(?:-?\w+\.\.-?\w+(?:\.\.-?[0-9]+)?|[0-9]+(?:,[0-9]+)+)\}")
+# Control characters, which no pattern has, carry marks through the expansion.
+_MARKED_NUMBER = re.compile("\2([^\3]*)\3")
+_UNMARK = str.maketrans({"\0": "{", "\1": "}", "\2": None, "\3": None})
+
+
+class Expansion(NamedTuple):
+    """One of the texts that a pattern stands for."""
+
+    text: str
+    alternative: str
+    """The same for all that differ only in the numbers of ranges."""
+    numbers: tuple[str, ...]
+
+
+def with_variables(text: str) -> str:
+    """Replace each `${NAME}` with the value of `WDS_NAME`, if that is set."""
+    return _VARIABLE.sub(lambda match: os.environ.get(f"WDS_{match[1]}", match[0]), text)
+
+
+def first_variable(text: str) -> str | None:
+    match = _VARIABLE.search(text)
+    return match[1] if match else None
+
+
+def with_brace_ranges(text: str) -> str:
+    return _BRACKET_RANGE.sub(r"{\1..\2}", text)
+
+
+def expand_braces(pattern: str) -> list[Expansion]:
+    # In a command, ${NAME} is the shell's.
+    marked = re.sub(r"\$\{([^{}]*)\}", "$\0\\1\1", pattern)
+    marked = _RANGE.sub("\2\\g<0>\3", marked)
+    try:
+        texts = list(islice(braceexpand(marked, escape=False), MAX_SHARDS + 1))
+    except ValueError:  # The braces do not balance.
+        texts = [pattern]
+    if len(texts) > MAX_SHARDS:
+        raise UsageError(f"The pattern stands for more than {MAX_SHARDS:,} shards. Check its braces.")
+    return [
+        Expansion(text.translate(_UNMARK), _MARKED_NUMBER.sub("", text), tuple(_MARKED_NUMBER.findall(text)))
+        for text in texts
+    ]
+
+
+def required(expansions: list[Expansion], matched: list[bool]) -> list[bool]:
+    """Which must match. An alternative may match nothing at all, but a range must be whole."""
+    found = [one for one, has_match in zip(expansions, matched, strict=True) if has_match]
+    if not found:
+        return [True] * len(expansions)
+    # In `{0..9}.{tar,tgz}`, each number may have another of the alternatives.
+    if sorted(one.numbers for one in found) == sorted({one.numbers for one in expansions}):
+        return matched
+    in_use = {one.alternative for one in found}
+    return [one.alternative in in_use for one in expansions]
+
+
+def has_wildcard(text: str) -> bool:
+    """A web server cannot be listed, and its `?` starts a query."""
+    return bool(_WILDCARD.search(text)) and not scheme_of(text).startswith("http")
+
+
+def glob(pattern: str, list_folder: ListFolder) -> list[str]:
+    """The files that match, in natural order."""
+    parts = paths.with_slashes(pattern).split("/")
+    first = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
+    root = "/".join(parts[:first]) + "/" if first else "."
+    return sorted(set(_matches(root, parts[first:], list_folder)), key=paths.natural)
+
+
+def _matches(folder: str, parts: list[str], list_folder: ListFolder) -> Iterator[str]:
+    head, *rest = parts
+    if head in ("", ".", "..") and rest:
+        yield from _matches(paths.join(folder, head), rest, list_folder)
+        return
+    if head == "**":
+        yield from _matches(folder, rest or ["*"], list_folder)
+    for name, is_folder in list_folder(folder).items():
+        if name.startswith(".") and not head.startswith("."):
+            continue
+        child = paths.join(folder, name)
+        if head == "**":
+            if is_folder and not os.path.islink(child):
+                yield from _matches(child, parts, list_folder)
+        elif name == head or fnmatchcase(name, head):
+            if is_folder and rest:
+                yield from _matches(child, rest, list_folder)
+            elif not is_folder and not rest:
+                yield child
