@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures as futures
+import math
 import mmap
 import os
 import queue
@@ -28,14 +29,18 @@ _GRACE_SECONDS = 3.0
 """How long a stopped process may take to tidy up before it is killed."""
 _EXECUTOR_SLOTS = 4096
 """How many tasks the caller's executor is given at a time."""
+_MAX_PROCESSES = 60 if sys.platform == "win32" else sys.maxsize
+"""Windows can wait for only so many at once."""
 
 
 def usable_cores() -> int:
     """The cores that this process may use, within its affinity mask and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
         quota, period = map(int, file.read().split())
-        cores = min(cores, -(-quota // period))
+        cores = min(cores, math.ceil(quota / period))
     return max(cores, 1)
 
 
@@ -81,7 +86,8 @@ def run_tasks(
             slots = [executor] * min(len(tasks), _EXECUTOR_SLOTS)
             tally = _Tally(len(slots))
         elif processes and _can_start_processes(function, tasks[0]):
-            tally = _Tally(count, stack.enter_context(tempfile.NamedTemporaryFile(prefix="chunkstore-")).name)
+            count = min(count, _MAX_PROCESSES)
+            tally = _shared_tally(count, stack)
             thread = stack.enter_context(futures.ThreadPoolExecutor(1, "chunkstore-worker"))
             slots = [thread] + [_process_pool(count - 1, stack)] * (count - 1)
         else:
@@ -118,11 +124,15 @@ def _dispatch(
     shown = [0] * len(slots)
 
     def fill(slot: int) -> None:
-        if (entry := next(waiting, None)) is not None:
-            tally.amounts[slot] = shown[slot] = 0
-            future = slots[slot].submit(_Call(function, entry[1], tally, slot).run)
-            running[future] = entry[0], slot
-            future.add_done_callback(finished.put)
+        entry = next(waiting, None)
+        if entry is None:
+            return
+        index, task = entry
+        tally.amounts[slot] = 0
+        shown[slot] = 0
+        future = slots[slot].submit(_Call(function, task, tally, slot).run)
+        running[future] = index, slot
+        future.add_done_callback(finished.put)
 
     def show(slot: int, amount: int) -> None:
         if amount != shown[slot]:
@@ -167,8 +177,8 @@ class _Tally:
     def __init__(self, slots: int, path: str | None = None) -> None:
         self._arguments = slots, path
         size = 8 * (slots + 1)
+        self.amounts = memoryview(bytearray(size)).cast("q")
         if path is None:
-            self.amounts = memoryview(bytearray(size)).cast("q")
             return
         with open(path, "r+b") as file:
             if os.path.getsize(path) == 0:
@@ -188,12 +198,33 @@ class _Tally:
     def stop(self) -> None:
         self.amounts[-1] = 1
 
+    def unmap(self) -> None:
+        self.amounts = memoryview(bytearray(self.amounts)).cast("q")
+
+
+def _shared_tally(slots: int, stack: ExitStack) -> _Tally:
+    """Windows lets nobody else open a `NamedTemporaryFile`, and deletes no file that is still mapped."""
+    descriptor, path = tempfile.mkstemp(prefix="chunkstore-")
+    os.close(descriptor)
+    stack.callback(_remove_quietly, path)
+    tally = _Tally(slots, path)
+    stack.callback(tally.unmap)
+    return tally
+
+
+def _remove_quietly(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
+
 
 class _Call:
     """One task, closed up so that Dask neither looks inside it nor answers it with an earlier result."""
 
     def __init__(self, function: Callable[[Any, Report], Any], task: Any, tally: _Tally, slot: int) -> None:
-        self.function, self.task, self.tally, self.slot = function, task, tally, slot
+        self.function = function
+        self.task = task
+        self.tally = tally
+        self.slot = slot
         self.nonce = os.urandom(16)
 
     def run(self) -> tuple[Any, int]:
@@ -229,11 +260,17 @@ def _process_pool(count: int, stack: ExitStack) -> futures.Executor:
 
 def _follow_parent(parent: int) -> None:
     """Leave Ctrl-C to the parent, and do not outlive it: an orphan would go on writing."""
+    import multiprocessing
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL_SECONDS)
+        if sys.platform == "win32":
+            # There an orphan keeps its parent's id, but it has a handle to wait on.
+            multiprocessing.parent_process().join()
+        else:
+            while os.getppid() == parent:
+                time.sleep(_POLL_SECONDS)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

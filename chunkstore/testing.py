@@ -93,13 +93,15 @@ class StorageSuite:
                 assert sum(won) == 1
                 assert storage.read(name) == bytes([won.index(True)]) * 1000
 
-    def test_a_listing_is_sorted_and_has_sizes_and_times(self, storage: cs.Storage) -> None:
+    def test_a_listing_is_whole_and_has_sizes_and_times(self, storage: cs.Storage) -> None:
         names = ["a-b", "a.c/d", "a/10", "a/2/x", "a0", *(f"many/{number:03}" for number in range(40))]
         assert not list(storage.list())
         for name in reversed(names):
             storage.put(name, name.encode())
-        assert [(info.name, info.size) for info in storage.list()] == [(name, len(name)) for name in names]
-        assert [info.name for info in storage.list("a/")] == ["a/10", "a/2/x"]
+        assert sorted((info.name, info.size) for info in storage.list()) == [
+            (name, len(name)) for name in names
+        ]
+        assert sorted(info.name for info in storage.list("a/")) == ["a/10", "a/2/x"]
         assert not list(storage.list("none/"))
         assert all(abs(info.mtime - time.time()) < 3600 for info in storage.list())
 
@@ -114,7 +116,9 @@ class StorageSuite:
         copy = pickle.loads(pickle.dumps(storage))
         assert not list(copy.list())
         storage.put("a", b"1")
-        assert (copy.read("a"), [info.name for info in copy.list()], str(copy)) == (b"1", ["a"], str(storage))
+        assert copy.read("a") == b"1"
+        assert [info.name for info in copy.list()] == ["a"]
+        assert str(copy) == str(storage)
 
     def test_it_holds_a_dataset(self, storage: cs.Storage) -> None:
         alone = not self.exclusive_create

@@ -1,12 +1,16 @@
-"""The interface between chunkstore and a place that keeps bytes."""
+"""The interfaces between chunkstore and a place that keeps bytes."""
 
 from __future__ import annotations
 
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any, NamedTuple, Protocol
 
+from chunkstore.errors import StorageError
 from chunkstore.format.byte_ranges import Buffer, Range
+from chunkstore.storage.names import redact
 
 
 class ObjectInfo(NamedTuple):
@@ -15,15 +19,6 @@ class ObjectInfo(NamedTuple):
     name: str
     size: int
     mtime: float
-
-
-class Stat(NamedTuple):
-    """A file outside any dataset. `stamp` changes when its content does, or is empty if nothing tells."""
-
-    size: int | None
-    stamp: str
-    ranges: bool = True
-    """Whether it can be read from the middle."""
 
 
 class Storage(ABC):
@@ -62,7 +57,10 @@ class Storage(ABC):
 
     @abstractmethod
     def list(self, prefix: str = "") -> Iterator[ObjectInfo]:
-        """Yield every object under the folder `prefix` (empty, or ending in `/`), sorted by name."""
+        """Yield every object under the folder `prefix` (empty, or ending in `/`).
+
+        Any order is right. With names in sorted order, the newest version is found sooner.
+        """
 
     @abstractmethod
     def delete(self, name: str) -> None:
@@ -93,3 +91,135 @@ class Storage(ABC):
     def __str__(self) -> str:
         """The location, for messages and to tell stores apart. It holds no secret."""
         return f"<{type(self).__name__}>"
+
+
+class UrlStorage(Storage):
+    """A remote store that its URL and options describe in full."""
+
+    remote = True
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self.url = url
+        self.options = options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.url, self.options)
+
+    def __str__(self) -> str:
+        return redact(self.url).rstrip("/")
+
+
+def probe_name() -> str:
+    return f"probes/{secrets.token_hex(16)}"
+
+
+def probe_exclusive_create(storage: Storage, create: Callable[[str, bytes], None], cause: str) -> None:
+    """Raise `StorageError` unless `create` refuses a name that is taken. `cause` says why it might not.
+
+    `create` must not stand in for a missing condition with a look beforehand; it raises
+    `NotImplementedError` where the store says that it has none.
+    """
+    name = probe_name()
+    storage.put(name, b"first")
+    try:
+        create(name, b"second")
+    except FileExistsError:
+        return
+    except NotImplementedError:
+        pass
+    finally:
+        with suppress(StorageError):
+            storage.delete(name)
+    raise needs_single_writer(cause)
+
+
+def needs_single_writer(cause: str) -> StorageError:
+    return StorageError(
+        f"{cause}, so two writers could overwrite each other's commits. "
+        "Pass single_writer=True if only one will ever write at a time."
+    )
+
+
+class Stat(NamedTuple):
+    """A file outside any dataset. `stamp` changes when its content does, or is empty if nothing tells."""
+
+    size: int | None
+    stamp: str
+    ranges: bool = True
+    """Whether it can be read from the middle."""
+
+
+class Reader(Protocol):
+    """A file that is being read from front to back."""
+
+    def readinto(self, buffer: memoryview, /) -> int: ...
+    def close(self) -> None: ...
+
+
+class Sink(ABC):
+    """A file that is being written. Its owner must call `publish` or `discard`, as `publishing` does."""
+
+    @abstractmethod
+    def write(self, parts: Sequence[Buffer]) -> None:
+        """The parts must not change afterwards."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Give the file its name, replacing any other. Until then, nothing new has that name."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Remove what was written. It may follow a `publish` that failed."""
+
+
+@contextmanager
+def publishing(sink: Sink) -> Iterator[Sink]:
+    try:
+        yield sink
+        sink.publish()
+    except BaseException:
+        sink.discard()
+        raise
+
+
+class Files(ABC):
+    """Whole files outside any dataset, such as shards. They are named by whole paths or URLs."""
+
+    remote = True
+
+    @abstractmethod
+    def stat(self, url: str) -> Stat | None:
+        """`None` unless it is a file."""
+
+    @abstractmethod
+    def children(self, url: str) -> dict[str, bool]:
+        """The names in a folder, and whether each is a folder. Anything else has none."""
+
+    @abstractmethod
+    def read(self, url: str, stat: Stat | None = None) -> Reader:
+        """Open a file. Given its `stat`, a remote store saves a request, and notices a change."""
+
+    @abstractmethod
+    def write(self, url: str) -> Sink:
+        """Start a file, making its folders if need be."""
+
+    @abstractmethod
+    def remove(self, url: str) -> None:
+        """Remove a file, if it exists."""
+
+    def remove_leftovers(self, urls: Iterable[str]) -> None:
+        """Remove the temporary files that killed writes of these files have left. None may be under way."""
+        return None
+
+    def read_bytes(self, url: str, limit: int = 1 << 62) -> bytes:
+        """The file, or somewhat more than `limit` bytes of it."""
+        data = bytearray()
+        buffer = memoryview(bytearray(1 << 18))
+        with closing(self.read(url)) as reader:
+            while len(data) <= limit and (count := reader.readinto(buffer)):
+                data += buffer[:count]
+        return bytes(data)
+
+    def write_bytes(self, url: str, data: bytes) -> None:
+        with publishing(self.write(url)) as sink:
+            sink.write([data])

@@ -16,17 +16,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from chunkstore.errors import UsageError
 from chunkstore.format.byte_ranges import Range
-from chunkstore.storage import disk
+from chunkstore.storage import disk, platform
 from chunkstore.storage.base import Storage
 from chunkstore.storage.locks import Locks
 
 Fetch = Callable[[Sequence[Range]], Sequence[bytes | None]]
+Found = dict[Range, bytes | None]
 
 DEFAULT_CACHE_SIZE = 10 << 30
 
@@ -37,7 +38,10 @@ _PAGE = 4096
 _USAGE_LOCK = 0
 _PATIENCE_SECONDS = 30.0
 _EVICT_TO = 0.85
+_EVICT_FROM = (1 + _EVICT_TO) / 2
+"""Below this share of the bound, a new count has found enough room to go on with."""
 _WORTH_A_CUT = 48 << 10
+_LOCKS_PER_OBJECT = 1 << 30
 
 
 def default_cache_dir() -> str:
@@ -48,8 +52,14 @@ def default_cache_dir() -> str:
     return platformdirs.user_cache_dir("chunkstore")
 
 
+class _CacheFile(NamedTuple):
+    used_at: float
+    size: int
+    path: str
+
+
 class DiskCache:
-    """Any failure of the disk makes a miss."""
+    """A folder of pieces, within `size` bytes. It holds nothing open. A failure of the disk is a miss."""
 
     def __init__(self, folder: str | os.PathLike[str], size: Any) -> None:
         if isinstance(size, bool) or not isinstance(size, Real) or not 0 <= float(size) < 1 << 63:
@@ -59,42 +69,16 @@ class DiskCache:
         self.folder: str = os.path.join(os.path.abspath(os.path.expanduser(folder)), "pieces-1")
         self.size: int = int(float(size))
 
-    def _path(self, storage: Storage, name: str) -> str:
-        return os.path.join(
-            self.folder, xxhash.xxh3_128_hexdigest(os.fsencode(f"{storage}\0{name}")) + ".piece"
-        )
-
     def read(self, storage: Storage, ranges: Sequence[Range], fetch: Fetch) -> list[bytes | None]:
         """The ranges. Of processes that miss the same one together, one fetches it and the others wait."""
-        paths = {name: self._path(storage, name) for name in {name for name, _, _ in ranges}}
+        names = {name for name, _, _ in ranges}
+        paths = {name: self._path(storage, name) for name in names}
         found = _look_up(paths, ranges)
-        if missing := [wanted for wanted in ranges if wanted not in found]:
+        missing = [wanted for wanted in ranges if wanted not in found]
+        if missing:
             with self._locks() as locks:
-                spans = {wanted: _lock_span(paths[wanted[0]], *wanted[1:]) for wanted in missing}
-                deadline = time.monotonic() + _PATIENCE_SECONDS
-                while missing:
-                    # Locks are only tried, and all are let go before any wait, so none can deadlock.
-                    late = time.monotonic() > deadline
-                    own = [wanted for wanted in missing if locks.try_lock(*spans[wanted]) or late]
-                    found |= self._complete(paths, own, fetch, locks)
-                    locks.release_all()
-                    if missing := [wanted for wanted in missing if wanted not in found]:
-                        locks.wait_for(*spans[missing[0]], deadline)
+                found |= self._fetch_or_wait(paths, missing, fetch, locks)
         return [found[wanted] for wanted in ranges]
-
-    def _complete(
-        self, paths: dict[str, str], ranges: list[Range], fetch: Fetch, locks: Locks
-    ) -> dict[Range, bytes | None]:
-        """Fetch what the cache lacks of these ranges."""
-        parts = {wanted: _cut_at_extents(paths[wanted[0]], wanted) for wanted in ranges}
-        needed = list(dict.fromkeys(part for own in parts.values() for part in own))
-        found = _look_up(paths, needed)
-        if needed := [part for part in needed if part not in found]:
-            fetched = dict(zip(needed, fetch(needed), strict=True))
-            self._keep(paths, fetched, locks)
-            found |= fetched
-        pieces = {wanted: [found[part] for part in own] for wanted, own in parts.items()}
-        return {wanted: None if None in own else b"".join(own) for wanted, own in pieces.items()}  # type: ignore[arg-type]
 
     def forget(self, storage: Storage, names: Iterable[str]) -> None:
         for name in names:
@@ -103,19 +87,23 @@ class DiskCache:
 
     def save(self, storage: Storage, name: str, data: bytes) -> None:
         """Keep a whole small object whose name, unlike a random one, could mean another on another server."""
-        if self.load(storage, name) != data:
-            name += storage.endpoint
-            self.forget(storage, [name])
-            with self._locks() as locks:
-                self._keep({name: self._path(storage, name)}, {(name, 0, len(data)): data}, locks)
+        if self.load(storage, name) == data:
+            return
+        name += storage.endpoint
+        self.forget(storage, [name])
+        with self._locks() as locks:
+            self._keep({name: self._path(storage, name)}, {(name, 0, len(data)): data}, locks)
 
     def load(self, storage: Storage, name: str) -> bytes | None:
-        with (
-            suppress(OSError),
-            _opened(self._path(storage, name + storage.endpoint), os.O_RDONLY) as descriptor,
-        ):
-            return disk.read_at(descriptor, _DATA_AT, max(os.fstat(descriptor).st_size - _DATA_AT, 0))
+        path = self._path(storage, name + storage.endpoint)
+        with suppress(OSError), _opened(path, os.O_RDONLY) as descriptor:
+            size = max(os.fstat(descriptor).st_size - _DATA_AT, 0)
+            return disk.read_at(descriptor, _DATA_AT, size)
         return None
+
+    def _path(self, storage: Storage, name: str) -> str:
+        digest = xxhash.xxh3_128_hexdigest(os.fsencode(f"{storage}\0{name}"))
+        return os.path.join(self.folder, digest + ".piece")
 
     @contextmanager
     def _locks(self) -> Iterator[Locks]:
@@ -127,17 +115,45 @@ class DiskCache:
         finally:
             locks.close()
 
-    def _keep(self, paths: dict[str, str], fetched: dict[Range, bytes | None], locks: Locks) -> None:
-        whole = {r: data for r, data in fetched.items() if data is not None and len(data) == r[2] - r[1]}
-        by_name = defaultdict(list)
-        for (name, start, _), data in whole.items():
-            by_name[name].append((start, data))
+    def _fetch_or_wait(
+        self, paths: dict[str, str], missing: list[Range], fetch: Fetch, locks: Locks
+    ) -> Found:
+        found: Found = {}
+        spans = {(name, start, end): _lock_span(paths[name], start, end) for name, start, end in missing}
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            # Locks are only tried, and all are let go before any wait, so none can deadlock.
+            late = time.monotonic() > deadline
+            own = [wanted for wanted in missing if locks.try_lock(*spans[wanted]) or late]
+            found |= self._complete(paths, own, fetch, locks)
+            locks.release_all()
+            missing = [wanted for wanted in missing if wanted not in found]
+            if not missing:
+                return found
+            locks.wait_for(*spans[missing[0]], deadline)
+
+    def _complete(self, paths: dict[str, str], ranges: list[Range], fetch: Fetch, locks: Locks) -> Found:
+        """Fetch what the cache lacks of these ranges."""
+        parts_of = {wanted: _cut_at_extents(paths[wanted[0]], wanted) for wanted in ranges}
+        all_parts = list(dict.fromkeys(part for parts in parts_of.values() for part in parts))
+        found = _look_up(paths, all_parts)
+        needed = [part for part in all_parts if part not in found]
+        if needed:
+            fetched = dict(zip(needed, fetch(needed), strict=True))
+            self._keep(paths, fetched, locks)
+            found |= fetched
+        return {wanted: _join([found[part] for part in parts]) for wanted, parts in parts_of.items()}
+
+    def _keep(self, paths: dict[str, str], fetched: Found, locks: Locks) -> None:
+        pieces_by_name = defaultdict(list)
+        for (name, start, end), data in fetched.items():
+            if data is not None and len(data) == end - start:
+                pieces_by_name[name].append((start, data))
         with suppress(OSError):
-            for name, pieces in by_name.items():
-                touched = {page for at, data in pieces for page in (at // _PAGE, (at + len(data)) // _PAGE)}
-                cost = sum(len(data) for _, data in pieces) + _PAGE * (len(touched) + 1)
+            for name, pieces in pieces_by_name.items():
                 # One lock covers the count and the write, so that an eviction never counts half a write.
                 with locks.held(_USAGE_LOCK):
+                    cost = _cost(paths[name], pieces)
                     if cost <= self.size:
                         self._make_room(cost, locks.descriptor)
                         _add_pieces(paths[name], pieces)
@@ -147,29 +163,35 @@ class DiskCache:
         stored = disk.read_at(counter, 0, 8)
         used = int.from_bytes(stored, "little") if len(stored) == 8 else self.size
         if used + cost > self.size:
-            files = sorted(self._own_files())
-            used = sum(size for _, size, _ in files)
-            for _, size, path in files if used + cost > self.size * (1 + _EVICT_TO) / 2 else ():
-                if used + cost <= self.size * _EVICT_TO:
-                    break
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
-                used -= size
+            used = self._count_and_evict(cost)
         _write_at(counter, (used + cost).to_bytes(8, "little"), 0)
 
-    def _own_files(self) -> Iterator[tuple[float, int, str]]:
+    def _count_and_evict(self, cost: int) -> int:
+        """Returns the bytes that are in use afterwards."""
+        files = sorted(self._own_files())
+        used = sum(file.size for file in files)
+        if used + cost <= self.size * _EVICT_FROM:
+            return used
+        for file in files:
+            if used + cost <= self.size * _EVICT_TO:
+                break
+            with suppress(FileNotFoundError):
+                os.unlink(file.path)
+            used -= file.size
+        return used
+
+    def _own_files(self) -> Iterator[_CacheFile]:
         with os.scandir(self.folder) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     if _OWN_FILE.fullmatch(entry.name):
                         status = entry.stat(follow_symlinks=False)
-                        size = 512 * status.st_blocks if hasattr(status, "st_blocks") else status.st_size
-                        yield status.st_mtime, size, entry.path
+                        yield _CacheFile(status.st_mtime, platform.space_taken(status), entry.path)
 
 
 @contextmanager
 def _opened(path: str, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags | disk.BINARY, 0o666)
+    descriptor = os.open(path, flags | platform.BINARY, 0o666)
     try:
         yield descriptor
     finally:
@@ -181,17 +203,38 @@ def _write_at(descriptor: int, data: bytes, offset: int) -> None:
     disk.write_all(descriptor, [data])
 
 
+def _join(parts: list[bytes | None]) -> bytes | None:
+    if None in parts:
+        return None
+    return b"".join(parts)  # type: ignore[arg-type]
+
+
+def _cost(path: str, pieces: list[tuple[int, bytes]]) -> int:
+    """At least the space that adding these pieces takes."""
+    if not platform.has_sparse_files():
+        new_size = _DATA_AT + max(start + len(data) for start, data in pieces)
+        old_size = os.path.getsize(path) if os.path.exists(path) else 0
+        return max(new_size - old_size, 0)
+    edge_pages = {edge // _PAGE for start, data in pieces for edge in (start, start + len(data))}
+    return sum(len(data) for _, data in pieces) + _PAGE * (len(edge_pages) + 1)
+
+
 def _extents(descriptor: int) -> list[tuple[int, int]]:
-    """Sorted and apart. The file starts with their count."""
-    head = disk.read_at(descriptor, 0, _PAGE)
-    size = min(_EXTENT.size * (int.from_bytes(head[:8], "little") + 1), _DATA_AT)
-    data = head[:size] if size <= _PAGE else disk.read_at(descriptor, 0, size)
-    return list(_EXTENT.iter_unpack(data[_EXTENT.size :])) if len(data) == size else []
+    """Sorted and apart. The file starts with their count, in the place of one more."""
+    table = disk.read_at(descriptor, 0, _PAGE)
+    count = int.from_bytes(table[:8], "little")
+    size = min(_EXTENT.size * (count + 1), _DATA_AT)
+    if size > _PAGE:
+        table = disk.read_at(descriptor, 0, size)
+    if len(table) < size:
+        return []
+    return list(_EXTENT.iter_unpack(table[_EXTENT.size : size]))
 
 
 def _lock_span(path: str, start: int, end: int) -> tuple[int, int]:
-    """Ranges of one object have locks that overlap as they do."""
-    return (xxhash.xxh32_intdigest(os.fsencode(path)) + 1 << 30) + start % (1 << 30), end - start
+    """The first lock and the count. Ranges of one object have locks that overlap as they do."""
+    object_number = xxhash.xxh32_intdigest(os.fsencode(path)) + 1
+    return object_number * _LOCKS_PER_OBJECT + start % _LOCKS_PER_OBJECT, end - start
 
 
 def _cut_at_extents(path: str, wanted: Range) -> list[Range]:
@@ -207,37 +250,45 @@ def _cut_at_extents(path: str, wanted: Range) -> list[Range]:
     return [(name, low, high) for low, high in pairwise(sorted(cuts))]
 
 
-def _look_up(paths: dict[str, str], ranges: Sequence[Range]) -> dict[Range, bytes | None]:
-    by_name, found = defaultdict(list), {}
-    for wanted in ranges:
-        by_name[wanted[0]].append(wanted)
-    for name, own in by_name.items():
+def _look_up(paths: dict[str, str], ranges: Sequence[Range]) -> Found:
+    """Those of the ranges that the cache holds whole."""
+    ranges_by_name = defaultdict(list)
+    for name, start, end in ranges:
+        ranges_by_name[name].append((start, end))
+    found: Found = {}
+    for name, own_ranges in ranges_by_name.items():
         with suppress(OSError), _opened(paths[name], os.O_RDONLY) as descriptor:
             extents = _extents(descriptor)
-            for wanted in own:
-                _, start, end = wanted
-                at = bisect_right(extents, (start, 1 << 64)) - 1
-                if (
-                    at >= 0
-                    and end <= extents[at][1]
-                    and len(data := disk.read_at(descriptor, _DATA_AT + start, end - start)) == end - start
-                ):
-                    found[wanted] = data
+            for start, end in own_ranges:
+                if _covers(extents, start, end):
+                    data = disk.read_at(descriptor, _DATA_AT + start, end - start)
+                    if len(data) == end - start:
+                        found[name, start, end] = data
             os.utime(paths[name])
-    return found  # type: ignore[return-value]
+    return found
+
+
+def _covers(extents: list[tuple[int, int]], start: int, end: int) -> bool:
+    index = bisect_right(extents, (start, 1 << 64)) - 1
+    return index >= 0 and end <= extents[index][1]
 
 
 def _add_pieces(path: str, pieces: list[tuple[int, bytes]]) -> None:
     with _opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
         for start, data in pieces:
             _write_at(descriptor, data, _DATA_AT + start)
-        joined: list[tuple[int, int]] = []
-        for start, end in sorted(
-            [*_extents(descriptor), *((start, start + len(data)) for start, data in pieces)]
-        ):
-            if joined and start <= joined[-1][1]:
-                joined[-1] = joined[-1][0], max(end, joined[-1][1])
-            else:
-                joined.append((start, end))
-        del joined[_DATA_AT // _EXTENT.size - 1 :]
-        _write_at(descriptor, b"".join(_EXTENT.pack(*extent) for extent in [(len(joined), 0), *joined]), 0)
+        added = [(start, start + len(data)) for start, data in pieces]
+        extents = _merge_extents(_extents(descriptor) + added)[: _DATA_AT // _EXTENT.size - 1]
+        table = [(len(extents), 0), *extents]
+        _write_at(descriptor, b"".join(_EXTENT.pack(*entry) for entry in table), 0)
+
+
+def _merge_extents(extents: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted(extents):
+        if merged and start <= merged[-1][1]:
+            last_start, last_end = merged[-1]
+            merged[-1] = last_start, max(end, last_end)
+        else:
+            merged.append((start, end))
+    return merged

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
-import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 
 from chunkstore.errors import StorageError
 from chunkstore.format.byte_ranges import Buffer
-
-BINARY: int = getattr(os, "O_BINARY", 0)
+from chunkstore.storage import platform
+from chunkstore.storage.names import temporary_name
 
 _MAX_BUFFERS = 1024  # IOV_MAX
-_MAX_TRANSFER = 1 << 30  # macOS refuses a call that moves 2 GiB
+_NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _REMEDIES = {
     errno.ENOSPC: "Free some space on that disk, or write somewhere else.",
     errno.EDQUOT: "Free some space or raise your disk quota.",
@@ -27,6 +26,7 @@ _REMEDIES = {
     errno.EEXIST: "Part of that path is a file; choose another path.",
     errno.EISDIR: "A folder has that name; choose another path.",
     errno.ENAMETOOLONG: "Choose a shorter path.",
+    errno.ENOSYS: "If a bucket is mounted there, write to its own URL, such as s3://bucket/path.",
 }
 
 
@@ -36,17 +36,9 @@ def failure(action: str, path: str, error: OSError) -> StorageError:
     return StorageError(f"Cannot {action} {path}: {error.strerror or error}. {remedy}")
 
 
-def _seek_and_read(descriptor: int, size: int, offset: int, /) -> bytes:
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    return os.read(descriptor, size)
-
-
-_pread = getattr(os, "pread", _seek_and_read)
-
-
 def read_at(descriptor: int, start: int, size: int) -> bytes:
     """`size` bytes from `start`, or fewer only if the file ends first."""
-    data = _pread(descriptor, min(size, _MAX_TRANSFER), start)
+    data = platform.read_some(descriptor, size, start)
     if len(data) == size:
         return data
     parts = []
@@ -54,29 +46,28 @@ def read_at(descriptor: int, start: int, size: int) -> bytes:
         parts.append(data)
         start += len(data)
         size -= len(data)
-        data = _pread(descriptor, min(size, _MAX_TRANSFER), start)
+        data = platform.read_some(descriptor, size, start)
     return b"".join(parts)
 
 
 def byte_view(buffer: Buffer) -> memoryview:
     """A flat view of any buffer's bytes, copied only if they are not contiguous."""
     view = memoryview(buffer)
-    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+    if view.c_contiguous and view.nbytes:
+        return view.cast("B")
+    return memoryview(view.tobytes())
 
 
 def write_all(descriptor: int, parts: Iterable[Buffer]) -> int:
     """Write the parts in few system calls, without joining them, and return their size."""
     buffers: list[Buffer] = [part if type(part) is bytes else byte_view(part) for part in parts]
-    done = size = 0
+    done = 0
+    size = 0
     while done < len(buffers):
         batch = buffers[done : done + _MAX_BUFFERS]
-        total = sum(map(len, batch))
-        if total <= _MAX_TRANSFER and hasattr(os, "writev"):
-            written = os.writev(descriptor, batch)
-        else:
-            written = os.write(descriptor, memoryview(batch[0])[:_MAX_TRANSFER])
+        written = platform.write_some(descriptor, batch)
         size += written
-        if written == total:
+        if written == sum(map(len, batch)):
             done += len(batch)
             continue
         while written >= len(buffers[done]):
@@ -86,27 +77,33 @@ def write_all(descriptor: int, parts: Iterable[Buffer]) -> int:
     return size
 
 
-def sync_folder(folder: str) -> None:
+def sync_folder(folder: str, *, through_drive: bool = False) -> None:
     """Make the folder's entries durable, where the file system has a way to."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:
         return  # Windows opens no folder, and a drop-box folder cannot be read.
     try:
-        os.fsync(descriptor)
+        platform.sync(descriptor, through_drive=through_drive)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):
+        if error.errno not in (errno.EINVAL, errno.EBADF, *_NOT_SUPPORTED):
             raise
     finally:
         os.close(descriptor)
 
 
-def make_folders(folder: str) -> list[str]:
-    """Create `folder` and its missing parents. Returns those that were missing, the deepest first."""
+def missing_folders(folder: str) -> list[str]:
+    """Those of `folder` and its parents that do not exist, the deepest first."""
     missing = []
     while not os.path.exists(folder) and folder != os.path.dirname(folder):
         missing.append(folder)
         folder = os.path.dirname(folder)
+    return missing
+
+
+def make_folders(folder: str) -> list[str]:
+    """Create `folder` and its parents. Returns those that were missing."""
+    missing = missing_folders(folder)
     for path in reversed(missing):
         with suppress(FileExistsError):
             os.mkdir(path)
@@ -114,23 +111,25 @@ def make_folders(folder: str) -> list[str]:
 
 
 class PendingFile:
-    """A temporary file beside `path`, which takes that name only when it is whole and durable."""
+    """A temporary file beside `path`, which takes that name only when it is whole and durable.
+
+    Its owner calls `discard` in the end, whether or not it was published.
+    """
 
     def __init__(self, path: str, bulk: bool = False) -> None:
         """`bulk` data leaves the page cache once it is durable.
 
         Using the same pages again is faster than finding new ones, and pushes nothing else out.
         """
-        self.path, self._bulk = path, bulk
+        self.path = path
         self.new_folders: list[str] = []
+        self._bulk = bulk
         folder, name = os.path.split(path)
-        # The suffix must fit within the 255 bytes that a name may have.
-        stem = os.fsdecode(os.fsencode(name)[:230])
-        self.temporary = os.path.join(folder, f"{stem}.{secrets.token_hex(8)}.tmp")
+        self.temporary = os.path.join(folder, temporary_name(name))
         self._descriptor = self._open(folder)
 
     def _open(self, folder: str) -> int:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | platform.BINARY
         # A delete elsewhere removes empty folders, perhaps one that was made here a moment ago.
         for _ in range(100):
             with suppress(FileNotFoundError):
@@ -142,40 +141,42 @@ class PendingFile:
     def write(self, parts: Iterable[Buffer]) -> int:
         return write_all(self._descriptor, parts)
 
-    def sync(self) -> None:
-        os.fsync(self._descriptor)
-        if self._bulk and hasattr(os, "posix_fadvise"):
-            with suppress(OSError):
-                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    def sync(self, *, through_drive: bool = False) -> None:
+        platform.sync(self._descriptor, through_drive=through_drive)
+        if self._bulk:
+            platform.drop_cached_pages(self._descriptor)
 
-    def publish(self, *, replace: bool) -> bool:
-        """Give the file its name. Returns `False` if that is taken and may not be replaced."""
+    def publish(self) -> None:
+        """Give the file its name, replacing any other."""
         self.sync()
         self._close()
-        if replace:
-            os.replace(self.temporary, self.path)
-        elif not self._link():
-            return False
-        for path in dict.fromkeys((self.path, *self.new_folders)):
-            # The folder is gone if the file was deleted at once.
-            with suppress(FileNotFoundError):
-                sync_folder(os.path.dirname(path))
-        return True
+        self._rename()
+        self._sync_folders(through_drive=False)
 
-    def _link(self) -> bool:
+    def publish_if_absent(self) -> None:
+        """Give the file its name, or raise `FileExistsError`. This is atomic only with hard links.
+
+        It is the step that commits. So the drive's own cache is emptied before it, of all that the commit
+        names, and again after it.
+        """
+        self.sync(through_drive=True)
+        self.take_free_name()
+        self.discard()
+        self._sync_folders(through_drive=True)
+
+    def take_free_name(self) -> bool:
+        """Give the file its name if that is free, with no sync. Returns whether a hard link did it."""
+        self._close()
         try:
             os.link(self.temporary, self.path)
-        except FileExistsError:
-            return False
+            return True
         except OSError as error:
-            if not lacks_links(error):
+            if not _lacks_links(error):
                 raise
-            # Only a declared single writer gets here: `check_exclusive_create` refuses such a disk.
-            if os.path.lexists(self.path):
-                return False
-            os.replace(self.temporary, self.path)
-        self.discard()
-        return True
+        if os.path.lexists(self.path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.path)
+        self._rename()
+        return False
 
     def discard(self) -> None:
         """Remove the temporary file, if it is still there."""
@@ -184,12 +185,29 @@ class PendingFile:
         with suppress(OSError):
             os.unlink(self.temporary)
 
+    def _rename(self) -> None:
+        try:
+            platform.despite_sharing(os.replace, self.temporary, self.path)
+        except OSError as error:
+            # A mount may also say that it is not permitted, which otherwise takes a file in the way.
+            never_permitted = error.errno == errno.EPERM and not os.path.lexists(self.path)
+            if error.errno in _NOT_SUPPORTED or never_permitted:
+                raise OSError(errno.ENOSYS, "its mount cannot rename a file") from error
+            raise
+
+    def _sync_folders(self, *, through_drive: bool) -> None:
+        for path in dict.fromkeys((self.path, *self.new_folders)):
+            # The folder is gone if the file was deleted at once.
+            with suppress(FileNotFoundError):
+                sync_folder(os.path.dirname(path), through_drive=through_drive)
+
     def _close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
+        descriptor = self._descriptor
+        self._descriptor = -1
         if descriptor >= 0:
             os.close(descriptor)
 
 
-def lacks_links(error: OSError) -> bool:
-    """Whether `os.link` failed because the file system has no hard links."""
-    return error.errno in (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+def _lacks_links(error: OSError) -> bool:
+    """Whether `os.link` failed because the file system has no hard links. On Windows, exFAT gives EINVAL."""
+    return error.errno in (errno.EPERM, errno.EINVAL, *_NOT_SUPPORTED)

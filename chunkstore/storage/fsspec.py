@@ -1,154 +1,343 @@
-"""A store on any file system that fsspec knows."""
+"""Datasets and files on the other file systems that fsspec knows."""
 
 from __future__ import annotations
 
+import math
 import os
-import secrets
-from collections.abc import Iterator, Mapping, Sequence
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import Any
 
+from fsspec.core import url_to_fs
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+
 from chunkstore.errors import ChunkstoreError, StorageError, UsageError
-from chunkstore.format.byte_ranges import Range
-from chunkstore.storage.base import ObjectInfo, Storage
-from chunkstore.storage.names import check_name, check_prefix, redact, scheme_of
+from chunkstore.format.byte_ranges import Buffer, Range
+from chunkstore.storage import platform
+from chunkstore.storage.base import (
+    Files,
+    ObjectInfo,
+    Reader,
+    Sink,
+    Stat,
+    Storage,
+    UrlStorage,
+    needs_single_writer,
+    probe_exclusive_create,
+)
+from chunkstore.storage.names import (
+    check_name,
+    check_prefix,
+    redact,
+    scheme_of,
+    stem_if_temporary,
+    temporary_name,
+    temporary_stem,
+)
 
 OBJECT_STORES = ("gs", "gcs", "az", "abfs", "abfss", "s3", "s3a")
 """Their writes are atomic, and they can create only if absent."""
 
+_THREAD_SAFE = ("hf", "hdfs", "arrow_hdfs", "webhdfs", "memory")
+"""As are all asynchronous file systems. Any other gets one call at a time; paramiko's would deadlock."""
+_READ_THREADS = 32
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "created", "creation_time")
+_SERVER_OPTIONS = ("account_name", "endpoint_url", "endpoint", "host")
+
+_server_locks: dict[str, threading.RLock] = {}
+platform.after_fork(_server_locks.clear)
 
 
-def open_file_system(url: str, options: dict[str, Any]) -> tuple[Any, str]:
-    """The file system, and the path in it."""
-    from fsspec.core import url_to_fs
+class _Location:
+    """The file system and the path that a URL names. It belongs to the process that made it.
 
-    if scheme_of(url) in OBJECT_STORES:
-        options = options | {"use_listings_cache": False}
-    try:
-        return url_to_fs(url, **options)
-    except (ImportError, ValueError, TypeError) as error:
-        raise UsageError(f"Cannot use {redact(url)}: {redact(str(error))}") from None
-    except Exception as error:
-        raise StorageError(f"Cannot open {redact(url)}: {redact(repr(error))}. Check the URL.") from None
-
-
-@contextmanager
-def translated(action: str, url: str) -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, FileExistsError, ChunkstoreError):
-        raise
-    except Exception as error:
-        raise StorageError(
-            f"Cannot {action} {redact(url)}: {redact(repr(error))}. Check the store."
-        ) from None
-
-
-def time_of(entry: Mapping[str, Any]) -> float:
-    """An object whose age is unknown counts as new, so that `gc` leaves it."""
-    value = next((entry[key] for key in _TIME_KEYS if entry.get(key)), None)
-    with suppress(ValueError):
-        value = datetime.fromisoformat(value) if isinstance(value, str) else value
-    return (
-        value.timestamp()
-        if isinstance(value, datetime)
-        else value
-        if isinstance(value, int | float)
-        else float("inf")
-    )
-
-
-class FsspecStorage(Storage):
-    remote = True
+    Whoever has a file open keeps this too, since an archive's file system closes its files when it is freed.
+    """
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self._url, self._options, self._pid = url, options, os.getpid()
-        self._files, root = open_file_system(url, options)
-        self._root = root.rstrip("/") + "/"
-        self._atomic = scheme_of(url) in OBJECT_STORES
+        self.pid = os.getpid()
+        scheme = scheme_of(url)
+        options = {name: value for name, value in options.items() if name != "retry_seconds"}
+        if scheme in OBJECT_STORES:
+            options["use_listings_cache"] = False
+        lock = _server_locks.setdefault(_server_of(url), threading.RLock())
+        try:
+            with lock:
+                self.system, self.path = url_to_fs(url, **options)
+        except (ImportError, ValueError, TypeError) as error:
+            raise UsageError(f"Cannot use {redact(url)}: {redact(str(error))}") from None
+        except Exception as error:
+            raise StorageError(f"Cannot open {redact(url)}: {redact(repr(error))}. Check the URL.") from None
+        self.is_thread_safe = self.system.async_impl or scheme in _THREAD_SAFE
+        self._lock: AbstractContextManager[Any] = nullcontext() if self.is_thread_safe else lock
 
-    @property
-    def _fs(self) -> Any:
-        if self._pid != os.getpid():
-            self._files, self._pid = open_file_system(self._url, self._options)[0], os.getpid()
-        return self._files
+    @contextmanager
+    def using(self, action: str, url: str) -> Iterator[Any]:
+        """The file system, for this thread alone if need be. Its errors become ours."""
+        try:
+            with self._lock:
+                yield self.system
+        except (FileNotFoundError, FileExistsError, ChunkstoreError):
+            raise
+        except Exception as error:
+            raise StorageError(
+                f"Cannot {action} {redact(url)}: {redact(repr(error))}. Check the store."
+            ) from None
+
+
+def _server_of(url: str) -> str:
+    """fsspec shares one client among the URLs of a server, also where that is the last link of a chain."""
+    match = re.match(r"[^/]*://[^/]*", url.rpartition("::")[2])
+    return match[0] if match else ""
+
+
+def _time_of(entry: Mapping[str, Any]) -> float:
+    """An object whose age is unknown counts as new, so that `gc` leaves it."""
+    value = next((entry[key] for key in _TIME_KEYS if entry.get(key)), None)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = datetime.fromisoformat(value)
+    if isinstance(value, datetime):
+        return value.timestamp()
+    if isinstance(value, int | float):
+        return value
+    return math.inf
+
+
+def _read_range(system: Any, path: str, start: int, end: int | None) -> bytes:
+    if system.async_impl or type(system).cat_file is not AbstractFileSystem.cat_file:
+        return system.cat_file(path, start=start, end=end)
+    # The default `cat_file` would read 5 MiB ahead.
+    with system.open(path, "rb") as file:
+        if isinstance(file, AbstractBufferedFile) and file.size is not None:
+            end = file.size if end is None else min(end, file.size)
+            return file._fetch_range(start, end) if start < end else b""
+        file.seek(start)
+        return file.read() if end is None else file.read(end - start)
+
+
+def _temporary_path(path: str) -> str:
+    folder, slash, name = path.rpartition("/")
+    return folder + slash + temporary_name(name)
+
+
+def _make_parent(system: Any, path: str) -> None:
+    if folder := path.rpartition("/")[0]:
+        system.makedirs(folder, exist_ok=True)
+
+
+class FsspecStorage(UrlStorage):
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        super().__init__(url, options)
+        self._opened = _Location(url, options)
+        path = self._opened.path
+        self._root = path.rstrip("/") + "/" if path else ""
+        self._atomic = scheme_of(url) in OBJECT_STORES
+        self._hub: Storage | None = None
+        self.endpoint = " ".join(redact(str(options[name])) for name in _SERVER_OPTIONS if options.get(name))
+
+    def _location(self) -> _Location:
+        if self._opened.pid != os.getpid():
+            self._opened = _Location(self.url, self.options)
+        return self._opened
+
+    def _using(self, action: str, name: str) -> AbstractContextManager[Any]:
+        return self._location().using(action, f"{self}/{name}")
+
+    def _as_hub(self) -> Storage | None:
+        """The same folder over HTTP, if it is on the Hugging Face Hub.
+
+        The hub's own client would ask the hub anew for each range, and soon use up the requests it allows.
+        """
+        if self._hub is None and type(self._opened.system).__module__.startswith("huggingface_hub."):
+            from huggingface_hub.utils import build_hf_headers
+
+            from chunkstore.storage.http import HttpStorage
+
+            with self._using("read", "") as system:
+                folder = system.url(self._root + "any-file").removesuffix("any-file")
+                options = {"headers": build_hf_headers(token=system.token)}
+            if "retry_seconds" in self.options:
+                options["retry_seconds"] = self.options["retry_seconds"]
+            self._hub = HttpStorage(folder, options)
+        return self._hub
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        if hub := self._as_hub():
+            return hub.read(name, start, end)
         path = self._root + check_name(name)
-        with translated("read", f"{self}/{name}"):
+        with self._using("read", name) as system:
+            if end is not None and end <= start:
+                system.size(path)  # A missing object must still be reported.
+                return b""
             try:
-                if end is None or end > start:
-                    return self._fs.cat_file(path, start=start, end=end)
-            except OSError as error:
-                # Some stores refuse a range that starts past the end.
-                if isinstance(error, FileNotFoundError) or self._fs.size(path) > start:
+                return _read_range(system, path, start, end)
+            except FileNotFoundError:
+                raise
+            except Exception:
+                # Stores refuse a range that starts past the end, each with an error of its own.
+                if system.size(path) > start:
                     raise
-            self._fs.size(path)
-            return b""
+                return b""
 
     def read_ranges(self, ranges: Sequence[Range]) -> Sequence[bytes | None]:
-        with ThreadPoolExecutor(32 if self._fs.async_impl else 1) as pool:
-            return list(pool.map(lambda wanted: Storage.read_ranges(self, [wanted])[0], ranges))
+        if hub := self._as_hub():
+            return hub.read_ranges(ranges)
+        if not self._location().is_thread_safe:
+            return super().read_ranges(ranges)
+
+        def read_one(wanted: Range) -> bytes | None:
+            return Storage.read_ranges(self, [wanted])[0]
+
+        with ThreadPoolExecutor(_READ_THREADS) as pool:
+            return list(pool.map(read_one, ranges))
 
     def put(self, name: str, data: bytes) -> None:
         path = self._root + check_name(name)
-        with translated("write", f"{self}/{name}"):
+        with self._using("write", name) as system:
             if self._atomic:
-                self._fs.pipe_file(path, data)
+                system.pipe_file(path, data)
                 return
-            temporary = f"{path}.{secrets.token_hex(8)}.tmp"
-            self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            self._fs.pipe_file(temporary, data)
-            self._fs.mv(temporary, path)
+            temporary = _temporary_path(path)
+            _make_parent(system, path)
+            system.pipe_file(temporary, data)
+            system.mv(temporary, path)
 
     def create(self, name: str, data: bytes) -> None:
         path = self._root + check_name(name)
-        with translated("write", f"{self}/{name}"):
+        with self._using("write", name) as system:
             if self._atomic:
                 try:
-                    self._fs.pipe_file(path, data, mode="create")
+                    system.pipe_file(path, data, mode="create")
                     return
-                except OSError:
+                except Exception:
                     # Stores differ in how they report a failed condition.
-                    if not self._fs.exists(path):
+                    if not system.exists(path):
                         raise
-            elif not self._fs.exists(path):
-                return self.put(name, data)
-            raise FileExistsError(f"{self}/{name} exists already.")
+            elif not system.exists(path):
+                self.put(name, data)
+                return
+        raise FileExistsError(f"{self}/{name} exists already.")
 
     def list(self, prefix: str = "") -> Iterator[ObjectInfo]:
         folder = self._root + check_prefix(prefix)
-        with translated("list", f"{self}/{prefix}"):
-            self._fs.invalidate_cache()
-            found = self._fs.find(folder, detail=True)
-        for path in sorted(found):
+        found = {}
+        with suppress(FileNotFoundError), self._using("list", prefix) as system:
+            system.invalidate_cache()
+            found = system.find(folder.rstrip("/") or folder, detail=True)
+        for path, entry in sorted(found.items()):
             if path.startswith(folder) and not path.endswith("/"):
-                yield ObjectInfo(path[len(self._root) :], found[path]["size"], time_of(found[path]))
+                yield ObjectInfo(path.removeprefix(self._root), entry["size"], _time_of(entry))
 
     def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError), translated("delete", f"{self}/{name}"):
-            self._fs.rm_file(self._root + check_name(name))
+        with suppress(FileNotFoundError), self._using("delete", name) as system:
+            system.rm_file(self._root + check_name(name))
 
     def check_exclusive_create(self) -> None:
-        if self._atomic:
-            name = f"probes/{secrets.token_hex(16)}"
-            self.put(name, b"first")
-            try:
-                self.create(name, b"second")
-            except FileExistsError:
-                return
-            finally:
-                self.delete(name)
-        raise StorageError(
-            f"{self} cannot create a file only if it is absent, so two writers could overwrite each other's "
-            "commits. Pass single_writer=True if only one will ever write at a time."
-        )
+        cause = f"{self} cannot create a file only if it is absent"
+        if not self._atomic:
+            raise needs_single_writer(cause)
+        probe_exclusive_create(self, self.create, cause)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FsspecStorage, (self._url, self._options)
 
-    def __str__(self) -> str:
-        return redact(self._url).rstrip("/")
+class FsspecFiles(Files):
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+
+    def stat(self, url: str) -> Stat | None:
+        location = _Location(url, self._options)
+        try:
+            with location.using("read", url) as system:
+                entry = system.info(location.path)
+        except FileNotFoundError:
+            return None
+        if entry["type"] == "directory":
+            return None
+        stamp = entry.get("etag") or entry.get("ETag") or entry.get("blob_id") or _time_of(entry)
+        return Stat(entry.get("size"), "" if stamp == math.inf else str(stamp))
+
+    def children(self, url: str) -> dict[str, bool]:
+        location = _Location(url, self._options)
+        entries = []
+        with suppress(FileNotFoundError), location.using("list", url) as system:
+            entries = system.ls(location.path, detail=True)
+        found = {}
+        for entry in entries:
+            path = entry["name"].strip("/")
+            if path != location.path.strip("/"):
+                found[path.rpartition("/")[2]] = entry["type"] == "directory"
+        return found
+
+    def read(self, url: str, stat: Stat | None = None) -> Reader:
+        return _FsspecReader(_Location(url, self._options), url)
+
+    def write(self, url: str) -> Sink:
+        return _FsspecSink(_Location(url, self._options), url)
+
+    def remove(self, url: str) -> None:
+        location = _Location(url, self._options)
+        with suppress(FileNotFoundError), location.using("delete", url) as system:
+            system.rm_file(location.path)
+
+    def remove_leftovers(self, urls: Iterable[str]) -> None:
+        stems_by_folder = defaultdict(set)
+        for url in urls:
+            folder, _, name = url.rpartition("/")
+            stems_by_folder[folder + "/"].add(temporary_stem(name))
+        for folder, stems in stems_by_folder.items():
+            for name in self.children(folder):
+                if stem_if_temporary(name) in stems:
+                    self.remove(folder + name)
+
+
+class _FsspecReader:
+    def __init__(self, location: _Location, url: str) -> None:
+        self._location = location
+        self._url = url
+        with location.using("read", url) as system:
+            self._file = system.open(location.path, "rb")
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        with self._location.using("read", self._url):
+            data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        with self._location.using("read", self._url):
+            self._file.close()
+
+
+class _FsspecSink(Sink):
+    """fsspec publishes even a file whose writing failed, so it is written under another name."""
+
+    def __init__(self, location: _Location, url: str) -> None:
+        self._location = location
+        self._url = url
+        self._temporary = _temporary_path(location.path)
+        with self._writing() as system:
+            _make_parent(system, location.path)
+            self._file = system.open(self._temporary, "wb")
+
+    def _writing(self) -> AbstractContextManager[Any]:
+        return self._location.using("write", self._url)
+
+    def write(self, parts: Sequence[Buffer]) -> None:
+        with self._writing():
+            self._file.write(b"".join(parts))
+
+    def publish(self) -> None:
+        with self._writing() as system:
+            self._file.close()
+            system.mv(self._temporary, self._location.path)
+
+    def discard(self) -> None:
+        with suppress(Exception), self._writing():
+            self._file.close()
+        with suppress(Exception), self._writing() as system:
+            system.rm_file(self._temporary)

@@ -1,75 +1,218 @@
-"""A dataset that a web server serves. It can only be read."""
+"""Datasets and files that a web server serves. They can only be read."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import asyncio
+import os
+import string
+import urllib.request
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
+from urllib.parse import quote, urljoin
 
+import aiohttp
 from yarl import URL
 
 from chunkstore.errors import StorageError, UsageError
 from chunkstore.format.byte_ranges import Range
-from chunkstore.storage.base import ObjectInfo, Storage
+from chunkstore.storage import web
+from chunkstore.storage.base import Files, ObjectInfo, Reader, Sink, Stat, UrlStorage
+from chunkstore.storage.downloads import download
 from chunkstore.storage.names import check_name, redact
-from chunkstore.storage.retries import Policy, refusal
-from chunkstore.storage.web import Site
+from chunkstore.storage.retries import Policy, Transient, asked_wait, is_transient, refusal
 
 _OPTIONS = ("headers", "verify", "retry_seconds")
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 10
+_MAX_TARGETS = 8192
+_PUBLIC_HEADERS = ("user-agent", "accept", "accept-language")
+"""Any other header of the user's may be a secret, which is for the URL's own origin alone."""
 
 
-class HttpSite(Site):
-    """The name "" is the URL itself. A query string goes with every request."""
+class HttpSite(web.Site):
+    """The name "" is the URL itself. A query string goes with every request.
+
+    A hub counts requests, and redirects each to a signed link. So for ranges, a redirect's target is kept
+    until it is refused, and while one request finds a target, the others for that object wait.
+    """
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        try:
-            self._root = URL(url, encoded="%" in url and " " not in url and url.isascii())
-            if not self._root.host:
-                raise ValueError
-        except ValueError:
-            raise UsageError(f"{redact(url)} is not a valid URL.") from None
-        super().__init__(
-            Policy(redact(url), options), options.get("headers") or {}, options.get("verify", True)
-        )
+        super().__init__(Policy(redact(url), options))
+        self._root = _parse(url)
+        self._headers = dict(options.get("headers") or {})
+        self._public_headers = {
+            name: value for name, value in self._headers.items() if name.lower() in _PUBLIC_HEADERS
+        }
+        self._tls = options.get("verify", True)
+        if isinstance(self._tls, str | os.PathLike):
+            self._tls = web.tls_context(os.fspath(self._tls))
+        self._proxies: dict[tuple[str, str], str | None] = {}
+        self._targets: dict[str, URL] = {}
+        self._finding: dict[tuple[int, str], asyncio.Event] = {}
+        self._redirects: bool | None = None
+        """Whether this server redirects requests for ranges; `None` before the first."""
 
     def url_of(self, name: str) -> URL:
-        root = self._root
-        return (
-            root.with_path(f"{root.raw_path.rstrip('/')}/{name}", encoded=True, keep_query=True)
-            if name
-            else root
-        )
+        if not name:
+            return self._root
+        path = self._root.raw_path.rstrip("/") + "/" + quote(name, errors="surrogateescape")
+        return self._root.with_path(path, encoded=True, keep_query=True)
 
-    def failure(self, name: str, status: int, headers: Mapping[str, str], body: bytes) -> Exception:
+    @asynccontextmanager
+    async def get(self, name: str, start: int, end: int | None) -> AsyncIterator[web.Reply]:
+        wanted = web.range_header(start, end)
+        with web.translated(self._root):
+            if wanted:
+                response = await self._get_range(name, wanted)
+            else:
+                response = await self._follow(self.url_of(name), wanted)
+            async with response:
+                if response.status not in web.ANSWERED:
+                    raise self._failure(name, response)
+                yield web.Reply.of(response)
+
+    async def _get_range(self, name: str, wanted: dict[str, str]) -> aiohttp.ClientResponse:
+        # A forked child must not wait for a request of its parent's.
+        key = os.getpid(), name
+        while True:
+            if name in self._targets:
+                response = await self._try_target(name, wanted)
+                if response is not None:
+                    return response
+            elif key in self._finding and self._redirects is not False:
+                await self._finding[key].wait()
+                await self.policy.wait_if_asked()
+            else:
+                break
+        found = self._finding.setdefault(key, asyncio.Event())
+        try:
+            return await self._find_target(name, wanted)
+        finally:
+            self._finding.pop(key, None)
+            found.set()
+
+    async def _try_target(self, name: str, wanted: dict[str, str]) -> aiohttp.ClientResponse | None:
+        """The answer of the kept target, or `None` once that has been forgotten."""
+        target = self._targets[name]
+        with suppress(aiohttp.ClientError, TimeoutError):
+            response = await self._follow(target, wanted)
+            if response.status in web.ANSWERED or response.status == 429:
+                return response
+            response.release()
+        if self._targets.get(name) is target:
+            del self._targets[name]
+        return None
+
+    async def _find_target(self, name: str, wanted: dict[str, str]) -> aiohttp.ClientResponse:
+        url = self.url_of(name)
+        response, target = await self._follow_to_target(url, wanted)
+        if response.status not in web.ANSWERED:
+            return response
+        if target is url:
+            self._redirects = bool(self._redirects)
+        else:
+            self._redirects = True
+        if self._redirects:
+            if len(self._targets) >= _MAX_TARGETS:
+                self._targets.clear()
+            self._targets[name] = target
+        return response
+
+    async def _follow(self, url: URL, wanted: dict[str, str]) -> aiohttp.ClientResponse:
+        response, _ = await self._follow_to_target(url, wanted)
+        return response
+
+    async def _follow_to_target(self, url: URL, wanted: dict[str, str]) -> tuple[aiohttp.ClientResponse, URL]:
+        for _ in range(_MAX_REDIRECTS + 1):
+            response = await self._request(url, wanted)
+            location = response.headers.get("location")
+            if response.status not in _REDIRECTS or not location:
+                return response, url
+            response.release()
+            url = self._redirected(url, location)
+        raise StorageError(f"Cannot fetch {self.policy.place}: it redirects in a circle. Check the URL.")
+
+    def _redirected(self, url: URL, location: str) -> URL:
+        # A signature covers the link as it was given, so only what no URL may hold is quoted.
+        location = quote(location, safe=string.punctuation, errors="surrogateescape")
+        with suppress(ValueError):
+            target = URL(urljoin(str(url.with_user(None)), location), encoded=True)
+            if target.scheme in ("http", "https") and target.host and target.port:
+                return target
+        raise StorageError(f"Cannot fetch {self.policy.place}: it redirects to what is no web address.")
+
+    async def _request(self, url: URL, wanted: dict[str, str]) -> aiohttp.ClientResponse:
+        headers = self._public_headers
+        if self._is_own_origin(url):
+            headers = self._headers
+            if self._root.user and not url.user:
+                url = url.with_user(self._root.user).with_password(self._root.password)
+        response = await web.session().get(
+            url, headers=headers | wanted, allow_redirects=False, proxy=self._proxy_for(url), ssl=self._tls
+        )
+        self.policy.reached = True
+        return response
+
+    def _is_own_origin(self, url: URL) -> bool:
+        root = self._root
+        if url.host != root.host:
+            return False
+        is_upgrade = (root.scheme, root.port, url.scheme, url.port) == ("http", 80, "https", 443)
+        return is_upgrade or (url.scheme, url.port) == (root.scheme, root.port)
+
+    def _proxy_for(self, url: URL) -> str | None:
+        server = url.scheme, f"{url.host}:{url.port}"
+        if server not in self._proxies:
+            self._proxies[server] = _proxy_from_environment(*server)
+        return self._proxies[server]
+
+    def _failure(self, name: str, response: aiohttp.ClientResponse) -> Exception:
+        status = response.status
+        if is_transient(status):
+            return Transient(f"it answered {status} {response.reason}", asked_wait(response.headers))
         place = redact(str(self.url_of(name)))
         if status in (404, 410):
             return FileNotFoundError(f"There is nothing at {place}.")
-        remedy = (
-            "Pass credentials in storage_options={'headers': ...}."
-            if status in (401, 403)
-            else "Check the URL."
-        )
+        remedy = "Check the URL."
+        if status in (401, 403):
+            remedy = "Pass credentials in storage_options={'headers': ...}."
         return refusal(status, f"The server answered {status} for {place}. {remedy}")
 
 
-class HttpStorage(Storage):
-    remote = True
+def _parse(text: str) -> URL:
+    is_quoted = "%" in text and " " not in text and text.isascii()
+    with suppress(ValueError):
+        url = URL(text, encoded=is_quoted)
+        if url.host and url.port:
+            return url
+    raise UsageError(f"{redact(text)} is not a valid URL.")
+
+
+def _proxy_from_environment(scheme: str, host_and_port: str) -> str | None:
+    proxy = urllib.request.getproxies().get(scheme)
+    if not proxy or urllib.request.proxy_bypass(host_and_port):
+        return None
+    if "://" not in proxy:
+        return "http://" + proxy
+    return proxy
+
+
+class HttpStorage(UrlStorage):
     listable = False
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        if unknown := [name for name in options if name not in _OPTIONS]:
-            raise UsageError(f"An HTTP store has no option {unknown[0]!r}. It has {', '.join(_OPTIONS)}.")
-        self._url, self._options, self._site = url, options, HttpSite(url, options)
+        super().__init__(url, options)
+        for name in options:
+            if name not in _OPTIONS:
+                raise UsageError(f"An HTTP store has no option {name!r}. It has {', '.join(_OPTIONS)}.")
+        self._site = HttpSite(url, options)
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         return self._site.read(check_name(name), start, end)
 
     def read_ranges(self, ranges: Sequence[Range]) -> Sequence[bytes | None]:
         return self._site.read_ranges([(check_name(name), start, end) for name, start, end in ranges])
-
-    def _read_only(self) -> StorageError:
-        return StorageError(
-            f"{self} is served over HTTP, which can only fetch. Use the folder or bucket behind it."
-        )
 
     def put(self, name: str, data: bytes) -> None:
         raise self._read_only()
@@ -86,8 +229,35 @@ class HttpStorage(Storage):
     def check_exclusive_create(self) -> None:
         raise self._read_only()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return HttpStorage, (self._url, self._options)
+    def _read_only(self) -> StorageError:
+        return StorageError(
+            f"{self} is served over HTTP, which can only fetch. Use the folder or bucket behind it."
+        )
 
-    def __str__(self) -> str:
-        return redact(self._url).rstrip("/")
+
+class HttpFiles(Files):
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+
+    def stat(self, url: str) -> Stat | None:
+        try:
+            return HttpSite(url, self._options).stat("")
+        except FileNotFoundError:
+            return None
+
+    def children(self, url: str) -> dict[str, bool]:
+        return {}
+
+    def read(self, url: str, stat: Stat | None = None) -> Reader:
+        return download(HttpSite(url, self._options), "", stat)
+
+    def write(self, url: str) -> Sink:
+        raise self._read_only(url)
+
+    def remove(self, url: str) -> None:
+        raise self._read_only(url)
+
+    def _read_only(self, url: str) -> StorageError:
+        return StorageError(
+            f"Cannot write {redact(url)}: HTTP can only fetch. Use a path, a bucket, or pipe:."
+        )

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import os
-import struct
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from chunkstore.storage.disk import BINARY
-
-if sys.platform != "win32":
-    import fcntl
+from chunkstore.storage import platform
 
 _PATIENCE_SECONDS = 10.0
 _open: set[Locks] = set()
@@ -24,20 +19,13 @@ class Locks:
     def __init__(self, path: str) -> None:
         self.descriptor = -1
         with suppress(OSError):
-            self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | BINARY, 0o666)
+            self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | platform.BINARY, 0o666)
         _open.add(self)
 
     def _set(self, locked: bool, number: int, count: int = 1) -> bool:
-        if sys.platform == "linux" and self.descriptor >= 0:
-            # These belong to the open file, not the process, so they also keep threads apart.
-            request = struct.pack("hhqqi4x", fcntl.F_WRLCK if locked else fcntl.F_UNLCK, 0, number, count, 0)
-            try:
-                fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, request)
-            except (BlockingIOError, PermissionError):
-                return False
-            except OSError:
-                pass
-        return True
+        if self.descriptor < 0:
+            return True
+        return platform.set_lock(self.descriptor, locked, number, count)
 
     def try_lock(self, number: int, count: int = 1) -> bool:
         """Take `count` consecutive locks, if all are free."""
@@ -74,7 +62,8 @@ class Locks:
 
     def _forget(self) -> None:
         _open.discard(self)
-        descriptor, self.descriptor = self.descriptor, -1
+        descriptor = self.descriptor
+        self.descriptor = -1
         if descriptor >= 0:
             os.close(descriptor)
 
@@ -85,5 +74,4 @@ def _after_fork() -> None:
         locks._forget()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+platform.after_fork(_after_fork)

@@ -19,13 +19,19 @@ def merge(ranges: Sequence[Range]) -> tuple[list[Range], list[int]]:
     holders = [0] * len(ranges)
     for index in sorted(range(len(ranges)), key=ranges.__getitem__):
         name, start, end = ranges[index]
-        last_name, last_start, last_end = requests[-1] if requests else (None, 0, 0)
-        if name == last_name and start - last_end <= MAX_GAP and end - last_start <= MAX_REQUEST:
+        if requests and _can_extend(requests[-1], ranges[index]):
+            _, last_start, last_end = requests[-1]
             requests[-1] = name, last_start, max(end, last_end)
         else:
             requests.append((name, start, end))
         holders[index] = len(requests) - 1
     return requests, holders
+
+
+def _can_extend(request: Range, wanted: Range) -> bool:
+    request_name, request_start, request_end = request
+    name, start, end = wanted
+    return name == request_name and start - request_end <= MAX_GAP and end - request_start <= MAX_REQUEST
 
 
 def read_merged(storage: Storage, ranges: Sequence[Range]) -> list[bytes | None]:
@@ -34,6 +40,7 @@ def read_merged(storage: Storage, ranges: Sequence[Range]) -> list[bytes | None]
     replies = storage.read_ranges(requests) if requests else []
     results = []
     for (_, start, end), holder in zip(ranges, holders, strict=True):
-        data, origin = replies[holder], requests[holder][1]
+        data = replies[holder]
+        _, origin, _ = requests[holder]
         results.append(data and data[start - origin : end - origin])
     return results

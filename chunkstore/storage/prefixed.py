@@ -11,7 +11,9 @@ from chunkstore.storage.names import check_name, check_prefix
 
 def child(storage: Storage, prefix: str) -> Storage:
     """The objects of `storage` under the folder `prefix`, which ends in `/`."""
-    return PrefixedStorage(storage, prefix) if check_prefix(prefix) else storage
+    if not check_prefix(prefix):
+        return storage
+    return PrefixedStorage(storage, prefix)
 
 
 class PrefixedStorage(Storage):
@@ -57,5 +59,4 @@ class PrefixedStorage(Storage):
         return self.prefix + check_name(name)
 
     def __str__(self) -> str:
-        parent = str(self.parent)
-        return parent + "/" * (not parent.endswith("/")) + self.prefix[:-1]
+        return str(self.parent).removesuffix("/") + "/" + self.prefix.removesuffix("/")

@@ -1,252 +1,310 @@
-"""One S3 bucket: its client, its signed URLs, and the meaning of its errors.
+"""The s3fs file system for a set of options, and the presigned reads that may stand in for its own.
 
-botocore finds credentials, signs, writes and lists. Reads are plain requests to presigned URLs, which take
-a fraction of the processor time. The options are those of s3fs.
+s3fs takes about four times the processor time of a plain request to a presigned URL. But only s3fs knows
+what the options, the environment and the bucket's region make of a request. So a bucket's first read goes
+through s3fs and is watched. If it was a plain GET, later reads are presigned for the very same address.
 """
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 import os
 import re
-import threading
 import time
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-import botocore.exceptions as aws
+import aiohttp
+import fsspec.config
+from aiobotocore.session import AioSession
+from botocore import handlers
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError
+from botocore.httpsession import get_cert_path
+from botocore.utils import get_environ_proxies
+from s3fs import S3FileSystem
 from yarl import URL
 
-from chunkstore.errors import StorageError, UsageError
+from chunkstore.errors import UsageError
+from chunkstore.storage import event_loop, web
 from chunkstore.storage.names import redact
-from chunkstore.storage.retries import Policy, Transient, Unreachable, is_transient, refusal
-from chunkstore.storage.web import Site
 
-_OPTIONS = (
-    *(
-        "key",
-        "secret",
-        "token",
-        "anon",
-        "profile",
-        "endpoint_url",
-        "region_name",
-        "use_ssl",
-        "requester_pays",
-    ),
-    *("client_kwargs", "config_kwargs", "s3_additional_kwargs", "retry_seconds"),
+_OWN_OPTIONS = ("retry_seconds", "region_name")
+_FSSPEC_OPTIONS = ("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache")
+_CLIENT_NAMES = {
+    "key": "aws_access_key_id",
+    "secret": "aws_secret_access_key",
+    "token": "aws_session_token",
+    "endpoint_url": "endpoint_url",
+    "use_ssl": "use_ssl",
+    "region_name": "region_name",
+}
+_MAX_CLIENTS = 16
+
+# What a presigned read honours, or has no need of. Any other setting leaves all reads to s3fs.
+_PLAIN_CLIENT_SETTINGS = frozenset({*_CLIENT_NAMES.values(), "verify"})
+_PLAIN_CONFIG_SETTINGS = frozenset(
+    {"connect_timeout", "read_timeout", "max_pool_connections", "retries", "region_name", "s3"}
+    | {"signature_version", "request_checksum_calculation", "response_checksum_validation"}
 )
-_TUNING_OF_S3FS = ("use_listings_cache", "skip_instance_cache", "listings_expiry_time", "max_concurrency")
-_SIGNED_SECONDS, _RESIGN_SECONDS = 3600, 300
+_PLAIN_HEADERS = frozenset(
+    {"authorization", "range", "user-agent", "amz-sdk-invocation-id", "amz-sdk-request"}
+    | {"x-amz-date", "x-amz-content-sha256", "x-amz-security-token"}
+)
+_SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/,]+)/s3/aws4_request,")
+_SIGNED_SECONDS = 3600
+_RESIGN_SECONDS = 300
+_FRESH_SECONDS = 30
 _MAX_URLS = 8192
-_WRONG_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
-_TRANSIENT_CODES = (
-    "RequestTimeout",
-    "SlowDown",
-    "ConditionalRequestConflict",
-    "IncompleteBody",
-    "InternalError",
-)
-
-_clients: dict[tuple[int, str], Any] = {}
-_locks: dict[int, threading.Lock] = {}
+_MAX_REFUSALS = 3
+_REST_SECONDS = 600
 
 
-def split_url(url: str) -> tuple[str, str]:
-    """The bucket and the key."""
-    bucket, _, key = url.partition("://")[2].partition("/")
-    if not re.fullmatch(r"[\w.-]+", bucket):
-        raise UsageError(
-            f"{redact(url) if '@' in url else url} does not start with a bucket's name. "
-            "Write s3://bucket/path, "
-            "and give credentials in the AWS variables or in storage_options."
-        )
-    return bucket, key
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, over the defaults that fsspec's own configuration has for S3."""
+    known = [*_parameters(S3FileSystem), *_OWN_OPTIONS, *_FSSPEC_OPTIONS, *_parameters(AioSession)]
+    for name in options:
+        if name not in known:
+            raise UsageError(
+                f"An S3 store has no option {name!r}. It has retry_seconds and those of s3fs, such as key, "
+                "secret, token, anon, profile, endpoint_url, client_kwargs and config_kwargs."
+            )
+    return fsspec.config.conf.get("s3", {}) | dict(options)
 
 
-def _make_client(options: dict[str, Any], region: str | None) -> Any:
-    import botocore.session
-    from botocore import UNSIGNED
-    from botocore.config import Config
-    from botocore.handlers import add_expect_header
+def _parameters(kind: type) -> list[str]:
+    return [name for name in inspect.signature(kind.__init__).parameters if name not in ("self", "kwargs")]  # type: ignore[misc]
 
-    given = {
-        "aws_access_key_id": options.get("key"),
-        "aws_secret_access_key": options.get("secret"),
-        "aws_session_token": options.get("token"),
-        "endpoint_url": options.get("endpoint_url"),
-        "use_ssl": options.get("use_ssl"),
-        "region_name": region or options.get("region_name"),
+
+def _arguments_for_s3fs(options: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {name: value for name, value in options.items() if name not in _OWN_OPTIONS}
+    client = dict(options.get("client_kwargs") or {})
+    for name, client_name in _CLIENT_NAMES.items():
+        if options.get(name) is not None:
+            client[client_name] = options[name]
+    if isinstance(client.get("verify"), os.PathLike):
+        client["verify"] = os.fspath(client["verify"])
+    config: dict[str, Any] = {
+        "connect_timeout": web.CONNECT_SECONDS,
+        "read_timeout": web.READ_SECONDS,
+        "max_pool_connections": web.connection_limit(),
     }
-    arguments = dict(options.get("client_kwargs") or {}) | {k: v for k, v in given.items() if v is not None}
-    if not arguments.get("region_name") and os.environ.get("AWS_REGION"):
-        arguments["region_name"] = os.environ["AWS_REGION"]
-    settings = {"connect_timeout": 5, "read_timeout": 30, "max_pool_connections": 32}
     if "request_checksum_calculation" in Config.OPTION_DEFAULTS:
         # Many S3-compatible stores refuse the newer trailing checksums. The signature covers the body.
-        settings["request_checksum_calculation"] = "when_required"  # type: ignore[assignment]
-    fixed = {
-        "signature_version": UNSIGNED if options.get("anon") else "s3v4",
-        "retries": {"total_max_attempts": 1},
+        config["request_checksum_calculation"] = "when_required"
+        config["response_checksum_validation"] = "when_required"
+    config |= options.get("config_kwargs") or {}
+    has_region = client.get("region_name") or config.get("region_name")
+    if not has_region and os.environ.get("AWS_REGION"):
+        client["region_name"] = os.environ["AWS_REGION"]
+    return arguments | {
+        "client_kwargs": client,
+        "config_kwargs": config | {"retries": {"total_max_attempts": 1}},
+        "asynchronous": True,
+        "loop": None,
+        "skip_instance_cache": True,
+        # It would ask for each bucket's region with a request of its own, which botocore's redirects spare.
+        "cache_regions": False,
     }
-    config = Config(**settings | (options.get("config_kwargs") or {}) | fixed)
-    client = botocore.session.Session(profile=options.get("profile")).create_client(
-        "s3", config=config, **arguments
-    )
-    client.meta.events.unregister("before-call.s3", add_expect_header)  # It costs each upload a round trip.
+
+
+def _surroundings() -> tuple[Any, ...]:
+    """What a new client would be made from, besides its options."""
+    variables = [
+        (name, value)
+        for name, value in sorted(os.environ.items())
+        if name.startswith("AWS_") or name.upper().endswith(("_PROXY", "_CA_BUNDLE"))
+    ]
+    files = []
+    for variable, name in (("AWS_SHARED_CREDENTIALS_FILE", "credentials"), ("AWS_CONFIG_FILE", "config")):
+        with suppress(OSError):
+            files.append(Path(os.path.expanduser(os.environ.get(variable, f"~/.aws/{name}"))).read_bytes())
+    return *variables, *files
+
+
+async def client_for(options: Mapping[str, Any], instead_of: Client | None = None) -> Client:
+    """A client takes long to make, so a process shares each until its surroundings change."""
+    shared = event_loop.current().shared
+    clients: dict[Any, Client] = shared.setdefault("s3 clients", {})
+    key = repr(options), _surroundings()
+    async with shared.setdefault("s3 lock", asyncio.Lock()):
+        if clients.get(key, instead_of) is instead_of:
+            clients[key] = await Client.connect(options)
+        client = clients[key]
+        if len(clients) > _MAX_CLIENTS:
+            del clients[next(iter(clients))]
     return client
 
 
-class Bucket(Site):
-    """Its names are keys."""
+@dataclass
+class _SentRead:
+    """What botocore made of a read."""
 
-    def __init__(self, bucket: str, options: dict[str, Any]) -> None:
-        from fsspec.config import conf
+    signer: Any = None
+    request: Any = None
 
-        if unknown := [name for name in options if name not in (*_OPTIONS, *_TUNING_OF_S3FS)]:
-            raise UsageError(f"An S3 store has no option {unknown[0]!r}. It has {', '.join(_OPTIONS)}.")
-        self.bucket, self._options = bucket, conf.get("s3", {}) | options
-        self._extra = dict(self._options.get("s3_additional_kwargs") or {})
-        if pays := self._options.get("requester_pays"):
-            self._extra["RequestPayer"] = "requester"
-        more = self._options.get("client_kwargs") or {}
-        given = self._options.get("endpoint_url") or more.get("endpoint_url")
-        self.endpoint = redact(
-            given or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
+
+_sent_read: ContextVar[_SentRead] = ContextVar("_sent_read")
+
+
+def _note_signer(request_signer: Any, **_: Any) -> None:
+    _sent_read.get(_SentRead()).signer = request_signer
+
+
+def _note_request(request: Any, **_: Any) -> None:
+    _sent_read.get(_SentRead()).request = request
+
+
+def _note_final_url(http_response: Any, parsed: dict[str, Any], **_: Any) -> None:
+    parsed.setdefault("ResponseMetadata", {})["FinalUrl"] = str(http_response.url)
+
+
+class Client:
+    """One s3fs file system, which makes one try for each call. It belongs to its process's event loop."""
+
+    def __init__(self, system: S3FileSystem, botocore_client: Any, options: Mapping[str, Any]) -> None:
+        self.pid = os.getpid()
+        self.made_at = time.monotonic()
+        self.meta = botocore_client.meta
+        self.presigners: dict[str, Presigner | None] = {}
+        """For each bucket that has been read from: `None` if only s3fs can do that."""
+        self._system = system
+        self._connects_plainly = (
+            options.get("session") is None
+            and _PLAIN_CLIENT_SETTINGS.issuperset(system.client_kwargs)
+            and _PLAIN_CONFIG_SETTINGS.issuperset(system.config_kwargs)
         )
-        verify = more["verify"] if more.get("verify") is not None else os.environ.get("AWS_CA_BUNDLE") or True
-        headers = {"x-amz-request-payer": "requester"} if pays else {}
-        super().__init__(Policy(f"s3://{bucket}", self._options), headers, verify)
-        self._region: str | None = None
-        self._own: tuple[int, Any] = 0, None
+
+    @classmethod
+    async def connect(cls, options: Mapping[str, Any]) -> Client:
+        try:
+            system = S3FileSystem(**_arguments_for_s3fs(options))
+            botocore_client = await system.set_session()
+        except (BotoCoreError, ValueError, TypeError, KeyError) as error:
+            raise UsageError(f"The S3 settings are wrong: {redact(str(error))}") from None
+        system.retries = 1
+        events = botocore_client.meta.events
+        # It costs each upload a round trip.
+        events.unregister("before-call.s3", handlers.add_expect_header)
+        # It refuses Ceph's "tenant:bucket".
+        events.unregister("before-parameter-build.s3", handlers.validate_bucket_name)
+        events.register("before-sign.s3.GetObject", _note_signer)
+        events.register("before-send.s3.GetObject", _note_request)
+        events.register("after-call.s3", _note_final_url)
+        client = cls(system, botocore_client, options)
+        loop = event_loop.current()
+        loop.keep(botocore_client.close)
+        weakref.finalize(client, loop.release, botocore_client.close).atexit = False
+        return client
+
+    async def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
+        """Raises botocore's own errors, which say more than what s3fs makes of them."""
+        try:
+            return await self._system._call_s3(operation, **arguments)
+        except OSError as error:
+            raise (error.__cause__ or error) from None
+
+    async def get_object(self, bucket: str, key: str, **arguments: Any) -> dict[str, Any]:
+        sent = _SentRead()
+        _sent_read.set(sent)
+        answer = await self.call("get_object", Bucket=bucket, Key=key, **arguments)
+        if bucket not in self.presigners and "VersionId" not in arguments:
+            self.presigners[bucket] = self._presigner_like(sent, key)
+        return answer
+
+    def _presigner_like(self, sent: _SentRead, key: str) -> Presigner | None:
+        if not self._connects_plainly or sent.request is None:
+            return None
+        url = sent.request.url
+        headers = {name.lower(): value for name, value in sent.request.headers.items()}
+        if "?" in url or not url.endswith("/" + _quote_key(key)) or not _PLAIN_HEADERS.issuperset(headers):
+            return None
+        if URL(url).scheme in get_environ_proxies(url):
+            return None
+        region = None
+        if "authorization" in headers:
+            match = _SIGNATURE.match(os.fsdecode(headers["authorization"]))
+            if match is None:
+                return None
+            region = match[1]
+        return Presigner(
+            url.removesuffix(_quote_key(key)), sent.signer, region, self._connection_settings(url)
+        )
+
+    def _connection_settings(self, url: str) -> dict[str, Any]:
+        """The time-outs and the trusted certificates that botocore uses, in aiohttp's terms."""
+        config = self.meta.config
+        timeout = aiohttp.ClientTimeout(
+            None, sock_connect=config.connect_timeout, sock_read=config.read_timeout
+        )
+        if not url.startswith("https:"):
+            return {"timeout": timeout}
+        verify = self._system.client_kwargs.get("verify")
+        if verify is None:
+            verify = self._system.session.get_config_variable("ca_bundle")
+        if verify is None:
+            verify = os.environ.get("REQUESTS_CA_BUNDLE", True)
+        if not verify:
+            return {"timeout": timeout, "ssl": False}
+        return {"timeout": timeout, "ssl": web.tls_context(get_cert_path(verify))}
+
+
+def _quote_key(key: str) -> str:
+    return quote(key, safe="/~")
+
+
+class Presigner:
+    """Reads the keys under one address. A `region` of `None` means that requests are not signed."""
+
+    def __init__(self, address: str, signer: Any, region: str | None, settings: dict[str, Any]) -> None:
+        self._address = address
+        self._signer = signer
+        self._region = region
+        self._settings = settings
         self._urls: dict[str, tuple[URL, float]] = {}
+        self._refusals = 0
         self._refused_at = 0.0
 
-    @property
-    def client(self) -> Any:
-        """A client does not survive a fork, and takes long to make, so each process keeps its own."""
-        pid = os.getpid()
-        if self._own[0] != pid:
-            variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-            key = pid, repr((self._options, self._region, variables))
-            with _locks.setdefault(pid, threading.Lock()):
-                if key not in _clients:
-                    try:
-                        _clients[key] = _make_client(self._options, self._region)
-                    except (aws.BotoCoreError, ValueError, TypeError) as error:
-                        raise UsageError(f"The S3 settings are wrong: {redact(str(error))}") from None
-                self._own = pid, _clients[key]
-        return self._own[1]
+    def is_resting(self) -> bool:
+        """Whether presigned reads were lately refused where s3fs was not, as by a bucket's policy."""
+        return self._refusals >= _MAX_REFUSALS and time.monotonic() - self._refused_at < _REST_SECONDS
 
-    def url_of(self, name: str) -> URL:
-        url, signed_at = self._urls.get(name, (None, 0.0))
-        if url is None or not 0 <= time.time() - signed_at < _RESIGN_SECONDS:
-            payer = {key: value for key, value in self._extra.items() if key == "RequestPayer"}
-            try:
-                text = self.client.generate_presigned_url(
-                    "get_object", {"Bucket": self.bucket, "Key": name, **payer}, _SIGNED_SECONDS
-                )
-            except (aws.BotoCoreError, aws.ClientError) as error:
-                raise self._setup_failure(error) from None
-            if len(self._urls) > _MAX_URLS:
-                self._urls = {}
-            url = URL(text, encoded=True)
-            self._urls[name] = url, time.time()
+    async def get(self, key: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
+        url = await self._url_of(key)
+        response = await web.session().get(url, headers=headers, allow_redirects=False, **self._settings)
+        if response.status in web.ANSWERED:
+            self._refusals = 0
+        return response
+
+    def note_refusal(self, key: str) -> None:
+        """s3fs has read a key that this could not. An old URL may only have outlived its credentials."""
+        _, signed_at = self._urls.pop(key, (None, 0.0))
+        if time.time() - signed_at < _FRESH_SECONDS:
+            self._refusals += 1
+            self._refused_at = time.monotonic()
+        else:
+            self._urls.clear()
+
+    async def _url_of(self, key: str) -> URL:
+        url, signed_at = self._urls.get(key, (None, 0.0))
+        if url is not None and 0 <= time.time() - signed_at < _RESIGN_SECONDS:
+            return url
+        request = AWSRequest("GET", self._address + _quote_key(key))
+        if self._region is not None:
+            auth = await self._signer.get_auth_instance(
+                "s3", self._region, "s3v4-query", expires=_SIGNED_SECONDS
+            )
+            auth.add_auth(request)
+        if len(self._urls) >= _MAX_URLS:
+            self._urls.clear()
+        url = URL(request.url, encoded=True)
+        self._urls[key] = url, time.time()
         return url
-
-    def _setup_failure(self, error: Exception) -> StorageError:
-        if isinstance(error, aws.NoCredentialsError):
-            return refusal(
-                403,
-                f"There are no credentials for s3://{self.bucket}. "
-                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                "or for a public bucket pass storage_options={'anon': True}.",
-            )
-        return StorageError(f"Cannot make a request to s3://{self.bucket}: {redact(str(error))}")
-
-    def failure(self, name: str, status: int, headers: Mapping[str, str], body: bytes) -> Exception:
-        def tag(word: str) -> str:
-            match = re.search(f"<{word}>([\\w.-]+)</{word}>", body.decode("latin-1"))
-            return match[1] if match else ""
-
-        region = headers.get("x-amz-bucket-region") or (tag("Region") if status in (301, 400) else "")
-        if status in (301, 400) and region:
-            if region != self.client.meta.region_name:
-                self._region, self._own, self._urls = region, (0, None), {}
-            return Transient(f"the bucket is in region {region}")
-        if status in (400, 403) and tag("Code") not in _TRANSIENT_CODES:
-            # The credentials behind the URLs may have expired. Fresh ones get a moment to prove themselves.
-            now = time.monotonic()
-            if now - self._refused_at > 30:
-                self._refused_at, self._urls = now, {}
-            if now - self._refused_at < 0.5:
-                return Transient(f"it answered {status}")
-        return self._meaning(name, status, tag("Code"))
-
-    def _meaning(self, key: str, status: int, code: str) -> Exception:
-        place, server = f"s3://{self.bucket}/{key}", self.endpoint or "Amazon S3"
-        if is_transient(status) or status == 409 or code in _TRANSIENT_CODES:
-            return Transient(f"it answered {status} {code}")
-        if code == "NoSuchBucket":
-            return refusal(
-                404, f"There is no bucket {self.bucket!r} at {server}. Check its name, or create it."
-            )
-        if status == 404:
-            return FileNotFoundError(f"There is no object {place}.")
-        if status == 412:
-            return FileExistsError(f"{place} exists already.")
-        if code in _WRONG_CREDENTIALS:
-            return refusal(
-                403,
-                f"{server} does not accept the credentials ({code}). Check the key and the secret, "
-                "or renew them.",
-            )
-        if status == 403:
-            return refusal(
-                403, f"Access to {place} is denied ({code}). Check the credentials, and what they may do."
-            )
-        return refusal(
-            status,
-            f"{server} refused a request for {place}: {status} {code}. Check the endpoint and the options.",
-        )
-
-    def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
-        return self.policy.run(lambda: self.call_once(operation, **arguments))
-
-    def call_once(self, operation: str, **arguments: Any) -> dict[str, Any]:
-        client = self.client
-        shape = client.meta.service_model.operation_model(
-            client.meta.method_to_api_mapping[operation]
-        ).input_shape
-        extra = {key: value for key, value in self._extra.items() if key in shape.members}
-        try:
-            return getattr(client, operation)(Bucket=self.bucket, **extra | arguments)
-        except aws.ClientError as error:
-            self.policy.reached = True
-            status, code = (
-                error.response["ResponseMetadata"]["HTTPStatusCode"],
-                error.response.get("Error", {}).get("Code", ""),
-            )
-            raise self._meaning(arguments.get("Key", arguments.get("Prefix", "")), status, code) from None
-        except aws.SSLError:
-            raise StorageError(
-                f"The certificate of {self.endpoint or 'Amazon S3'} was not accepted."
-            ) from None
-        except aws.ConnectionError:
-            raise Unreachable(f"{self.endpoint or 'Amazon S3'} takes no connection") from None
-        except (aws.HTTPClientError, aws.IncompleteReadError) as error:
-            raise Transient(f"the connection broke ({type(error).__name__})") from None
-        except aws.BotoCoreError as error:
-            raise self._setup_failure(error) from None
-        except Exception as error:
-            if type(error).__name__ != "ResponseParserError":
-                raise
-            raise Transient("its answer was not whole") from None
-
-    def listing(self, prefix: str, first: int = 1000, **arguments: Any) -> Iterator[dict[str, Any]]:
-        """The pages of a listing. `first` is the length of the first."""
-        arguments["MaxKeys"] = first
-        while True:
-            yield (page := self.call("list_objects_v2", Prefix=prefix, **arguments))
-            if not page.get("IsTruncated"):
-                return
-            arguments |= {"MaxKeys": 1000, "ContinuationToken": page["NextContinuationToken"]}

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import os
-import signal
 import subprocess
 from collections.abc import Sequence
-from contextlib import suppress
 
 from chunkstore.errors import StorageError
 from chunkstore.format.byte_ranges import Buffer
+from chunkstore.storage import platform
+from chunkstore.storage.base import Sink
 from chunkstore.storage.disk import write_all
-from chunkstore.storage.files import Sink
 from chunkstore.tar.damage import TarDamage
 
 PIPE = "pipe:"
 
 
 class CommandOutput:
+    """What a command prints. If the command fails, so does the last read."""
+
     def __init__(self, command: str) -> None:
-        self._process, self._size = (
-            subprocess.Popen(
-                command, shell=True, bufsize=0, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
-            ),
-            0,
+        self._process = subprocess.Popen(
+            command, shell=True, bufsize=0, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
         )
+        self._size = 0
 
     def readinto(self, buffer: memoryview, /) -> int:
         count = self._process.stdout.readinto(buffer)  # type: ignore[union-attr]
         self._size += count
-        if not count and (status := self._process.wait()):
+        if not count and self._process.wait():
+            status = self._process.returncode
             cause = f"comes from a command that failed with status {status}, at byte {self._size:,}"
             raise TarDamage(cause, "Run the command by itself to see why.")
         return count
@@ -40,24 +39,18 @@ class CommandOutput:
 
 
 class CommandInput(Sink):
-    def __init__(self, command: str, label: str) -> None:
-        # In a group of its own, so that a whole pipeline can be stopped.
-        self._process = subprocess.Popen(
-            command, shell=True, bufsize=0, stdin=subprocess.PIPE, process_group=0
-        )
-        self._label = label
+    """A file that a command takes as its input. It counts as published once the command has succeeded."""
 
-    def _failure(self) -> StorageError:
-        return StorageError(
-            f"The command that takes {self._label} ended with status {self._process.wait()}, "
-            "or before it had "
-            "read all of it. Run the command by itself to see why."
-        )
+    def __init__(self, command: str, label: str) -> None:
+        self._process = platform.start_pipeline(command)
+        self._label = label
 
     def write(self, parts: Sequence[Buffer]) -> None:
         try:
             write_all(self._process.stdin.fileno(), parts)  # type: ignore[union-attr]
-        except BrokenPipeError:
+        except OSError as error:
+            if not platform.is_broken_pipe(error):
+                raise
             raise self._failure() from None
 
     def publish(self) -> None:
@@ -67,6 +60,11 @@ class CommandInput(Sink):
 
     def discard(self) -> None:
         """The command is killed before its input ends, so that it does not take the part for the whole."""
-        with self._process, suppress(ProcessLookupError):
-            if self._process.returncode is None:
-                os.killpg(self._process.pid, signal.SIGKILL)
+        with self._process:
+            platform.kill_pipeline(self._process)
+
+    def _failure(self) -> StorageError:
+        return StorageError(
+            f"The command that takes {self._label} ended with status {self._process.wait()}, "
+            "or before it had read all of it. Run the command by itself to see why."
+        )

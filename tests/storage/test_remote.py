@@ -16,9 +16,9 @@ from contextlib import contextmanager
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage import s3_client
-from chunkstore.storage.files import downloads, files_at, remote
-from chunkstore.storage.resolve import resolve
+from chunkstore.storage import downloads, s3_bucket
+from chunkstore.storage import s3 as s3_store
+from chunkstore.storage.resolve import files_at, resolve
 from tests.support import (
     NOW,
     build,
@@ -176,7 +176,7 @@ def test_an_expired_url_is_signed_again(s3_proxy):
 
 def test_a_key_in_a_url_is_refused_and_not_shown():
     with pytest.raises(cs.UsageError) as caught:
-        s3_client.split_url("s3://name:hunter2@bucket/a")
+        s3_bucket.split_url("s3://name:hunter2@bucket/a")
     assert "hunter2" not in str(caught.value)
 
 
@@ -238,7 +238,7 @@ def test_a_broken_download_from_a_web_server_goes_on(tmp_path):
 
 def test_shards_go_from_s3_to_s3_and_back_under_faults(s3_proxy, monkeypatch):
     monkeypatch.setattr(downloads, "_PIECE", 1 << 20)
-    monkeypatch.setattr(remote, "_PART", 5 << 20)
+    monkeypatch.setattr(s3_store, "_PART", 5 << 20)
     url, files, shard = s3_proxy.url, files_at(s3_proxy.url), tar_bytes(members_of(IMAGES))
     s3_proxy.configure(rate=0.1)
     files.write_bytes(f"{url}/in/a.tar", shard)
