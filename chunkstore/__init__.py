@@ -1,8 +1,9 @@
 """Random access, checksums and versions for WebDataset samples, on any storage."""
 
-from chunkstore.api.changing import create, edit, read_array, revert, write_array
-from chunkstore.api.dataset import Dataset
-from chunkstore.api.fields import FieldInfo, FieldReader, Location
+from chunkstore.api.arrays import read_array, write_array
+from chunkstore.api.changing import create, edit, revert
+from chunkstore.api.dataset import Dataset, _load_dataset  # noqa: F401
+from chunkstore.api.fields import FieldInfo, FieldReader, Location, _load_field  # noqa: F401
 from chunkstore.api.opening import VersionInfo, delete_view, history, open, saved_views, splits
 from chunkstore.api.writer import Writer
 from chunkstore.errors import (
@@ -28,12 +29,12 @@ from chunkstore.storage.memory import MemoryStorage
 from chunkstore.transfer.exporting.job import ExportReport
 from chunkstore.transfer.exporting.tars import export_tars
 from chunkstore.transfer.folders import import_folder
-from chunkstore.transfer.importing.report import ImportReport
-from chunkstore.transfer.importing.tars import import_tars
+from chunkstore.transfer.importing import ImportReport, import_tars
+from chunkstore.transfer.mending import RepairReport, repair
 from chunkstore.transfer.restore import RestoreReport, restore_tars
-from chunkstore.upkeep.collection import GcReport, gc
-from chunkstore.upkeep.compaction import CompactReport, compact
-from chunkstore.upkeep.verification import VerifyReport, verify
+from chunkstore.upkeep.compact import CompactReport, compact
+from chunkstore.upkeep.gc import GcReport, gc
+from chunkstore.upkeep.verify import VerifyReport, verify
 
 __version__ = "0.1.0"
 
@@ -57,6 +58,7 @@ __all__ = [
     "MemoryStorage",
     "Mix",
     "ObjectInfo",
+    "RepairReport",
     "RestoreReport",
     "SchemaError",
     "ShardError",
@@ -81,6 +83,7 @@ __all__ = [
     "mix",
     "open",
     "read_array",
+    "repair",
     "restore_tars",
     "revert",
     "saved_views",

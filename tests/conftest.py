@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from chunkstore.format import key_runs
+from chunkstore.write import thresholds
 from tools import s3_server as s3
 from tools.fault_proxy import FaultProxy
 
@@ -38,6 +40,26 @@ def cache_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "caches" / os.urandom(8).hex()
     monkeypatch.setenv("CHUNKSTORE_CACHE_DIR", str(folder))
     return folder
+
+
+TINY = {
+    "SEGMENT_BYTES": 4000, "SEGMENT_ROWS": 17, "STEP_BYTES": 60, "STEP_ROWS": 5, "BUFFERED_BYTES": 40,
+    "QUEUED_VALUES": 3, "QUEUED_BYTES": 30, "OPEN_OVERLAYS": 2, "INLINE_ROW_RUNS": 1, "INLINE_BLOB": 30,
+    "INLINE_BLOBS": 300, "INLINE_ATTRS": 50, "INLINE_SEGMENTS": 500, "PAGE_BYTES": 900, "RECENT_KEYS": 4,
+    "KEYS_CHECKED_EARLY": 4, "DRAFT_KEYS": 5, "KEYS_IN_MEMORY": 8, "KEY_FAN_IN": 2, "SMALL_KEY_RUN": 2,
+    "LARGE_KEY_RUN": 20, "FOLDED_LAYERS": 2, "SMALL_OVERLAY": 100, "LARGE_OVERLAY": 2000,
+    "STREAMED_BYTES": 40,
+}  # fmt: skip
+
+
+@pytest.fixture
+def tiny_thresholds(monkeypatch):
+    """So that a few samples reach every overflow, spill, page, fold and merge."""
+    assert TINY.keys() == {name for name in vars(thresholds) if name.isupper()}
+    for name, value in TINY.items():
+        monkeypatch.setattr(thresholds, name, value)
+    monkeypatch.setattr(key_runs, "BUCKET_ENTRIES", 4)
+    monkeypatch.setattr(key_runs, "PART_BUCKETS", 3)
 
 
 @pytest.fixture(scope="session")

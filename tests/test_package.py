@@ -15,7 +15,7 @@ from tests.support import ROOT
 LAYERS = [
     {"errors", "checks", "parallel", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs"},
     {"read"}, {"write", "commit", "upkeep", "tables", "display", "api"}, {"tar"}, {"transfer"},
-    {"loading"}, {"__init__"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
+    {"loading", "dataset"}, {"__init__"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
 ]  # fmt: skip
 
 

@@ -23,11 +23,10 @@ import numpy as np
 import zstandard
 
 import chunkstore as cs
-from chunkstore.commit import paging
 from chunkstore.format import column_encoder, index_map, records, tables
 from chunkstore.storage.memory import MemoryStorage
 from chunkstore.tar import headers, scanner
-from chunkstore.write import folder_writer
+from chunkstore.write import thresholds
 
 _SCRATCH = tempfile.TemporaryDirectory(
     prefix="chunkstore-fuzz-", dir="/dev/shm" if Path("/dev/shm").is_dir() else None
@@ -109,11 +108,11 @@ def _objects() -> dict[str, bytes]:
     with (
         _without_checksums(),
         patch("chunkstore.format.names.new_id", lambda: next(ids)),
-        patch("chunkstore.transfer.importing.tasks.details_of", lambda *_: {}),
+        patch("chunkstore.transfer.unpacking.details_of", lambda *_: {}),
         patch("time.time", lambda: 1.0),
-        patch.object(folder_writer, "_INLINE_RUNS", 1),
+        patch.object(thresholds, "INLINE_ROW_RUNS", 1),
     ):
-        with patch.object(paging, "_INLINE_BYTES", 0):
+        with patch.object(thresholds, "INLINE_SEGMENTS", 0):
             cs.import_tars(_SHARD, store, workers=1, chunk_size=512)
         with cs.edit(store, compression={"z": "zstd"}) as writer:
             columns = {

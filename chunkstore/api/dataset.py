@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from chunkstore.api.fields import FieldInfo, FieldReader, describe_field
+from chunkstore.api.pickles import PlainValues, from_plain_values, to_plain_values
 from chunkstore.codecs.decoding import AllowPickle, Audio, Decode, Decoder
 from chunkstore.commit import saved_views
 from chunkstore.errors import UsageError
@@ -48,7 +49,7 @@ class Dataset:
         self._local_length = len(view) if self._local else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self._selection,)
+        return _load_dataset, (to_plain_values(self._selection),)
 
     def _but(self, **changes: Any) -> Dataset:
         return Dataset(self._selection.but(**changes))
@@ -243,7 +244,8 @@ class Dataset:
 
     def save_view(self, name: str, *, overwrite: bool = False) -> None:
         """Store this view's samples and version, for `open(url, view=name)`. No value is copied."""
-        saved_views.save(self._selection, name, overwrite)
+        snapshot = self._selection.snapshot
+        saved_views.save(snapshot.storage, snapshot.manifest, self._selection.rows, name, overwrite)
 
     def latest(self) -> Dataset:
         """The whole of the dataset's newest version."""
@@ -272,6 +274,14 @@ class Dataset:
         from chunkstore.tables.frames import to_frame
 
         return to_frame(self, fields, flatten)
+
+
+def _load_dataset(values: PlainValues) -> Dataset:
+    return Dataset(from_plain_values(values))
+
+
+# Pickles name it as `chunkstore._load_dataset`, wherever it is defined.
+_load_dataset.__module__ = "chunkstore"
 
 
 def identity_of(ds: Dataset) -> dict[str, Any]:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import warnings
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import Enum
 
 from chunkstore.api.dataset import Dataset
 from chunkstore.commit import saved_views as stored_views
-from chunkstore.errors import DatasetNotFoundError, StorageError, UsageError
+from chunkstore.errors import CorruptionError, DatasetNotFoundError, StorageError, UsageError
 from chunkstore.format import names
 from chunkstore.format.manifest import Manifest
 from chunkstore.format.records import Damage
+from chunkstore.format.views import SavedView
 from chunkstore.read import versions
 from chunkstore.read.fetching import corruption
 from chunkstore.read.selection import Selection
@@ -47,31 +49,37 @@ def open(
     """
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)
-    cache = None
-    if cache_dir is not None:
-        cache = DiskCache(default_cache_dir() if isinstance(cache_dir, Default) else cache_dir, cache_size)
-    saved = None
+    if isinstance(cache_dir, Default):
+        cache_dir = default_cache_dir()
+    cache = None if cache_dir is None else DiskCache(cache_dir, cache_size)
     try:
-        if view is not None:
-            saved = stored_views.load(storage, view)
-            if version not in (None, saved.version):
-                raise UsageError(f"The view {view!r} is of version {saved.version}. Leave out version=.")
-            manifest: Manifest | None = versions.reopen(storage, saved.version, saved.commit, cache)
-        elif version is not None:
-            manifest = _pinned(storage, versions.check_version(version), cache)
-        else:
-            manifest = versions.newest(storage)
+        saved = None if view is None else stored_views.load(storage, view)
+        found = _find_manifest(storage, version, saved, cache)
     except DatasetNotFoundError:
+        # If there is no dataset at all, that is the thing to say.
         versions.open_newest(root, split, None)
         raise
-    if manifest is None or manifest.splits:
-        raise versions.not_found(root, split)
+    manifest = versions.require_dataset(root, split, found)
     versions.remember(storage, manifest, cache)
     whole = Selection.whole(Snapshot(storage, manifest, cache, memory_map))
+    if saved is None:
+        return Dataset(whole)
     try:
-        return Dataset(whole.but(rows=saved.positions(manifest.samples)) if saved else whole)
+        return Dataset(whole.but(rows=saved.positions(manifest.samples)))
     except Damage as error:
         raise corruption(storage, error) from None
+
+
+def _find_manifest(
+    storage: Storage, version: int | None, saved: SavedView | None, cache: DiskCache | None
+) -> Manifest | None:
+    if saved:
+        if version not in (None, saved.version):
+            raise UsageError(f"The view {saved.name!r} is of version {saved.version}. Leave out version=.")
+        return versions.reopen(storage, saved.version, saved.commit, cache)
+    if version is not None:
+        return _pinned(storage, versions.check_version(version), cache)
+    return versions.newest(storage)
 
 
 def _pinned(storage: Storage, version: int, cache: DiskCache | None) -> Manifest:
@@ -79,47 +87,67 @@ def _pinned(storage: Storage, version: int, cache: DiskCache | None) -> Manifest
     try:
         return versions.read_version(storage, version)
     except StorageError as error:
-        if getattr(error, "status", None) in (401, 403, 404) or not (
-            cached := versions.recall(storage, version, cache)
-        ):
+        is_refusal = getattr(error, "status", None) in (401, 403, 404)
+        cached = None if is_refusal else versions.recall(storage, version, cache)
+        if cached is None:
             raise
         return cached
 
 
 @dataclass(frozen=True, kw_only=True)
 class VersionInfo:
+    """One line of a dataset's `history`."""
+
     version: int
     time: datetime
     operation: str
-    """create, edit, import, revert, compact or gc."""
+    """create, edit, import, revert, compact, gc, copy or repair."""
     message: str
     samples: int
 
 
 def history(url: Url, *, split: str | None = None, storage_options: Options = None) -> list[VersionInfo]:
-    """The versions that can be opened, oldest first."""
-    storage, last = versions.open_newest(url, split, storage_options)
-    fence = last.fence
-    kept = sorted({*fence.pinned, *range(max(fence.oldest, 1), last.version)})
-    return [
-        VersionInfo(
-            version=manifest.version,
-            time=datetime.fromtimestamp(manifest.time, UTC),
-            operation=manifest.operation,
-            message=names.decode_text(manifest.message),
-            samples=manifest.samples,
-        )
-        for manifest in (*versions.read_headers(storage, kept), last)
-        if isinstance(manifest, Manifest)
+    """The versions that can be opened, oldest first. It warns of damaged ones, and leaves them out."""
+    root = resolve(url, storage_options)
+    storage = versions.split_storage(root, split)
+    readable, last_number = versions.last_readable(storage)
+    last = versions.require_dataset(root, split, readable)
+    older = versions.kept_versions(last)[:-1]
+    headers = [*versions.read_headers(storage, older), last]
+    damaged = [
+        number for number, header in zip(older, headers, strict=False) if isinstance(header, CorruptionError)
     ]
+    damaged += range(last.version + 1, last_number + 1)
+    if damaged:
+        warnings.warn(
+            f"The manifest of version {damaged[-1]} of {storage} is damaged, so it is left out"
+            + (f", with {len(damaged) - 1:,} more. " if len(damaged) > 1 else ". ")
+            + "`repair` mends what it can.",
+            stacklevel=2,
+        )
+    return [_describe(header) for header in headers if isinstance(header, Manifest) and not header.is_vacant]
+
+
+def _describe(manifest: Manifest) -> VersionInfo:
+    return VersionInfo(
+        version=manifest.version,
+        time=datetime.fromtimestamp(manifest.time, UTC),
+        operation=manifest.operation,
+        message=names.decode_text(manifest.message),
+        samples=manifest.samples,
+    )
 
 
 def splits(url: Url, *, storage_options: Options = None) -> list[str]:
     """The names of the dataset's splits. One that is not divided has none."""
     root = resolve(url, storage_options)
-    if (manifest := versions.newest(root)) is None:
+    manifest, _ = versions.last_readable(root)
+    if manifest is None or manifest.is_vacant:
         raise versions.not_found(root, None)
-    return manifest.splits
+    committed = versions.committed_splits(root, manifest)
+    if manifest.splits and not committed:
+        raise versions.not_found(root, None)
+    return committed
 
 
 def saved_views(url: Url, *, split: str | None = None, storage_options: Options = None) -> dict[str, int]:
@@ -131,9 +159,4 @@ def saved_views(url: Url, *, split: str | None = None, storage_options: Options 
 def delete_view(url: Url, name: str, *, split: str | None = None, storage_options: Options = None) -> None:
     """Remove a saved view, so that `gc` may expire its version."""
     storage, _ = versions.open_newest(url, split, storage_options)
-    target = names.view_name(versions.check_label(name, "view"))
-    try:
-        storage.read(target, 0, 1)
-    except FileNotFoundError:
-        raise stored_views.missing(storage, name) from None
-    storage.delete(target)
+    stored_views.delete(storage, name)

@@ -6,40 +6,65 @@ from collections.abc import Iterator
 
 from chunkstore.errors import ConflictError, DatasetExistsError, DatasetNotFoundError
 from chunkstore.format import names
+from chunkstore.format.manifest import Manifest
 from chunkstore.format.records import Damage
 from chunkstore.format.views import SavedView, decode_view, encode_view
+from chunkstore.read.batches import Positions
 from chunkstore.read.fetching import corruption
-from chunkstore.read.selection import Selection
-from chunkstore.read.versions import check_label, newest
+from chunkstore.read.versions import check_label, newest, read_header
 from chunkstore.storage.base import Storage
 
 
-def save(view: Selection, name: str, overwrite: bool) -> None:
-    storage, manifest = view.snapshot.storage, view.snapshot.manifest
-    target, data = names.view_name(check_label(name, "view")), encode_view(name, manifest, view.rows)
-
-    def is_kept() -> bool:
-        last = newest(storage)
-        return last is not None and last.fence.keeps(manifest.version)
-
-    if is_kept():
-        try:
-            (storage.put if overwrite else storage.create)(target, data)
-        except FileExistsError:
-            if storage.read(target) != data:
-                raise DatasetExistsError(
-                    f"{storage} has a saved view {name!r} already. Pass overwrite=True, or use another name."
-                ) from None
+def save(storage: Storage, manifest: Manifest, positions: Positions, name: str, overwrite: bool) -> None:
+    """If it is refused, a view that had the name stays."""
+    target = names.view_name(check_label(name, "view"))
+    data = encode_view(name, manifest, positions)
+    _check_kept(storage, manifest)
+    earlier = _read_if_there(storage, target) if overwrite else None
+    try:
+        if overwrite:
+            storage.put(target, data)
+        else:
+            storage.create(target, data)
+    except FileExistsError:
+        # A lost reply makes the retry collide with our own view.
+        earlier = _read_if_there(storage, target)
+        if earlier != data:
+            raise DatasetExistsError(
+                f"{storage} has a saved view {name!r} already. Pass overwrite=True, or use another name."
+            ) from None
+    try:
         # gc reads the views after it has committed its fence, so one of the two sees the other.
-        if is_kept():
-            return
-        storage.delete(target)
-    raise ConflictError(
-        f"gc has expired version {manifest.version} of {storage}. Make the view on the newest."
-    )
+        _check_kept(storage, manifest)
+    except ConflictError:
+        if earlier is None:
+            storage.delete(target)
+        else:
+            storage.put(target, earlier)
+        raise
 
 
-def parse(storage: Storage, target: str, data: bytes) -> SavedView:
+def _check_kept(storage: Storage, manifest: Manifest) -> None:
+    last = newest(storage)
+    stored = last if last and last.version == manifest.version else read_header(storage, manifest.version)
+    if last is None or stored is None or stored.commit != manifest.commit:
+        raise ConflictError(
+            f"The dataset at {storage} was removed, or made anew, after it was opened. Open it again."
+        )
+    if stored.expired or not last.fence.keeps(manifest.version):
+        raise ConflictError(
+            f"gc has expired version {manifest.version} of {storage}. Make the view on the newest."
+        )
+
+
+def _read_if_there(storage: Storage, target: str) -> bytes | None:
+    try:
+        return storage.read(target)
+    except FileNotFoundError:
+        return None
+
+
+def _parse(storage: Storage, target: str, data: bytes) -> SavedView:
     try:
         return decode_view(data, target)
     except Damage as error:
@@ -48,23 +73,34 @@ def parse(storage: Storage, target: str, data: bytes) -> SavedView:
 
 def load(storage: Storage, name: str) -> SavedView:
     target = names.view_name(check_label(name, "view"))
-    try:
-        return parse(storage, target, storage.read(target))
-    except FileNotFoundError:
-        raise missing(storage, name) from None
+    data = _read_if_there(storage, target)
+    if data is None:
+        raise _unknown(storage, name)
+    return _parse(storage, target, data)
 
 
-def missing(storage: Storage, name: str) -> DatasetNotFoundError:
+def delete(storage: Storage, name: str) -> None:
+    target = names.view_name(check_label(name, "view"))
+    if _read_if_there(storage, target) is None:
+        raise _unknown(storage, name)
+    storage.delete(target)
+
+
+def _unknown(storage: Storage, name: str) -> DatasetNotFoundError:
     return DatasetNotFoundError(
         f"{storage} has no saved view {name!r}. `saved_views` lists those that it has."
     )
 
 
+def stored_views(storage: Storage) -> Iterator[tuple[str, bytes]]:
+    """Each view's object. A store that cannot list shows none, though they open by name."""
+    if not storage.listable:
+        return
+    for target in sorted(info.name for info in storage.list(names.VIEWS) if names.is_view(info.name)):
+        data = _read_if_there(storage, target)
+        if data is not None:
+            yield target, data
+
+
 def load_all(storage: Storage) -> Iterator[SavedView]:
-    """A store that cannot list shows none, though they open by name."""
-    for info in storage.list(names.VIEWS) if storage.listable else ():
-        if names.is_view(info.name):
-            try:
-                yield parse(storage, info.name, storage.read(info.name))
-            except FileNotFoundError:
-                continue
+    return (_parse(storage, target, data) for target, data in stored_views(storage))

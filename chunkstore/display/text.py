@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from chunkstore.progress import counted, size_text  # noqa: F401
+
 if TYPE_CHECKING:
     from chunkstore.api.dataset import Dataset
 
@@ -39,20 +41,6 @@ def printable(text: str, *, keep: str = "") -> str:
 
 def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def size_text(nbytes: float) -> str:
-    if nbytes < 1000:
-        return f"{nbytes:.0f} B"
-    for unit in ("kB", "MB", "GB", "TB"):
-        nbytes /= 1000
-        if nbytes < 999.95:
-            return f"{nbytes:.1f} {unit}"
-    return f"{nbytes / 1000:,.1f} PB"
 
 
 def plain(value: Any) -> Any:

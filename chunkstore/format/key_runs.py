@@ -75,12 +75,14 @@ def first_hash(bucket: int, buckets: int) -> int:
     return -(-(bucket << 32) // buckets) << 32
 
 
-def pack_part(hashes: Hashes, rows: Ints, span: int, own: range, buckets: int) -> tuple[Part, list[bytes]]:
-    """The part that holds the buckets `own`, from their entries, sorted by hash."""
+def pack_part(
+    part: bytes, hashes: Hashes, rows: Ints, span: int, own: range, buckets: int
+) -> tuple[Part, list[bytes]]:
+    """The part with this id, which holds the buckets `own`, from their entries, sorted by hash."""
     cuts = bucket_of(hashes, buckets).searchsorted(np.arange(own.start, own.stop + 1)).tolist()
-    stored_hashes, stored_rows = hashes.astype("<u8", copy=False), rows.astype(_row_type(span))
+    stored_hashes = hashes.astype("<u8", copy=False)
+    stored_rows = rows.astype(_row_type(span))
     pages = [stored_hashes[a:b].tobytes() + stored_rows[a:b].tobytes() for a, b in pairwise(cuts)]
-    part = names.new_id()
     table, data = pack_table(pages, names.keys_name(part))
     return Part(part, table), data
 

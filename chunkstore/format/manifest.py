@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from chunkstore.errors import UnsupportedFormatError
 from chunkstore.format.key_runs import Run
 from chunkstore.format.limits import MAX_VERSION
-from chunkstore.format.names import decode_text, manifest_name
+from chunkstore.format.names import NO_ID, decode_text, manifest_name
 from chunkstore.format.records import Blob, Count, Id, Record, damage, decode, encode, seal, unseal
 from chunkstore.format.segment import ChunkSize, Compression, Segment, Shape
 
@@ -45,6 +44,9 @@ class Field(Record, frozen=True):
     def name(self) -> str:
         return decode_text(self.stored_name)
 
+
+_TOTALS = slice(6, 9)
+"""Where a stored field has its `length`, `nbytes` and `stored_nbytes`."""
 
 KEY_FIELD = Field(0, KEY.encode(), "str", None, 16 << 20, None)
 
@@ -124,11 +126,14 @@ class Manifest(Header, frozen=True, kw_only=True):
     """The last version that gave every sample a new field."""
     fence: Fence = Fence()
 
-    @cached_property
+    @property
     def fields(self) -> dict[str, Field]:
-        return {field.name: field for field in self.schema}
+        # Not a cached_property, whose lock a fork could copy while another thread holds it.
+        if "fields" not in self.__dict__:
+            self.__dict__["fields"] = {field.name: field for field in self.schema}
+        return self.__dict__["fields"]
 
-    @cached_property
+    @property
     def samples(self) -> int:
         return sum(group.live for group in self.groups)
 
@@ -139,6 +144,12 @@ class Manifest(Header, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return manifest_name(self.version)
+
+    @property
+    def is_vacant(self) -> bool:
+        """Whether it is only the fence of a `gc` that ran where no dataset had been committed."""
+        is_empty = not (self.next_row or self.schema or self.split_names) and self.attrs == b"\x80"
+        return self.lineage == NO_ID and self.operation == "gc" and is_empty
 
     def check_writable(self) -> None:
         _check_features(self.writer_features, "change")
@@ -151,6 +162,21 @@ class _Format(msgspec.Struct):
 
 def encode_manifest(manifest: Header) -> bytes:
     return seal(manifest)
+
+
+def encode_tombstone(version: int, commit: bytes) -> bytes:
+    return seal(Header(version=version, commit=commit, expired=True))
+
+
+def decode_without_totals(data: bytes, name: str) -> Header:
+    """For a manifest that is sound but for its totals, which are read as zeros."""
+    record = decode(unseal(data, name), dict[str, Any], name)
+    try:
+        for field in record["schema"]:
+            field[_TOTALS] = [0, 0, 0]
+    except (KeyError, TypeError):
+        raise damage(name, "has a malformed schema") from None
+    return decode_manifest(seal(record), name)
 
 
 def decode_manifest(data: bytes, name: str) -> Header:

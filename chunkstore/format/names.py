@@ -8,6 +8,9 @@ import xxhash
 from chunkstore.format.limits import MAX_VERSION
 
 ID_SIZE = 12
+NO_ID = bytes(ID_SIZE)
+"""Stands for a commit that is not known, or that there has not been."""
+SPLITS = "splits/"
 VERSIONS = "versions/"
 LATEST = "versions/latest.msgpack"
 VIEWS = "views/"
@@ -17,6 +20,7 @@ BLOB_PATTERN = rf"\A(segments/{_ID}/(index|blobs/[0-9]+)|pages/{_ID})\Z"
 
 _MANIFEST = re.compile(r"versions/([0-9]{10})\.msgpack")
 _VIEW = re.compile(r"views/[0-9a-f]{32}")
+_SPLIT_FOLDER = re.compile(r"splits/[0-9a-f]{16}/")
 _DATA = rf"segments/{_ID}/(index|(blobs|[0-9]+)/[0-9]+)|(pages|keys)/{_ID}"
 _SCRATCH = r"imports/[0-9a-f]+/[0-9a-f]+|probes/[0-9a-f]+"
 _ANY = rf"{_DATA}|{_SCRATCH}|{_MANIFEST.pattern}|{_VIEW.pattern}|{re.escape(LATEST)}"
@@ -77,7 +81,13 @@ def is_view(name: str) -> bool:
 
 
 def split_folder(split: str) -> str:
-    return f"splits/{xxhash.xxh3_64_hexdigest(encode_text(split))}/"
+    return f"{SPLITS}{xxhash.xxh3_64_hexdigest(encode_text(split))}/"
+
+
+def split_folder_of(name: str) -> str | None:
+    """The folder of the split that an object is in, if it is in one."""
+    match = _SPLIT_FOLDER.match(name)
+    return match[0] if match else None
 
 
 def is_collectable(name: str) -> bool:

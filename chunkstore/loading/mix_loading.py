@@ -22,7 +22,7 @@ from chunkstore.storage.locks import Locks
 from chunkstore.storage.names import local_path, redact, scheme_of
 from chunkstore.storage.resolve import Options, check_url
 from chunkstore.transfer import paths
-from chunkstore.transfer.importing.tars import import_tars
+from chunkstore.transfer.importing import import_tars
 from chunkstore.transfer.pipes import PIPE
 from chunkstore.transfer.sources import STDIN, find_shards
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from numbers import Integral
+from typing import TypeVar
 
 from chunkstore.errors import CorruptionError, DatasetNotFoundError, StorageError, UsageError
 from chunkstore.format import names
@@ -18,7 +21,11 @@ from chunkstore.storage.cache import DiskCache
 from chunkstore.storage.prefixed import child
 from chunkstore.storage.resolve import Options, Url, resolve
 
+T = TypeVar("T")
+
 _READ_AT_ONCE = 64
+_LISTED_AT_OPEN = 900
+"""Fewer than a page of S3's listing, so that finding the newest version takes one request for it."""
 
 
 def check_label(label: object, what: str) -> str:
@@ -36,37 +43,72 @@ def check_version(version: object) -> int:
 
 
 def split_storage(root: Storage, split: str | None) -> Storage:
-    return root if split is None else child(root, names.split_folder(check_label(split, "split")))
+    if split is None:
+        return root
+    return child(root, names.split_folder(check_label(split, "split")))
 
 
 def open_newest(url: Url, split: str | None, storage_options: Options) -> tuple[Storage, Manifest]:
     """The store and the newest version of a dataset that must exist."""
     root = resolve(url, storage_options)
     storage = split_storage(root, split)
-    manifest = newest(storage)
-    if manifest is None or manifest.splits:
+    return storage, require_dataset(root, split, newest(storage))
+
+
+def require_dataset(root: Storage, split: str | None, manifest: Manifest | None) -> Manifest:
+    if manifest is None or manifest.is_vacant or manifest.splits:
         raise not_found(root, split)
-    return storage, manifest
+    return manifest
+
+
+def committed_splits(root: Storage, manifest: Manifest) -> list[str]:
+    """A split is listed just before its first commit, so an interruption can leave one that is not there."""
+
+    def is_committed(split: str) -> bool:
+        try:
+            return newest(split_storage(root, split)) is not None
+        except CorruptionError:
+            return True
+
+    found = _map_requests(root, is_committed, manifest.splits)
+    return [split for split, is_there in zip(manifest.splits, found, strict=True) if is_there]
 
 
 def not_found(root: Storage, split: str | None) -> DatasetNotFoundError:
     manifest = newest(root)
     if manifest is None:
-        return DatasetNotFoundError(
-            f"There is no dataset at {root}. Check the location, or make one with import_tars or create."
-        )
+        return DatasetNotFoundError(_why_no_dataset(str(root)))
     if not manifest.splits:
         return DatasetNotFoundError(f"The dataset at {root} has no splits. Leave out split={split!r}.")
-    listed = ", ".join(map(repr, manifest.splits))
+    listed = ", ".join(map(repr, committed_splits(root, manifest)))
+    if not listed:
+        return DatasetNotFoundError(
+            f"The dataset at {root} is divided into splits, but none was committed. Run the call that began "
+            f"split {manifest.splits[0]!r} again."
+        )
     cause = "is divided into splits" if split is None else f"has no split {split!r}"
     return DatasetNotFoundError(f"The dataset at {root} {cause}. Pass split= with one of {listed}.")
 
 
+def _why_no_dataset(location: str) -> str:
+    if re.search(r"\.ya?ml$", location, re.IGNORECASE):
+        return f"{location} is a mix file, not a dataset. Read it with load_mix."
+    if re.search(r"\.(tgz|tar(\.\w+)?)$", location, re.IGNORECASE):
+        return f"{location} names a shard, not a dataset. Make one from it with import_tars."
+    return f"There is no dataset at {location}. Check the location, or make one with import_tars."
+
+
 def listed_versions(storage: Storage) -> Iterator[tuple[int, ObjectInfo]]:
-    """Newest first. Expired versions are listed too."""
+    """In whatever order the store lists them. Expired versions are listed too."""
     for info in storage.list(names.VERSIONS):
-        if version := names.version_of(info.name):
+        version = names.version_of(info.name)
+        if version:
             yield version, info
+
+
+def kept_versions(last: Manifest) -> list[int]:
+    """The versions up to this one that its fence does not expire, oldest first."""
+    return sorted({*last.fence.pinned, *range(max(last.fence.oldest, 1), last.version + 1)})
 
 
 def parse_header(storage: Storage, version: int, data: bytes) -> Header:
@@ -81,6 +123,7 @@ def parse_header(storage: Storage, version: int, data: bytes) -> Header:
 
 
 def read_header(storage: Storage, version: int) -> Header | None:
+    """A manifest or its tombstone; `None` if there is neither."""
     if not 1 <= version <= MAX_VERSION:
         return None
     try:
@@ -89,73 +132,149 @@ def read_header(storage: Storage, version: int) -> Header | None:
         return None
 
 
-def read_headers(storage: Storage, versions: list[int]) -> Iterator[Header]:
-    """Those of these versions that exist, a few at a time."""
+def read_headers(storage: Storage, versions: Sequence[int]) -> Iterator[Header | CorruptionError]:
+    """Each version's manifest or tombstone, or else why it cannot be read."""
+
+    def read(version: int) -> Header | CorruptionError:
+        try:
+            return read_header(storage, version) or missing_manifest(storage, version)
+        except CorruptionError as error:
+            return error
+
     for start in range(0, len(versions), _READ_AT_ONCE):
-        batch = versions[start : start + _READ_AT_ONCE]
-        with ThreadPoolExecutor(16 if storage.remote else 1) as pool:
-            yield from filter(None, pool.map(lambda version: read_header(storage, version), batch))
+        yield from _map_requests(storage, read, versions[start : start + _READ_AT_ONCE])
 
 
-def _read_hint(storage: Storage) -> Manifest | None:
-    """The copy of a recent manifest that each commit leaves. It may be stale, missing or damaged."""
-    with suppress(FileNotFoundError, Damage):
-        if isinstance(header := decode_manifest(storage.read(names.LATEST), names.LATEST), Manifest):
-            return header
-    return None
+def _map_requests(storage: Storage, request: Callable[..., T], items: Sequence[object]) -> list[T]:
+    if not storage.remote:
+        return list(map(request, items))
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(request, items))
 
 
-def _newest_listed(storage: Storage) -> int:
-    return next(listed_versions(storage), (0,))[0]
+def missing_manifest(storage: Storage, version: int) -> CorruptionError:
+    return corruption(storage, damage(names.manifest_name(version), "is missing"))
 
 
 def newest(storage: Storage) -> Manifest | None:
-    if not storage.listable:
-        return _probe_forward(storage)
-    seen = 0
+    """The newest version, if there is a dataset."""
+    manifest = last_commit(storage)
+    return None if manifest is None or manifest.is_vacant else manifest
+
+
+def last_commit(storage: Storage) -> Manifest | None:
+    """The manifest with the highest number, which may be only the fence of a `gc` that found no dataset."""
+    tried = 0
     while True:
-        if storage.remote:
-            with ThreadPoolExecutor(1) as pool:
-                pending = pool.submit(_read_hint, storage)
-                version, hint = _newest_listed(storage), pending.result()
-        else:
-            version, hint = _newest_listed(storage), _read_hint(storage)
-        # The hint also keeps a lost manifest from passing off the version before it as the newest.
-        if hint and hint.version >= version:
-            return hint
+        version, copy = find_last_number(storage)
         if not version:
             return None
-        if isinstance(header := read_header(storage, version), Manifest):
+        # The copy also keeps a lost manifest from passing off the version before it as the newest.
+        if copy and copy.version == version:
+            return copy
+        header = read_header(storage, version)
+        if isinstance(header, Manifest):
             return header
-        # gc expires a version only once there is a later one, so another listing must show that.
-        if version == seen:
-            raise corruption(storage, damage(names.manifest_name(version + 1), "is missing"))
-        seen = version
+        # gc expires a version only once there is a later one, so another search must find that.
+        if version == tried:
+            raise missing_manifest(storage, version + 1)
+        tried = version
 
 
-def _probe_forward(storage: Storage) -> Manifest | None:
-    """Version numbers have no gaps, so doubling steps find the last one."""
-    best: Header | None = _read_hint(storage)
+def last_readable(storage: Storage) -> tuple[Manifest | None, int]:
+    """The newest manifest that is not damaged, and the highest version number, damaged or not."""
+    with suppress(CorruptionError):
+        manifest = last_commit(storage)
+        return manifest, manifest.version if manifest else 0
+    last, copy = find_last_number(storage)
+    for version in range(last, 0, -1):
+        if copy and copy.version == version:
+            return copy, last
+        (header,) = read_headers(storage, [version])
+        if isinstance(header, Manifest):
+            return header, last
+    raise missing_manifest(storage, last)
+
+
+def find_last_number(storage: Storage) -> tuple[int, Manifest | None]:
+    """The highest version number, or 0; and the copy of a recent manifest, if that can be read."""
+    if storage.remote:
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(read_copy, storage)
+            listed, is_whole = _highest_listed(storage, _LISTED_AT_OPEN)
+            copy = reading.result()
+    else:
+        copy = read_copy(storage)
+        # Listing a folder takes longer with each commit. Two probes see past one lost manifest.
+        if copy and not any(_exists(storage, copy.version + step) for step in (1, 2)):
+            return copy.version, copy
+        listed, is_whole = _highest_listed(storage, None)
+    known = max(listed, copy.version if copy else 0)
+    return (known if is_whole else _probe_forward(storage, known)), copy
+
+
+def read_copy(storage: Storage) -> Manifest | None:
+    """The copy of a recent manifest that each commit leaves. It may be stale, missing or damaged."""
+    try:
+        header = decode_manifest(storage.read(names.LATEST), names.LATEST)
+    except (FileNotFoundError, Damage):
+        return None
+    except StorageError as error:
+        if not _is_forbidden(error):
+            raise
+        return None
+    return header if isinstance(header, Manifest) else None
+
+
+def _highest_listed(storage: Storage, limit: int | None) -> tuple[int, bool]:
+    """The highest of the first `limit` versions that the store lists, and whether those were all."""
+    if not storage.listable:
+        return 0, False
+    try:
+        versions = [version for version, _ in islice(listed_versions(storage), limit)]
+    except StorageError as error:
+        if not _is_forbidden(error):
+            raise
+        return 0, False
+    return max(versions, default=0), len(versions) != limit
+
+
+def _probe_forward(storage: Storage, known: int) -> int:
+    """Version numbers have no gaps, so steps that double, and then halve, find the last one."""
     step = 1
     while step:
-        try:
-            header = read_header(storage, (best.version if best else 0) + step)
-        except StorageError as error:
-            # A bucket that may not be listed answers 403 for what it does not have.
-            if best is None or getattr(error, "status", None) != 403:
-                raise
-            header = None
-        best, step = (header, 2 * step) if header else (best, step // 2)
-    if best is None or isinstance(best, Manifest):
-        return best
-    raise corruption(storage, damage(names.manifest_name(best.version + 1), "is missing"))
+        if _exists(storage, known + step, may_be_forbidden=known > 0):
+            known += step
+            step *= 2
+        else:
+            step //= 2
+    return known
+
+
+def _exists(storage: Storage, version: int, may_be_forbidden: bool = True) -> bool:
+    if version > MAX_VERSION:
+        return False
+    try:
+        storage.read(names.manifest_name(version))
+    except FileNotFoundError:
+        return False
+    except StorageError as error:
+        if not (may_be_forbidden and _is_forbidden(error)):
+            raise
+        return False
+    return True
+
+
+def _is_forbidden(error: StorageError) -> bool:
+    """A bucket that may not be listed also answers 403 for what it does not have."""
+    return getattr(error, "status", None) == 403
 
 
 def read_version(storage: Storage, version: int) -> Manifest:
     header = read_header(storage, version)
-    if isinstance(header, Manifest):
+    if isinstance(header, Manifest) and not header.is_vacant:
         return header
-    if header:
+    if header and header.expired:
         raise DatasetNotFoundError(
             f"Version {version} of {storage} was expired by gc. `history` lists the versions that are left."
         )
@@ -164,8 +283,8 @@ def read_version(storage: Storage, version: int) -> Manifest:
         raise not_found(storage, None)
     if last.version == version:
         return last
-    if 1 <= version < last.version:
-        raise corruption(storage, damage(names.manifest_name(version), "is missing"))
+    if header is None and 1 <= version < last.version:
+        raise missing_manifest(storage, version)
     raise DatasetNotFoundError(f"{storage} has no version {version}. Its newest is {last.version}.")
 
 
@@ -176,11 +295,13 @@ def remember(storage: Storage, manifest: Manifest, cache: DiskCache | None) -> N
 
 def recall(storage: Storage, version: int, cache: DiskCache | None) -> Manifest | None:
     """The cached copy of a manifest. It may be of an earlier dataset at the same place."""
-    data = cache.load(storage, names.manifest_name(version)) if cache and storage.remote else None
-    with suppress(CorruptionError):
-        if data and isinstance(header := parse_header(storage, version, data), Manifest):
-            return header
-    return None
+    if not (cache and storage.remote):
+        return None
+    try:
+        header = parse_header(storage, version, cache.load(storage, names.manifest_name(version)) or b"")
+    except CorruptionError:
+        return None
+    return header if isinstance(header, Manifest) else None
 
 
 def reopen(storage: Storage, version: int, commit: bytes, cache: DiskCache | None) -> Manifest:

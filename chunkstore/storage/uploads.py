@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from types import TracebackType
 
-from chunkstore.errors import ChunkstoreError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.storage.base import Storage
 
@@ -16,12 +14,16 @@ _MAX_WAITING = 256
 
 
 class Uploader:
-    """A failure is raised by a later call. Leaving the block waits for all, unless it is left by an error."""
+    """Lists in `names` each object before its upload starts, and never deletes one.
+
+    A failure is raised by a later call. Leaving the block waits for all, unless it is left by an error.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.names: list[str] = []
-        self._threads, self._budget = (8, 64 << 20) if storage.remote else (3, 48 << 20)
+        self._threads = 8 if storage.remote else 3
+        self._budget = 64 << 20 if storage.remote else 48 << 20
         self._pool: ThreadPoolExecutor | None = None
         self._pending: deque[tuple[Future[None], int]] = deque()
         self._waiting = 0
@@ -29,15 +31,22 @@ class Uploader:
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         """The parts must not change afterwards."""
         size = sum(map(len, parts))
-        pending = self._pending
-        while pending and (
-            self._waiting + size > self._budget or len(pending) > _MAX_WAITING or pending[0][0].done()
-        ):
+        while self._pending and self._must_wait(size):
             self._finish_one()
-        self._pool = self._pool or ThreadPoolExecutor(self._threads, "chunkstore-upload")
-        self.names.append(name)
-        pending.append((self._pool.submit(self.storage.put_parts, name, parts), size))
+        if self._pool is None:
+            self._pool = ThreadPoolExecutor(self._threads, "chunkstore-upload")
+        self.expect(name)
+        future = self._pool.submit(self.storage.put_parts, name, parts)
+        self._pending.append((future, size))
         self._waiting += size
+
+    def expect(self, name: str) -> None:
+        """List an object that the caller, or a worker of its own, stores and waits for."""
+        self.names.append(name)
+
+    def _must_wait(self, size: int) -> bool:
+        oldest, _ = self._pending[0]
+        return oldest.done() or self._waiting + size > self._budget or len(self._pending) > _MAX_WAITING
 
     def _finish_one(self) -> None:
         # A failed upload stays at the front, so that no later call can take the work for done.
@@ -53,15 +62,10 @@ class Uploader:
         self.stop()
 
     def stop(self) -> None:
+        """Return once no upload is under way. Those that have not started never will."""
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
             self._pool = None
-
-    def discard(self) -> None:
-        """Stop, and remove what was stored. What cannot be removed is left for `gc`."""
-        self.stop()
-        delete_quietly(self.storage, self.names)
-        self.names = []
 
     def __enter__(self) -> Uploader:
         return self
@@ -77,6 +81,7 @@ class Uploader:
 
 
 def delete_all(storage: Storage, names: Sequence[str]) -> None:
+    """Only a `Transaction` and `gc` know what may be deleted."""
     if not storage.remote:
         for name in names:
             storage.delete(name)
@@ -84,8 +89,3 @@ def delete_all(storage: Storage, names: Sequence[str]) -> None:
     with ThreadPoolExecutor(16) as pool:
         for start in range(0, len(names), _MAX_WAITING):
             list(pool.map(storage.delete, names[start : start + _MAX_WAITING]))
-
-
-def delete_quietly(storage: Storage, names: Sequence[str]) -> None:
-    with suppress(ChunkstoreError, OSError):
-        delete_all(storage, names)

@@ -1,48 +1,41 @@
-"""`import_folder`: images in one folder for each class."""
+"""`import_folder`: writes the samples of a tree of images, and commits them."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing
-from os import PathLike, fsdecode
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.api.changing import find_target
 from chunkstore.checks import check_seed
-from chunkstore.codecs.values import BYTES, ValueType
-from chunkstore.commit.changes import Change
-from chunkstore.commit.commit import commit, register_split
-from chunkstore.commit.transaction import check_message, check_writable
+from chunkstore.codecs.values import ValueType
+from chunkstore.commit.change import Change, check_message
+from chunkstore.commit.transaction import Transaction, check_writable, find_destination
 from chunkstore.errors import DatasetExistsError, ShardError
+from chunkstore.format.manifest import Manifest
 from chunkstore.format.names import encode_text
-from chunkstore.parallel import Report, ordered_map, run_tasks, worker_count
+from chunkstore.parallel import Report
 from chunkstore.permutation import derive_key, permute
-from chunkstore.progress import track
-from chunkstore.read.batches import read_ahead
-from chunkstore.storage.base import Storage
-from chunkstore.storage.files import files_at
+from chunkstore.read.batches import cut_batches, read_ahead
+from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage.base import Files, Storage
 from chunkstore.storage.names import redact
-from chunkstore.storage.resolve import Options, Url, check_url, resolve
-from chunkstore.storage.uploads import Uploader
-from chunkstore.transfer.importing.report import ImportReport
-from chunkstore.transfer.jobs import check_shared
-from chunkstore.transfer.trees import LABEL, TreeLayout, TreeSample, read_tree
+from chunkstore.storage.resolve import Options, Url, check_url, files_at, resolve
+from chunkstore.transfer.importing import ImportReport
+from chunkstore.transfer.jobs import Assembly, Receipt, ReceiptFolder, Workers, fingerprint_of
+from chunkstore.transfer.trees import LABEL, Tree, TreeLayout, TreeSample, read_tree
 from chunkstore.write.layout import CompressionOption, Layout
 from chunkstore.write.schema import check_attrs
-from chunkstore.write.segment_writer import Draft, SegmentWriter, new_field
+from chunkstore.write.segment_writer import SegmentWriter
 
-_TASK_IMAGES = 8192
-
-
-class _Task(NamedTuple):
-    images: Sequence[TreeSample]
-    storage: Storage
-    layout: Layout
-    options: Options
+_MOST_IMAGES = 8192
+_LEAST_IMAGES = 256
+"""In one task."""
 
 
 def import_folder(
@@ -68,73 +61,129 @@ def import_folder(
     "flat". Without it one is chosen, with a warning where another would fit too; the report names it.
     `cls` is the index among the sorted class folders, whose names go in `attrs["classes"]`.
     """
-    folder, options = (
-        fsdecode(check_url(root, None)),
-        storage_options if source_options is None else source_options,
+    folder = check_url(root, None)
+    if source_options is None:
+        source_options = storage_options
+    crew = Workers(workers, executor, progress)
+    store = resolve(url, storage_options)
+    crew.check_reach(store)
+    change = Change(
+        operation="import",
+        message=check_message(message),
+        base=None,
+        mode="create",
+        layout=Layout.of(chunk_size, compression).for_dataset(None),
+        attrs=check_attrs(attrs or {}),
     )
-    count, store = worker_count(workers, executor), resolve(url, storage_options)
-    check_shared(store, executor)
-    chunking, own_attrs = Layout.of(chunk_size, compression).for_dataset(None), check_attrs(attrs or {})
-    seed, note = check_seed(shuffle_seed), check_message(message)
-    tree = read_tree(folder, layout, options)
+    seed = check_seed(shuffle_seed)
+    tree = read_tree(folder, layout, source_options)
     for remark in tree.notes:
         warnings.warn(remark, stacklevel=2)
     if tree.classes:
-        own_attrs |= {"classes": tree.classes}
-    splits = tree.splits
-    tasks, stores = [], {}
-    for split, images in splits.items():
-        stores[split], base = find_target(store, split)
-        if base:
-            raise DatasetExistsError(
-                f"There is a dataset at {stores[split]} already. Import to another place."
-            )
-        if seed is not None:
-            images = [
-                images[at]
-                for at in permute(np.arange(len(images)), len(images), derive_key("folder", seed)).tolist()
-            ]
-        step = min(_TASK_IMAGES, max(-(-len(images) // count), 256))
-        tasks += [
-            _Task(images[at : at + step], stores[split], chunking, options)
-            for at in range(0, len(images), step)
-        ]
+        change.attrs["classes"] = tree.classes
+    unfinished = _unfinished_splits(store, tree, seed, change.attrs)
     check_writable(store, single_writer)
-    with track("import", sum(map(len, splits.values())), progress, "images") as bar:
-        drafts = dict(run_tasks(_write, tasks, workers=count, executor=executor, advance=bar.advance))
-    for split, storage in stores.items():
-        own = [
-            draft for index, task in enumerate(tasks) if task.storage is storage for draft in drafts[index]
-        ]
-        if split is not None:
-            register_split(store, split)
-        change = Change(
-            operation="import",
-            message=note,
-            base=None,
-            mode="create",
-            layout=chunking,
-            drafts=own,
-            attrs=own_attrs,
-        )
-        commit(storage, change, ordered_map(count, executor))
+    nbytes = _import_splits(store, unfinished, change, source_options, crew)
     return ImportReport(
-        samples=sum(map(len, splits.values())),
+        samples=sum(map(len, tree.splits.values())),
         skipped=tree.skipped,
         layout=tree.layout,
-        nbytes=sum(field.nbytes for own in drafts.values() for draft in own for field in draft.fields),
-        splits={split: len(images) for split, images in splits.items() if split is not None},
+        nbytes=nbytes,
+        splits={split: len(samples) for split, samples in tree.splits.items() if split is not None},
     )
 
 
-def _write(task: _Task, report: Report) -> list[Draft]:
-    files = files_at(next(iter(task.images[0].urls.values())), task.options)
-    drafts = []
-    kinds = {LABEL: ValueType("int", "int64")} | {name: BYTES for image in task.images for name in image.urls}
-    fields = {
-        name: new_field(number, name, kind, task.layout)
-        for number, (name, kind) in enumerate(kinds.items(), 1)
-    }
+def _unfinished_splits(
+    root: Storage, tree: Tree, seed: int | None, attrs: dict[str, Any]
+) -> dict[str | None, list[TreeSample]]:
+    """The samples of each split, in their order, but for the splits that an interrupted call committed."""
+    unfinished = {}
+    for split, samples in tree.splits.items():
+        if seed is not None:
+            order = permute(np.arange(len(samples)), len(samples), derive_key("folder", seed))
+            samples = [samples[index] for index in order.tolist()]
+        storage, base = find_destination(root, split)
+        if base is None:
+            unfinished[split] = samples
+        elif not _is_import_of(storage, base, samples, attrs):
+            raise _exists(storage)
+    if not unfinished:
+        raise _exists(root)
+    return unfinished
+
+
+def _exists(storage: Storage) -> DatasetExistsError:
+    return DatasetExistsError(f"There is a dataset at {storage} already. Import to another place.")
+
+
+def _is_import_of(
+    storage: Storage, manifest: Manifest, samples: list[TreeSample], attrs: dict[str, Any]
+) -> bool:
+    snapshot = Snapshot(storage, manifest)
+    if manifest.operation not in ("import", "gc") or len(snapshot) != len(samples):
+        return False
+    keys = (key for batch in cut_batches(snapshot, range(len(samples)), []) for key in snapshot.keys(batch))
+    has_same_classes = snapshot.attrs.get("classes") == attrs.get("classes")
+    return has_same_classes and all(key == sample.key for key, sample in zip(keys, samples, strict=True))
+
+
+class _Task(NamedTuple):
+    samples: Sequence[TreeSample]
+    layout: Layout
+    receipts: ReceiptFolder
+    options: Options
+
+    @property
+    def files(self) -> Files:
+        return files_at(next(iter(self.samples[0].urls.values())), self.options)
+
+    def fingerprint(self) -> bytes:
+        files = self.files
+        urls = [url for sample in self.samples for url in sample.urls.values()]
+        stats = list(read_ahead(files.stat, urls, files.remote))
+        if not all(stat and stat.stamp for stat in stats):
+            return b""
+        return fingerprint_of((self.samples, stats))
+
+
+def _import_splits(
+    root: Storage,
+    splits: dict[str | None, list[TreeSample]],
+    change: Change,
+    options: Options,
+    workers: Workers,
+) -> int:
+    """Returns the bytes of the values."""
+    with ExitStack() as stack:
+        assemblies = []
+        tasks = []
+        destinations = []
+        for split, samples in splits.items():
+            step = min(max(-(-len(samples) // workers.count), _LEAST_IMAGES), _MOST_IMAGES)
+            starts = range(0, len(samples), step)
+            assembly = stack.enter_context(Assembly(root, split, len(starts), ("folder", change.layout)))
+            own = [
+                _Task(samples[start : start + step], change.layout, assembly.folder, options)
+                for start in starts
+            ]
+            assembly.resume(lambda index: own[index].fingerprint())  # noqa: B023
+            assemblies.append(assembly)
+            for index in (index for stretch in assembly.unfinished() for index in stretch):
+                tasks.append(own[index])
+                destinations.append((assembly, index))
+        total = sum(len(task.samples) for task in tasks)
+        for finished, receipt in workers.run("import", _write, tasks, total, "images"):
+            assembly, index = destinations[finished]
+            assembly.add(index, [receipt])
+        for assembly in assemblies:
+            assembly.commit(replace(change), workers)
+    drafts = (draft for assembly in assemblies for draft in assembly.drafts)
+    return sum(field.nbytes for draft in drafts for field in draft.fields)
+
+
+def _write(task: _Task, report: Report) -> Receipt:
+    files = task.files
+    fingerprint = task.fingerprint()
 
     def read_file(url: str) -> bytes:
         try:
@@ -144,19 +193,23 @@ def _write(task: _Task, report: Report) -> list[Draft]:
                 f"{redact(url)} has gone, or is a link that leads nowhere. Mend or remove it."
             ) from None
 
-    def read(image: TreeSample) -> tuple[TreeSample, dict[str, bytes]]:
-        return image, {name: read_file(url) for name, url in image.urls.items()}
+    def read(sample: TreeSample) -> tuple[TreeSample, dict[str, bytes]]:
+        return sample, {name: read_file(url) for name, url in sample.urls.items()}
 
-    with Uploader(task.storage) as uploader, closing(read_ahead(read, task.images, files.remote)) as images:  # type: ignore[type-var]
-        writer = SegmentWriter(uploader, task.layout)
-        for image, values in images:
+    drafts = []
+    contents: Any = read_ahead(read, task.samples, files.remote)
+    with Transaction(task.receipts.storage) as transaction, closing(contents):
+        writer = SegmentWriter(transaction.uploader, task.layout)
+        for sample, values in contents:
             if writer.is_full:
                 drafts.append(writer.finish())
-                writer = SegmentWriter(uploader, task.layout)
-            row = writer.add_key(encode_text(image.key))
+                writer = SegmentWriter(transaction.uploader, task.layout)
+            row = writer.add_key(encode_text(sample.key))
             for name, data in values.items():
-                writer.column(fields[name]).add_one(row, data, None)
-            if image.label is not None:
-                writer.column(fields[LABEL]).add_one(row, image.label.to_bytes(8, "little"), None)
+                writer.named_column(name).add_one(row, data, None)
+            if sample.label is not None:
+                labels = writer.named_column(LABEL, ValueType("int", "int64"))
+                labels.add_one(row, sample.label.to_bytes(8, "little"), None)
             report(1)
-        return [*drafts, writer.finish()]
+        drafts.append(writer.finish())
+        return task.receipts.file(transaction, [fingerprint], drafts)

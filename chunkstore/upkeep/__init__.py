@@ -1,1 +1,1 @@
-"""compact, gc and verify."""
+"""The jobs that look after a dataset: compact, gc, verify and repair."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from chunkstore.codecs.values import (
     BYTES,
@@ -20,19 +22,18 @@ from chunkstore.codecs.values import (
 from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.limits import MAX_KEY, MAX_RANK
 from chunkstore.format.manifest import Field
+from chunkstore.format.names import encode_text
 from chunkstore.format.rows import Ints
-from chunkstore.read.plans import within
+from chunkstore.read.plans import Where, within
+from chunkstore.write import thresholds
 from chunkstore.write.folder_writer import ColumnWriter
 from chunkstore.write.layout import Layout
-from chunkstore.write.schema import blank, check_field_count, check_key, type_of_field
+from chunkstore.write.schema import Shape, blank, check_field_count, check_key, type_of_field
 from chunkstore.write.segment_writer import new_field
 
 Encoders = Mapping[str, Callable[[Any], bytes]]
-Encoded = tuple[bytes, tuple[int, ...] | None]
-NameSample = Callable[[int], str]
-"""Names the sample at a place, for a message."""
+Encoded = tuple[bytes, Shape | None]
 
-_COPIED_AT_ONCE = 16 << 20
 _FEW = 16
 
 
@@ -40,49 +41,68 @@ class Values(NamedTuple):
     """One field's encoded values for some samples: an array whose first axis is the sample, or a list."""
 
     field: Field | None
+    """`None` if there is no such field, and no value to give it a type."""
     items: np.ndarray | list[Encoded | None]
 
     @property
-    def nbytes(self) -> int:
-        items = self.items
-        return items.nbytes if isinstance(items, np.ndarray) else sum(len(item[0]) for item in items if item)
+    def has_any(self) -> bool:
+        return isinstance(self.items, np.ndarray) or any(self.items)
 
-    def write(self, column: ColumnWriter, rows: Ints, where: Ints | slice, removes: bool) -> None:
+    @property
+    def nbytes(self) -> int:
+        if isinstance(self.items, np.ndarray):
+            return self.items.nbytes
+        return sum(len(item[0]) for item in self.items if item)
+
+    def write(self, column: ColumnWriter, rows: Ints, where: Where, removes: bool) -> None:
         """Give `rows` the values at the places `where`. With `removes`, an absent one removes the row's."""
-        items = self.items
-        if isinstance(items, np.ndarray):
-            size = items[:1].nbytes
-            step = max(_COPIED_AT_ONCE // max(size, 1), 1)
-            for at in range(0, len(rows), step):
-                own = rows[at : at + step]
-                data = items[within(where, slice(at, at + len(own)))].tobytes()
-                shapes = [items.shape[1:]] * len(own) if column.field.kind == "array" else None
-                column.add(own, data, np.full(len(own), size), shapes)
-            return
-        chosen = items[where] if isinstance(where, slice) else [items[place] for place in where.tolist()]
-        if len(chosen) < _FEW or None in chosen:
-            for row, item in zip(rows.tolist(), chosen, strict=True):
-                if item:
-                    column.add_one(row, *item)
-                elif removes:
-                    column.remove(row)
+        if isinstance(self.items, np.ndarray):
+            _write_array(column, rows, self.items, where)
+        elif isinstance(where, slice):
+            _write_list(column, rows, self.items[where], removes)
         else:
-            values, own_shapes = zip(*chosen, strict=True)
-            sizes = np.fromiter(map(len, values), np.int64, len(values))
-            column.add(rows, values, sizes, own_shapes if column.field.kind == "array" else None)
+            _write_list(column, rows, [self.items[place] for place in where.tolist()], removes)
+
+
+def _write_array(column: ColumnWriter, rows: Ints, array: np.ndarray, where: Where) -> None:
+    size = array[:1].nbytes
+    step = max(thresholds.STEP_BYTES // max(size, 1), 1)
+    for start in range(0, len(rows), step):
+        own = rows[start : start + step]
+        data = array[within(where, slice(start, start + len(own)))].tobytes()
+        shapes = [array.shape[1:]] * len(own) if column.field.kind == "array" else None
+        column.add(own, data, np.full(len(own), size), shapes)
+
+
+def _write_list(column: ColumnWriter, rows: Ints, items: list[Encoded | None], removes: bool) -> None:
+    if len(items) >= _FEW and None not in items:
+        values, shapes = zip(*items, strict=True)
+        sizes = np.fromiter(map(len, values), np.int64, len(values))
+        column.add(rows, values, sizes, shapes if column.field.kind == "array" else None)
+        return
+    for row, item in zip(rows.tolist(), items, strict=True):
+        if item:
+            column.add_one(row, *item)
+        elif removes:
+            column.remove(row)
 
 
 class Intake:
-    """Knows the type of each field. Its fields have ids of their own, which a commit replaces."""
+    """Knows the type of each field. Its fields have ids of their own, which a commit replaces.
+
+    Encoding a value changes nothing: a new field is known only once `accept` has been given it.
+    """
 
     def __init__(self, schema: Sequence[Field], layout: Layout, encoders: Encoders | None) -> None:
-        if not isinstance(encoders or {}, Mapping) or not all(map(callable, (encoders or {}).values())):
+        encoders = encoders or {}
+        if not isinstance(encoders, Mapping) or not all(map(callable, encoders.values())):
             raise UsageError("encoders must map the names of fields to functions that return bytes.")
-        self._layout, self._encoders = layout, dict(encoders or {})
-        self._stored = {field.name: field for field in schema}
         self.fields: dict[str, Field] = {}
         """Those that have been given a value."""
-        self._made = 0
+        self._stored = {field.name: field for field in schema}
+        self._layout = layout
+        self._encoders = dict(encoders)
+        self._ids = count(1)
 
     def knows(self, name: str) -> bool:
         return name in self.fields or name in self._stored
@@ -94,130 +114,141 @@ class Intake:
         self.fields.pop(name, None)
         self._stored.pop(name, None)
 
-    def _field(self, name: str, first: Callable[[], ValueType] | None) -> Field | None:
-        if field := self.fields.get(name):
-            return field
-        if stored := self._stored.get(name):
-            kind = type_of_field(stored)
-        elif first:
-            kind = first()
-        else:
-            return None
-        self._made += 1
-        return blank(new_field(0, name, kind, self._layout), self._made)
+    def rename(self, old: str, new: str) -> None:
+        for fields in (self.fields, self._stored):
+            if old in fields:
+                fields[new] = replace(fields.pop(old), stored_name=encode_text(new))
 
     def accept(self, fields: Iterable[Field | None]) -> None:
         """Fix the types of the new ones among these fields, now that all their values have been encoded."""
-        if new := {field.name: field for field in fields if field and field.name not in self.fields}:
+        new = {field.name: field for field in fields if field and field.name not in self.fields}
+        if new:
             check_field_count(len(self._stored | self.fields | new), next(iter(new)))
             self.fields.update(new)
 
+    def _known_field(self, name: str) -> Field | None:
+        if name in self.fields or name not in self._stored:
+            return self.fields.get(name)
+        stored = self._stored[name]
+        chunk_size, compression = self._layout.settings(name, stored)
+        return replace(blank(stored, next(self._ids)), chunk_size=chunk_size, compression=compression)
+
+    def _new_field(self, name: str, kind: ValueType) -> Field:
+        return new_field(next(self._ids), name, kind, self._layout)
+
     def value(
-        self, name: str, value: Any, whose: str, field: Field | None = None
+        self, name: str, given: Any, sample: str, field: Field | None = None
     ) -> tuple[Field | None, Encoded | None]:
-        field = field or self.fields.get(name)
-        if value is None:
-            return field or self._field(name, None), None
-        if field and field.kind == "bytes" and type(value) is bytes and name not in self._encoders:
-            return field, (value, None)
-        given = value
+        """One value, and its field. `sample` names the sample in an error."""
+        field = field or self._known_field(name)
+        if given is None:
+            return field, None
+        if field and field.kind == "bytes" and type(given) is bytes and name not in self._encoders:
+            return field, (given, None)
         try:
-            if encode := self._encoders.get(name):
-                value = encode(value)
-                if not isinstance(value, bytes | bytearray | memoryview):
-                    raise TypeError(f"its encoder must return bytes, not {describe(value)}")
-            field = field or self._field(name, lambda: type_of(value))
-            assert field
+            value = self._through_encoder(name, given)
+            field = field or self._new_field(name, type_of(value))
             return field, encode_value(value, name, type_of_field(field))
         except SchemaError:
             raise
         except (TypeError, ValueError, OverflowError) as error:
-            raise _refusal(name, field, given, whose, error) from error
+            raise _refusal(name, field, given, sample, error) from error
 
-    def column(self, name: str, values: Any, count: int, whose: NameSample) -> Values:
+    def _through_encoder(self, name: str, value: Any) -> Any:
+        if name not in self._encoders:
+            return value
+        data = self._encoders[name](value)
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"its encoder must return bytes, not {describe(data)}")
+        return data
+
+    def column(self, name: str, values: Any, samples: int, name_sample: Callable[[int], str]) -> Values:
+        """A value for each of so many samples. `name_sample` names the one at a place, for an error."""
         try:
             values = from_torch(values)
         except TypeError as error:
-            raise _refusal(name, None, values, whose(0), error) from error
-        if len(values) != count:
+            raise _refusal(name, None, values, name_sample(0), error) from error
+        if len(values) != samples:
             raise SchemaError(
-                f"Field {name!r} has {len(values):,} values for {count:,} samples. Give one for each."
+                f"Field {name!r} has {len(values):,} values for {samples:,} samples. Give one for each."
             )
-        if count and name not in self._encoders and (whole := self._whole_array(name, values)):
-            return whole
-        field = self._field(name, None)
-        if (
-            count
-            and not self._encoders
-            and (not field or field.kind == "bytes")
-            and set(map(type, values)) == {bytes}
-        ):
-            return Values(field or self._field(name, lambda: BYTES), [(value, None) for value in values])
+        field = self._known_field(name)
+        if samples and name not in self._encoders:
+            in_bulk = self._as_numbers(name, field, values) or self._as_bytes(name, field, values)
+            if in_bulk:
+                return in_bulk
         items = []
         for place, value in enumerate(values):
             try:
                 field, item = self.value(name, value, "", field)
             except SchemaError:
                 # Naming a sample may cost a read, so it is done only now.
-                field, item = self.value(name, value, whose(place), field)
+                field, item = self.value(name, value, name_sample(place), field)
             items.append(item)
         return Values(field, items)
 
-    def _whole_array(self, name: str, values: Any) -> Values | None:
+    def _as_bytes(self, name: str, field: Field | None, values: Any) -> Values | None:
+        if (field and field.kind != "bytes") or set(map(type, values)) != {bytes}:
+            return None
+        return Values(field or self._new_field(name, BYTES), [(value, None) for value in values])
+
+    def _as_numbers(self, name: str, field: Field | None, values: Any) -> Values | None:
         """The values with no Python work for each, if they are numbers that all fit."""
         try:
-            if isinstance(values, list) and (kinds := set(map(type, values))) in ({int}, {float}, {bool}):
-                given = type_of(values[0])
-                array: np.ndarray = np.array(values, kinds.pop())
-            elif isinstance(values, np.ndarray) and not isinstance(values, np.ma.MaskedArray):
-                given, array = (
-                    ValueType("array" if values.ndim > 1 else "scalar", dtype_name(values.dtype)),
-                    values,
-                )
+            if isinstance(values, np.ndarray) and not isinstance(values, np.ma.MaskedArray):
+                array = np.asarray(values)
+                kind = ValueType("array" if array.ndim > 1 else "scalar", dtype_name(array.dtype))
+            elif isinstance(values, list) and set(map(type, values)) in ({int}, {float}, {bool}):
+                array = np.array(values, type(values[0]))
+                kind = type_of(values[0])
             else:
                 return None
-            field = self._field(name, lambda: given)
-            assert field
+            field = field or self._new_field(name, kind)
             if (
                 field.dtype is None
                 or (field.kind == "array") != (array.ndim > 1)
                 or array.ndim > MAX_RANK + 1
             ):
                 return None
-            return Values(field, cast_exactly(np.asarray(array), type_of_field(field)))
+            return Values(field, cast_exactly(array, type_of_field(field)))
         except (TypeError, ValueError, OverflowError):
             return None  # One by one, the value at fault gets named.
 
 
-def _refusal(name: str, field: Field | None, value: Any, whose: str, error: Exception) -> SchemaError:
+def _refusal(name: str, field: Field | None, value: Any, sample: str, error: Exception) -> SchemaError:
     holds = f", which holds {type_of_field(field)}," if field else ""
-    return SchemaError(f"Field {name!r}{holds} cannot take the {describe(value)} of sample {whose}: {error}.")
+    return SchemaError(
+        f"Field {name!r}{holds} cannot take the {describe(value)} of sample {sample}: {error}."
+    )
 
 
 def as_column(name: str, values: Any) -> Any:
     """The values in a form that has a length."""
-    if hasattr(values, "to_numpy"):
+    if hasattr(getattr(values, "dtype", None), "na_value"):
         # pandas would turn integers with gaps into floats.
-        nullable = hasattr(getattr(values, "dtype", None), "na_value")
-        values = values.to_numpy(dtype=object, na_value=None) if nullable else values.to_numpy()
-    if (
-        isinstance(values, str | bytes | Mapping)
-        or not isinstance(values, Iterable)
-        or getattr(values, "ndim", 1) == 0
-    ):
+        values = values.to_numpy(dtype=object, na_value=None)
+    elif hasattr(values, "to_numpy"):
+        values = values.to_numpy()
+    is_one_value = isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0
+    if is_one_value or not isinstance(values, Iterable):
         raise SchemaError(
             f"{name!r} needs a list or an array with one value for each sample, not {values!r:.60}."
         )
-    if isinstance(values, np.ndarray) and values.dtype.kind in "OSUT":
-        return values.tolist() if values.dtype.kind != "O" else list(values)
-    return values if hasattr(values, "shape") or isinstance(values, list) else list(values)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "SUT":
+        return values.tolist()
+    if isinstance(values, np.ndarray) and values.dtype.kind == "O":
+        return list(values)
+    if hasattr(values, "shape") or isinstance(values, list):
+        return values
+    return list(values)
 
 
 def encode_keys(keys: Sequence[Any]) -> list[bytes]:
     try:
-        data = list(map(str.encode, keys))
-        if not data or 0 < min(sizes := list(map(len, data))) <= max(sizes) <= MAX_KEY:
-            return data
+        stored = list(map(str.encode, keys))
     except (TypeError, UnicodeError):
-        pass
-    return [check_key(key) for key in keys]
+        return list(map(check_key, keys))
+    sizes = list(map(len, stored))
+    if sizes and not 0 < min(sizes) <= max(sizes) <= MAX_KEY:
+        return list(map(check_key, keys))
+    return stored

@@ -17,8 +17,6 @@ from chunkstore.format.names import decode_text, encode_text
 
 Shape = tuple[int, ...]
 
-RESERVED = RESERVED_FIELDS
-
 
 def _checked_text(text: object, what: str, limit: int) -> bytes:
     if not isinstance(text, str):

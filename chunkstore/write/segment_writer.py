@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from chunkstore.codecs.values import ValueType
+from chunkstore.codecs.values import BYTES, ValueType
 from chunkstore.format.key_runs import Hashes, Run, hash_keys
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.records import Record
@@ -16,14 +16,11 @@ from chunkstore.format.segment import Rows, Segment
 from chunkstore.format.sources import Source, encode_sources
 from chunkstore.read.key_index import Entries, MemoryRun
 from chunkstore.storage.uploads import Uploader
+from chunkstore.write import thresholds
 from chunkstore.write.folder_writer import ColumnWriter, FolderWriter
-from chunkstore.write.key_building import merge_runs
+from chunkstore.write.key_merging import merge_runs
 from chunkstore.write.layout import Layout
 from chunkstore.write.schema import check_field_count, check_field_name
-
-SEGMENT_BYTES = 1 << 30
-SEGMENT_ROWS = 1 << 22
-_LOOSE_KEYS = 4096
 
 
 class Draft(Record, frozen=True):
@@ -37,8 +34,10 @@ class Draft(Record, frozen=True):
 
     @property
     def entries(self) -> Entries:
+        if self.run:
+            return self.run
         hashes = np.frombuffer(self.hashes, "<u8").astype(np.uint64)
-        return self.run or MemoryRun(0, self.segment.span, hashes, np.arange(len(hashes)))
+        return MemoryRun(0, self.segment.span, hashes, np.arange(len(hashes)))
 
 
 def new_field(number: int, name: str, kind: ValueType, layout: Layout) -> Field:
@@ -46,74 +45,83 @@ def new_field(number: int, name: str, kind: ValueType, layout: Layout) -> Field:
 
 
 class SegmentWriter:
+    """Each id starts a row, which the columns then give values. Its objects go through the uploader."""
+
     def __init__(self, uploader: Uploader, layout: Layout) -> None:
-        self.folder, self._layout = FolderWriter(uploader), layout
+        self.folder = FolderWriter(uploader)
         self.rows = 0
         self.sources: list[Source] = []
-        self._keys = self.folder.column(
-            replace(KEY_FIELD, chunk_size=layout.chunk_size or layout.default_chunk_size)
-        )
+        self._layout = layout
+        chunk_size = layout.chunk_size or layout.default.chunk_size
+        self._keys = self.folder.column(replace(KEY_FIELD, chunk_size=chunk_size))
         self._hashes: list[Hashes] = []
-        self._loose_keys: list[bytes] = []
+        self._queued_keys: list[bytes] = []
         self._columns: dict[int, ColumnWriter] = {}
-        self._byte_fields: dict[str, Field] = {}
+        self._named_fields: dict[str, Field] = {}
 
     @property
     def is_full(self) -> bool:
-        return self.rows >= SEGMENT_ROWS or self.folder.nbytes >= SEGMENT_BYTES
+        return self.rows >= thresholds.SEGMENT_ROWS or self.folder.nbytes >= thresholds.SEGMENT_BYTES
 
     def column(self, field: Field) -> ColumnWriter:
-        if (column := self._columns.get(field.id)) is None:
+        column = self._columns.get(field.id)
+        if column is None:
             column = self._columns[field.id] = self.folder.column(field)
         return column
 
-    def byte_column(self, name: str) -> ColumnWriter:
-        """For a caller that has only bytes, and so no fields of its own."""
-        if (field := self._byte_fields.get(name)) is None:
-            check_field_count(len(self._byte_fields) + 1, name)
-            field = new_field(len(self._byte_fields) + 1, name, ValueType("bytes"), self._layout)
-            self._byte_fields[name] = field
-        return self.column(field)
+    def named_column(self, name: str, kind: ValueType = BYTES) -> ColumnWriter:
+        """For a caller that numbers no fields of its own."""
+        if name not in self._named_fields:
+            number = len(self._named_fields) + 1
+            check_field_count(number, name)
+            self._named_fields[name] = new_field(number, name, kind, self._layout)
+        return self.column(self._named_fields[name])
 
     def add_key(self, key: bytes) -> int:
         """Start a row, and return it."""
-        self._loose_keys.append(key)
+        self._queued_keys.append(key)
         self.rows += 1
-        if len(self._loose_keys) >= _LOOSE_KEYS:
+        if len(self._queued_keys) >= thresholds.QUEUED_VALUES:
             self._flush_keys()
         return self.rows - 1
 
     def add_keys(self, keys: Sequence[bytes]) -> Ints:
-        self._loose_keys += keys
+        self._queued_keys += keys
         self.rows += len(keys)
         self._flush_keys()
         return np.arange(self.rows - len(keys), self.rows)
 
     def _flush_keys(self) -> None:
-        keys, self._loose_keys = self._loose_keys, []
+        keys = self._queued_keys
+        self._queued_keys = []
         self._hashes.append(hash_keys(keys, len(keys)))
         sizes = np.fromiter(map(len, keys), np.int64, len(keys))
         self._keys.add(np.arange(self.rows - len(keys), self.rows), b"".join(keys), sizes)
 
     def finish(self, rows: int | None = None) -> Draft:
-        """With `rows`, the later ones are left out.
-
-        The draft is durable once the uploader has been waited for.
-        """
+        """With `rows`, the later ones are left out. It is durable once the uploader has been waited for."""
         self._flush_keys()
-        rows = self.rows if rows is None else rows
-        keys, *columns = (column.finish(rows) for column in (self._keys, *self._columns.values()))
+        if rows is None:
+            rows = self.rows
+        keys = self._keys.finish(rows)
+        columns = [column.finish(rows) for column in self._columns.values()]
         sources = self.folder.add_blob(encode_sources(self.sources)) if self.sources else None
         self.folder.finish()
         layers = tuple(layer for column in (keys, *columns) for layer in column.layers)
+        # A segment with no rows still takes one row number, so that no two have the same base.
         segment = Segment(
-            self.folder.id, 0, rows or 1, rows, 0, layers, None, None if rows else Rows(0), sources
+            id=self.folder.id,
+            base=0,
+            span=max(rows, 1),
+            rows=rows,
+            version=0,
+            layers=layers,
+            numbers=None if rows else Rows(0),
+            sources=sources,
         )
         fields = tuple(column.field for column in columns if column.layers)
         hashes = np.concatenate(self._hashes)[:rows]
-        if rows <= _LOOSE_KEYS:
+        if rows <= thresholds.DRAFT_KEYS:
             return Draft(segment, fields, None, hashes.astype("<u8").tobytes())
-        uploader = self.folder.uploader
-        run = merge_runs(uploader.storage, [MemoryRun(0, rows, hashes, np.arange(rows))])
-        uploader.names += run.objects
+        run = merge_runs(self.folder.uploader, [MemoryRun(0, rows, hashes, np.arange(rows))])
         return Draft(segment, fields, run, b"")

@@ -235,7 +235,7 @@ def test_racing_write_arrays_keep_their_fields_in_step():
 def test_gc_beside_a_slow_writer_never_leaves_a_missing_object(store):
     with pytest.raises(cs.ConflictError, match="gc ran"), cs.edit(store, chunk_size=10) as writer:
         writer.extend({"big": [bytes(100)] * 50})
-        writer._pending.uploader.wait()
+        writer._transaction.uploader.wait()
         assert cs.gc(store, older_than=NOW).objects_freed
     race(store, "append x", "append y")
     with cs.edit(store) as writer:

@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import chunkstore as cs
-from chunkstore.commit import paging
-from chunkstore.write import folder_writer, pending, segment_writer
 from tests.support import NOW, Watched, exact
 
 MAKERS = {
@@ -188,16 +186,7 @@ class Machine(RuleBasedStateMachine):
             assert exact(list(self.open(view=name))) == exact(self.versions[version][0][::step])
 
 
-@pytest.fixture(autouse=True)
-def small_structures(monkeypatch):
-    """So that a few samples meet pages, stored row lists and several segments."""
-    monkeypatch.setattr(segment_writer, "SEGMENT_ROWS", 7)
-    monkeypatch.setattr(segment_writer, "_LOOSE_KEYS", 5)
-    monkeypatch.setattr(folder_writer, "_INLINE_RUNS", 1)
-    monkeypatch.setattr(paging, "_INLINE_BYTES", 500)
-    monkeypatch.setattr(paging, "_PAGE_BYTES", 900)
-    monkeypatch.setattr(pending, "_RECENT_KEYS", 4)
-
+pytestmark = pytest.mark.usefixtures("tiny_thresholds")
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(max_examples=60, stateful_step_count=14)

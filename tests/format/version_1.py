@@ -10,10 +10,9 @@ import ml_dtypes
 import numpy as np
 
 import chunkstore as cs
-from chunkstore.commit import paging
 from chunkstore.format import key_runs
 from chunkstore.tar import scanner
-from chunkstore.write import folder_writer
+from chunkstore.write import thresholds
 from tests.support import NOW, make_samples, members_of, tar_bytes
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "format-1"
@@ -56,9 +55,9 @@ NEWEST.append({"__key__": "0", "int": 1})
 
 
 def write(url):
-    small = [(key_runs, "PART_BUCKETS", 5), (scanner, "WINDOW", 4096), (folder_writer, "_INLINE_BLOB", 500)]
+    small = [(key_runs, "PART_BUCKETS", 5), (scanner, "WINDOW", 4096), (thresholds, "INLINE_BLOB", 500)]
     with ExitStack() as stack:
-        for module, name, value in [*small, (paging, "_INLINE_BYTES", 300)]:
+        for module, name, value in [*small, (thresholds, "INLINE_SEGMENTS", 300)]:
             stack.enter_context(patch.object(module, name, value))
         shard = Path(stack.enter_context(tempfile.TemporaryDirectory()), "shard.tar")
         shard.write_bytes(SHARD)

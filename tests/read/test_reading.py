@@ -16,7 +16,7 @@ from chunkstore.format import key_runs
 from chunkstore.read.compiled import LocalReader
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.write import segment_writer
+from chunkstore.write import thresholds
 from tests.support import Watched, build, make_samples, run_python
 
 SAMPLES = make_samples(9000)
@@ -171,7 +171,7 @@ def test_threads_share_a_reader_that_keeps_forgetting(folder):
 
 
 def test_many_segments_are_paged_and_their_keys_merged_in_rounds(monkeypatch):
-    monkeypatch.setattr(segment_writer, "SEGMENT_ROWS", 3)
+    monkeypatch.setattr(thresholds, "SEGMENT_ROWS", 3)
     store = Watched()
     ds = build(store, SAMPLES[:2400])
     assert sum(group.page is not None for group in selection_of(ds).snapshot.manifest.groups) > 3

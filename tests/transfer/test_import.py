@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 
 import chunkstore as cs
-from chunkstore.commit import duplicates
 from chunkstore.format import key_runs
-from chunkstore.transfer.importing import tars, tasks
-from chunkstore.write import key_building, segment_writer
+from chunkstore.transfer import jobs, unpacking
+from chunkstore.write import key_merging, thresholds
 from tests.support import (
     NOW,
     make_samples,
@@ -160,7 +159,7 @@ def test_the_same_call_again_does_nothing_and_other_shards_need_append(shards, t
 def test_an_interrupted_import_redoes_only_unfinished_work(tmp_path, monkeypatch, meanwhile):
     paths, samples = write_shards(tmp_path / "in", 8, 5)
     cs.import_tars(paths[0], url := tmp_path / "data")
-    read, opener = [], tasks.open_shard
+    read, opener = [], unpacking.open_shard
 
     def open_shard(shard, *arguments):
         if shard.name == "s-005.tar" and "stop" not in read:
@@ -169,8 +168,8 @@ def test_an_interrupted_import_redoes_only_unfinished_work(tmp_path, monkeypatch
         read.append(shard.name[4])
         return opener(shard, *arguments)
 
-    monkeypatch.setattr(tasks, "open_shard", open_shard)
-    monkeypatch.setattr(tasks, "_RECEIPT_SECONDS", 0)
+    monkeypatch.setattr(unpacking, "open_shard", open_shard)
+    monkeypatch.setattr(unpacking, "_RECEIPT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         cs.import_tars(paths, url, workers=1, append=True)
     if meanwhile == "gc":
@@ -196,7 +195,7 @@ def test_the_same_import_may_run_twice_at_once(shards):
 
 def test_worker_processes_need_no_main_guard(shards, tmp_path):
     (tmp_path / "script.py").write_text(
-        "import chunkstore\nfrom chunkstore.transfer.importing import tars\ntars._PROCESSES_FROM = 0\n"
+        "import chunkstore\nfrom chunkstore.transfer import importing\nimporting._PROCESSES_FROM = 0\n"
         f"print(chunkstore.import_tars({str(tmp_path / 'in')!r}, {str(tmp_path / 'data')!r}, "
         "workers=3).samples)"
     )
@@ -218,14 +217,23 @@ class PicklingPool(ThreadPoolExecutor):
 
 def test_a_big_key_index_is_built_in_parts_and_rounds(tmp_path, monkeypatch):
     for module, name, value in (
-        (key_runs, "BUCKET_ENTRIES", 16), (key_runs, "PART_BUCKETS", 4), (key_building, "_FAN_IN", 3),
-        (segment_writer, "_LOOSE_KEYS", 10), (tars, "_CLUSTER_TASKS", 10),
-        (duplicates, "_HASHES_AT_ONCE", 200),
+        (key_runs, "BUCKET_ENTRIES", 16), (key_runs, "PART_BUCKETS", 4), (thresholds, "KEY_FAN_IN", 3),
+        (thresholds, "DRAFT_KEYS", 10), (jobs, "_CLUSTER_TASKS", 10),
+        (thresholds, "KEYS_IN_MEMORY", 400),
     ):  # fmt: skip
         monkeypatch.setattr(module, name, value)
+    rounds, merge_round = [], key_merging._merge_round
+
+    def counting(uploader, groups, map_tasks):
+        rounds.append(list(map(len, groups)))
+        return merge_round(uploader, groups, map_tasks)
+
+    monkeypatch.setattr(key_merging, "_merge_round", counting)
     paths, samples = write_shards(tmp_path / "in", 10, 50)
     with PicklingPool(2) as pool, pytest.warns(UserWarning, match="50 samples have"):
         cs.import_tars([*paths, paths[0]], url := tmp_path / "data", executor=pool)
+    assert [sizes for sizes in rounds if sizes != [1]] == [[3, 3, 3, 1], [3, 1], [2]]
+    assert len(list((url / "keys").iterdir())) == 9
     assert cs.open(url).take([s["__key__"] for s in samples[50:]]) == samples[50:]
     assert cs.open(url).indices_of("000007") == [7, 507]
     assert cs.gc(url, older_than=NOW).objects_freed == 0

@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 import chunkstore as cs
-from chunkstore.commit import paging
 from chunkstore.format.manifest import decode_manifest, encode_manifest
 from chunkstore.storage.resolve import resolve
+from chunkstore.write import thresholds
 from tests.support import NOW, Watched, build, copy_of, exact, write_shards
 
 
@@ -18,7 +18,7 @@ from tests.support import NOW, Watched, build, copy_of, exact, write_shards
 def sound(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sound")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(paging, "_INLINE_BYTES", 0)
+        patch.setattr(thresholds, "INLINE_SEGMENTS", 0)
         cs.import_tars(
             write_shards(folder / "shards", 2, 15)[0], url := folder / "data", chunk_size=3000, workers=2
         )
@@ -89,7 +89,7 @@ def test_mapped_files_may_be_flipped_cut_or_lost(tmp_path):
 def test_a_damaged_newest_manifest_is_never_passed_over(sound):
     store = copy_of(resolve(sound))
     store.delete("versions/latest.msgpack")
-    store.put(name := next(iter(store.list("versions/"))).name, store.read(name)[:-1])
+    store.put(name := min(info.name for info in store.list("versions/")), store.read(name)[:-1])
     with pytest.raises(cs.CorruptionError, match=name):
         cs.open(store)
     assert not cs.verify(store).ok

@@ -13,7 +13,7 @@ from PIL import Image
 
 import chunkstore as cs
 from chunkstore.read import slicing
-from chunkstore.write import folder_writer
+from chunkstore.write import thresholds
 from tests.support import Watched, build, exact
 
 dtypes = arrays.boolean_dtypes() | arrays.integer_dtypes() | arrays.unsigned_integer_dtypes()
@@ -79,7 +79,7 @@ def test_values_of_mixed_sizes_straddle_blocks_pages_and_chunks(tmp_path, compre
 
 
 def test_unfinished_chunks_wait_on_disk_when_there_are_many(monkeypatch):
-    monkeypatch.setattr(folder_writer, "_MAX_BUFFERED", 5000)
+    monkeypatch.setattr(thresholds, "BUFFERED_BYTES", 5000)
     samples = [{"__key__": str(n)} | {f"f{k}": bytes([n, k]) * 200 for k in range(9)} for n in range(60)]
     assert list(build(cs.MemoryStorage(), samples, chunk_size=7000)) == samples
 

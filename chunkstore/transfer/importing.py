@@ -1,0 +1,470 @@
+"""`import_tars`: works out what is left to import, hands it to the workers, commits it, and reports."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from chunkstore.checks import check_choice
+from chunkstore.commit.change import Change, check_message
+from chunkstore.commit.conflicts import conflict
+from chunkstore.commit.new_keys import all_repeats
+from chunkstore.commit.transaction import check_writable, find_destination
+from chunkstore.errors import (
+    ConflictError,
+    CorruptionError,
+    DatasetExistsError,
+    SchemaError,
+    ShardError,
+    UsageError,
+)
+from chunkstore.format.manifest import Manifest
+from chunkstore.format.names import decode_text
+from chunkstore.format.sources import Source
+from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage.base import Storage
+from chunkstore.storage.resolve import Options, Url, resolve
+from chunkstore.tar.damage import TarDamage
+from chunkstore.tar.samples import parts_of_ids
+from chunkstore.transfer.jobs import Assembly, Workers
+from chunkstore.transfer.shard_streams import is_local_stream, open_shard
+from chunkstore.transfer.sources import STDIN, Found, Shard, Sources, find_shards, plain_name, with_names
+from chunkstore.transfer.unpacking import (
+    Outcome,
+    Rules,
+    UnpackTask,
+    details_of,
+    outcomes_in,
+    shard_fingerprint,
+    unpack,
+)
+from chunkstore.write import thresholds
+from chunkstore.write.layout import CompressionOption, Layout
+from chunkstore.write.schema import check_attrs
+
+_PROCESSES_FROM = 4 << 30
+"""Bytes of shards, times the workers beyond the first. Below it, threads win by starting at once."""
+_SHARD_COST = 1 << 20
+"""What a shard costs beyond its bytes, in bytes."""
+_UNKNOWN_SIZE = 256 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportReport:
+    """What `import_tars` or `import_folder` added, and what it left out."""
+
+    samples: int = 0
+    """The samples that were added; or, if `unchanged`, those that the same shards gave before."""
+    shards: int = 0
+    """The shards that those samples came from."""
+    skipped: int = 0
+    """Members that are not samples: folders, litter, and links that lead nowhere."""
+    duplicates: int = 0
+    """New samples with the id of an earlier one."""
+    errors: list[str] = field(default_factory=list)
+    """Each shard that was left out, wholly or in part, and why."""
+    nbytes: int = 0
+    """The size of what was read: the plain tars, or the files of a folder."""
+    unchanged: bool = False
+    """Whether the dataset had all of it already."""
+    resumed: int = 0
+    """The shards that an interrupted import had finished."""
+    splits: dict[str, int] = field(default_factory=dict)
+    """The samples of each split, if there are splits."""
+    layout: str | None = None
+    """How `import_folder` read the tree: one of the values of its `layout`."""
+
+
+def import_tars(
+    sources: Sources,
+    url: Url,
+    *,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    append: bool = False,
+    on_error: Literal["raise", "skip", "salvage"] = "raise",
+    on_duplicate: Literal["keep", "error", "prefix"] = "keep",
+    key_split: Literal["first", "last"] = "first",
+    fields: Iterable[str] | None = None,
+    chunk_size: int | None = None,
+    compression: CompressionOption = None,
+    attrs: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    message: str = "",
+    single_writer: bool = False,
+    progress: bool | None = None,
+    storage_options: Options = None,
+    source_options: Options = None,
+) -> ImportReport:
+    """Import WebDataset shards as one version, or as one for each split.
+
+    The same call again finishes an interrupted import, and does nothing after a finished one.
+    `source_options` are for the shards' store; by default they are `storage_options`.
+    """
+    check_choice("on_error", on_error, ("raise", "skip", "salvage"))
+    check_choice("on_duplicate", on_duplicate, ("keep", "error", "prefix"))
+    check_choice("key_split", key_split, ("first", "last"))
+    rules = Rules(key_split, _check_fields(fields), on_duplicate == "prefix", on_error)
+    crew = Workers(workers, executor, progress)
+    root = resolve(url, storage_options)
+    crew.check_reach(root)
+    change = Change(
+        operation="import",
+        message=check_message(message),
+        base=None,
+        layout=Layout.of(chunk_size, compression),
+        attrs=check_attrs({} if attrs is None else attrs),
+        duplicates="refuse" if on_duplicate == "error" else "count",
+    )
+    if source_options is None:
+        source_options = storage_options
+    found = find_shards(sources, source_options, missing_ok=on_error != "raise")
+    request = _Request(root, rules, source_options, append, change)
+    with ExitStack() as stack:
+        imports = [_SplitImport(request, name, shards) for name, shards in _by_split(found, split).items()]
+        for one in imports:
+            stack.enter_context(one.assembly)
+        if any(one.shards for one in imports):
+            check_writable(root, single_writer)
+            _unpack_all(imports, crew)
+            _check_samples(imports, rules)
+            for one in imports:
+                one.commit(crew)
+    report = _report(imports, found)
+    for remark in _remarks(imports, found, rules, report):
+        warnings.warn(remark, stacklevel=2)
+    return report
+
+
+def _check_fields(fields: Iterable[str] | None) -> tuple[str, ...] | None:
+    if fields is None:
+        return None
+    is_one = isinstance(fields, str) or not isinstance(fields, Iterable)
+    names: list[Any] = [fields] if is_one else list(fields)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"fields must be a list of names such as ['jpg', 'cls'], not {fields!r:.60}.")
+    return tuple(sorted({name.lower().removeprefix(".") for name in names}))
+
+
+def _by_split(found: Found, split: str | None) -> dict[str | None, list[Shard]]:
+    shards = defaultdict(list)
+    for shard in found.shards:
+        if split is not None and shard.split is not None:
+            raise UsageError(
+                "The source is a folder of splits already. Leave out split=, or name one split's folder."
+            )
+        if shard.stat:
+            shards[split if shard.split is None else shard.split].append(shard)
+    return shards
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What the call asks of every split."""
+
+    root: Storage
+    rules: Rules
+    source_options: Options
+    append: bool
+    change: Change
+
+
+class _SplitImport:
+    """The import into one dataset or split."""
+
+    def __init__(self, request: _Request, split: str | None, given: list[Shard]) -> None:
+        self.split = split
+        self._request = request
+        self._given = given
+        self.storage, base = find_destination(request.root, split)
+        self.earlier: list[tuple[Shard, Source]] = []
+        """The shards that the dataset has already."""
+        self.shards = self._new_shards(base)
+        old_attrs = Snapshot(self.storage, base).attrs if base else {}
+        self._change = replace(
+            request.change,
+            base=base,
+            layout=request.change.layout.for_dataset(base),
+            old_attrs=old_attrs,
+            attrs=old_attrs | request.change.attrs,
+            guard=self._guard,
+        )
+        options = ("tars", request.rules, self._change.layout)
+        self.assembly = Assembly(request.root, split, len(self.shards), options)
+        self.resumed = self.assembly.resume(lambda index: shard_fingerprint(self.shards[index]))
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """One for each of `shards`, once they are unpacked."""
+        receipts = self.assembly.receipts if self.shards else []
+        return [outcome for receipt in receipts for outcome in outcomes_in(receipt)]
+
+    def _new_shards(self, base: Manifest | None) -> list[Shard]:
+        """The given shards that this version lacks, with their names."""
+        sources = [placed.source for placed in Snapshot(self.storage, base).sources()] if base else []
+        finder = _EarlierShards(sources, self._request)
+        self.earlier = []
+        is_new = []
+        for shard in self._given:
+            source = finder.take(shard)
+            is_new.append(source is None)
+            if source:
+                self.earlier.append((shard, source))
+            elif base and not self._request.append:
+                raise self._needs_append(shard, sources)
+        # Naming them all gives a shard the same name, whichever others are in the dataset already.
+        others = (source.name for source in finder.left if source.rows or "damaged" not in source.details)
+        named = [shard for shard, new in zip(with_names(self._given, others), is_new, strict=True) if new]
+        earlier_names = {plain_name(source.name) for _, source in self.earlier}
+        if earlier_names.isdisjoint(plain_name(shard.name) for shard in named):
+            return named
+        unnamed = [shard for shard, new in zip(self._given, is_new, strict=True) if new]
+        return with_names(unnamed, (source.name for source in sources))
+
+    def _needs_append(self, shard: Shard, sources: list[Source]) -> DatasetExistsError:
+        cause = "is not in it"
+        if any(source.details.get("origin") == shard.origin for source in sources):
+            cause = "has changed since it was imported, or had other options"
+        return DatasetExistsError(
+            f"There is a dataset at {self.storage} already, and {shard.label} {cause}. "
+            "Pass append=True to add to it, or import to another place."
+        )
+
+    def task(self, shards: Sequence[Shard]) -> UnpackTask:
+        request = self._request
+        return UnpackTask(
+            shards, request.rules, self._change.layout, self.assembly.folder, request.source_options
+        )
+
+    def commit(self, workers: Workers) -> None:
+        if not self.shards:
+            return
+        try:
+            self.assembly.commit(self._change, workers)
+        except (ConflictError, CorruptionError, DatasetExistsError):
+            # The same import may have been running somewhere else too, and have won.
+            _, newest = find_destination(self._request.root, self.split)
+            has_moved_on = newest is not None and newest != self._change.base
+            if not has_moved_on or any(shard.is_piped for shard in self.shards) or self._new_shards(newest):
+                raise
+            self.shards = []
+
+    def _guard(self, current: Snapshot) -> None:
+        if self._change.base is None and not self._request.append:
+            raise DatasetExistsError(
+                f"Another writer has made a dataset at {self.storage}. Pass append=True to add to it."
+            )
+        names = {plain_name(shard.name) for shard in self.shards}
+        for source, _ in current.sources():
+            if source.version > self._change.base_version and plain_name(source.name) in names:
+                raise conflict(self.storage, f"also imported a shard named {source.name!r}")
+
+
+class _EarlierShards:
+    """Recognises the shards that a dataset has imported. Each stands for one given shard at most."""
+
+    def __init__(self, sources: Sequence[Source], request: _Request) -> None:
+        self._request = request
+        self._by_file: dict[tuple[str, object], list[Source]] = defaultdict(list)
+        for source in sources:
+            self._by_file[source.name.rpartition("/")[2], source.details.get("size")].append(source)
+
+    @property
+    def left(self) -> list[Source]:
+        return [source for sources in self._by_file.values() for source in sources]
+
+    def take(self, shard: Shard) -> Source | None:
+        details = details_of(shard, self._request.rules)
+        namesakes = self._by_file[shard.path_parts[-1], details["size"]]
+        alike = [source for source in namesakes if self._has_same_options(source, details)]
+        matches = [
+            source for source in alike if details["stamp"] and details.items() <= source.details.items()
+        ]
+        # Reading a stream that comes only once would leave nothing to append.
+        if alike and not matches and not (self._request.append and is_local_stream(shard)):
+            digest = self._digest(shard)
+            matches = [source for source in alike if digest and source.details.get("digest") == digest]
+        if not matches:
+            return None
+        namesakes.remove(matches[0])
+        return matches[0]
+
+    def _has_same_options(self, source: Source, details: dict[str, Any]) -> bool:
+        on_error = self._request.rules.on_error
+        return (
+            source.details.get("rules") == details["rules"]
+            and source.details.get("damaged", on_error) == on_error
+        )
+
+    def _digest(self, shard: Shard) -> bytes | None:
+        """A shard that has moved, or been touched, is read to find out whether it is the same."""
+        try:
+            with open_shard(shard, self._request.source_options, lambda amount: None) as opened:
+                opened.stream.drain()
+        except TarDamage:
+            return None
+        return None if opened.stream.failure else opened.stream.digest()
+
+
+def _unpack_all(imports: list[_SplitImport], workers: Workers) -> None:
+    stretches = [(one, stretch) for one in imports for stretch in one.assembly.unfinished()]
+    left = [one.shards[index] for one, stretch in stretches for index in stretch]
+    target = _task_weight(left, workers.least_tasks)
+    tasks = []
+    destinations = []
+    for one, stretch in stretches:
+        first = stretch.start
+        for shards in _in_groups(one.shards[stretch.start : stretch.stop], target):
+            tasks.append(one.task(shards))
+            destinations.append((one.assembly, first))
+            first += len(shards)
+    sizes = [shard.stat.size if shard.stat else None for shard in left]
+    total = None if None in sizes else sum(filter(None, sizes))
+    must_stay_here = any(shard.url.startswith(("memory://", "/dev/")) or shard.url == STDIN for shard in left)
+    if must_stay_here and workers.executor:
+        raise UsageError("Standard input and memory:// belong to this process. Leave out executor=.")
+    is_large = len(left) > 2 and (total is None or total * (workers.count - 1) >= _PROCESSES_FROM)
+    processes = is_large and not must_stay_here and not imports[0].storage.in_process
+    for index, receipts in workers.run("import", unpack, tasks, total, processes=processes):
+        assembly, first = destinations[index]
+        assembly.add(first, receipts)
+
+
+def _weight(shard: Shard) -> int:
+    size = shard.stat.size if shard.stat else None
+    return _SHARD_COST + (_UNKNOWN_SIZE if size is None else size)
+
+
+def _task_weight(shards: Sequence[Shard], workers: int) -> float:
+    """A share of the work that is about a segment at most, and gives each worker equally many."""
+    total = sum(map(_weight, shards))
+    tasks_each = max(-(-total // (thresholds.SEGMENT_BYTES * workers)), 1)
+    return max(total / (tasks_each * workers), 1)
+
+
+def _in_groups(shards: Sequence[Shard], target: float) -> Iterable[list[Shard]]:
+    """Consecutive shards, in groups of about the target's weight."""
+    groups = defaultdict(list)
+    before = 0
+    for shard in shards:
+        middle = before + _weight(shard) / 2
+        groups[middle // target].append(shard)
+        before += _weight(shard)
+    return groups.values()
+
+
+def _problems(imports: list[_SplitImport]) -> Iterator[str]:
+    for one in imports:
+        for shard, outcome in zip(one.shards, one.outcomes, strict=True):
+            if outcome.problem:
+                fate = (
+                    f"its first {outcome.samples:,} samples were kept"
+                    if outcome.samples
+                    else "it was left out"
+                )
+                yield f"{shard.label} {decode_text(outcome.problem)}; {fate}."
+
+
+def _field_names(imports: list[_SplitImport]) -> list[str]:
+    drafts = (draft for one in imports for draft in one.assembly.drafts)
+    return list(dict.fromkeys(field.name for draft in drafts for field in draft.fields))
+
+
+def _check_samples(imports: list[_SplitImport], rules: Rules) -> None:
+    """Refuse an import that would add nothing."""
+    outcomes = [outcome for one in imports for outcome in one.outcomes]
+    if any(outcome.samples for outcome in outcomes):
+        if rules.fields and not _field_names(imports):
+            raise SchemaError(
+                f"No sample has any of the fields {list(rules.fields)}. Check their names, or leave out "
+                "fields=."
+            )
+        return
+    if any(one.earlier for one in imports):
+        return
+    for problem in _problems(imports):
+        raise ShardError(f"No sample could be imported. {problem}")
+    skipped = sum(outcome.skipped for outcome in outcomes)
+    cause = (
+        f"none of the {skipped:,} members is a file named like ID.FIELD"
+        if skipped
+        else "there are no members"
+    )
+    where = next(one.shards[0].label for one in imports if one.shards)
+    if len(outcomes) > 1:
+        where += " or the other shards"
+    raise ShardError(f"There are no samples in {where}: {cause}. Check the sources.")
+
+
+def _report(imports: list[_SplitImport], found: Found) -> ImportReport:
+    outcomes = [outcome for one in imports for outcome in one.outcomes]
+    unchanged = not outcomes
+    if unchanged:
+        samples = {one.split: sum(source.rows for _, source in one.earlier) for one in imports}
+        shards = sum(len(one.earlier) for one in imports)
+    else:
+        samples = {one.split: sum(outcome.samples for outcome in one.outcomes) for one in imports}
+        shards = sum(bool(outcome.samples or not outcome.problem) for outcome in outcomes)
+    absent = [f"{shard.label} does not exist; it was left out." for shard in found.shards if not shard.stat]
+    return ImportReport(
+        samples=sum(samples.values()),
+        shards=shards,
+        skipped=sum(outcome.skipped for outcome in outcomes),
+        duplicates=sum(one.assembly.transaction.repeats.samples for one in imports),
+        errors=[*absent, *_problems(imports)],
+        nbytes=sum(outcome.nbytes for outcome in outcomes),
+        unchanged=unchanged,
+        resumed=sum(one.resumed for one in imports),
+        splits={name: count for name, count in samples.items() if name is not None},
+    )
+
+
+def _remarks(imports: list[_SplitImport], found: Found, rules: Rules, report: ImportReport) -> Iterator[str]:
+    """What the user must be warned of."""
+    if len(report.errors) > 1:
+        yield f"{report.errors[0]} The report's errors list {len(report.errors) - 1:,} more."
+    else:
+        yield from report.errors
+    repeats = all_repeats(one.assembly.transaction.repeats for one in imports)
+    if repeats.samples:
+        yield (
+            f"{repeats.samples:,} samples have the id of an earlier one, such as {repeats.example!r}. All "
+            "are kept, and can be read by position. on_duplicate='prefix' puts each shard's name before its "
+            "ids."
+        )
+    strange = sum(outcome.strange for one in imports for outcome in one.outcomes)
+    if strange:
+        yield (
+            f"{strange:,} members were skipped: they are devices, or links to something that is not in "
+            "their shard."
+        )
+    names = _field_names(imports)
+    suspects = parts_of_ids(names) if rules.key_split == "first" else []
+    if suspects:
+        yield (
+            f"The field {suspects[0]!r} looks like the end of an id with a dot in it. If so, pass "
+            "key_split='last'."
+        )
+    absent = [name for name in rules.fields or () if name not in names]
+    if absent and not report.unchanged:
+        yield f"fields= names {absent[0]!r}, but no sample has it."
+    yield from found.notes
+    yield from _broken_promises(imports, found)
+
+
+def _broken_promises(imports: list[_SplitImport], found: Found) -> Iterator[str]:
+    samples: dict[str, int] = defaultdict(int)
+    for one in imports:
+        samples.update((shard.url, source.rows) for shard, source in one.earlier)
+        samples.update(
+            (shard.url, outcome.samples) for shard, outcome in zip(one.shards, one.outcomes, strict=True)
+        )
+    for name, expected, shards in found.expected:
+        actual = sum(samples[shard.url] for shard in shards)
+        if actual != expected:
+            yield f"{name} promises {expected:,} samples, but the shards beside it gave {actual:,}."

@@ -1,1 +1,0 @@
-"""Turns shards and image folders into segments, and commits them."""

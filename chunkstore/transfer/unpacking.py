@@ -1,0 +1,383 @@
+"""One worker's part of an import: consecutive shards in, segments and their receipts out."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from chunkstore.commit.transaction import Transaction
+from chunkstore.errors import ChunkstoreError, SchemaError, ShardError
+from chunkstore.format.byte_ranges import join_ranges
+from chunkstore.format.limits import MAX_FIELDS, MAX_KEY, MAX_NAME, MAX_SEGMENT_ROWS
+from chunkstore.format.names import encode_text
+from chunkstore.format.records import Blob, Count, Record, decode, encode
+from chunkstore.format.residue import BLOCK, pack_frame, pack_raw
+from chunkstore.format.rows import Ints
+from chunkstore.format.sources import Source
+from chunkstore.parallel import Report
+from chunkstore.storage.resolve import Options, files_at
+from chunkstore.tar.damage import PACK_AGAIN, TarDamage
+from chunkstore.tar.headers import FILE, FOLDER, Member, expand_sparse
+from chunkstore.tar.links import links_in
+from chunkstore.tar.samples import Grouper, field_of, is_explosion, split_names
+from chunkstore.tar.scanner import Batch, Scanner
+from chunkstore.transfer.jobs import Receipt, ReceiptFolder, fingerprint_of
+from chunkstore.transfer.shard_streams import OpenShard, open_shard
+from chunkstore.transfer.sources import Shard
+from chunkstore.write.layout import Layout
+from chunkstore.write.segment_writer import SegmentWriter
+
+_RECEIPT_SECONDS = 60
+"""Slow shards get smaller segments, so that an interruption loses little time."""
+_UNCOPIED_FROM = 16 << 10
+_RESIDUE_BLOB = 4 << 20
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What decides the samples that a shard gives."""
+
+    key_split: Literal["first", "last"]
+    fields: tuple[str, ...] | None
+    prefix: bool
+    on_error: Literal["raise", "skip", "salvage"]
+
+
+class Outcome(Record, frozen=True):
+    """What became of one shard."""
+
+    samples: Count
+    nbytes: Count = 0
+    skipped: Count = 0
+    strange: Count = 0
+    """Those of the skipped members that are links or devices."""
+    problem: bytes | None = None
+    """What is wrong with it, as the rest of a sentence that starts with its name."""
+
+
+def outcomes_in(receipt: Receipt) -> list[Outcome]:
+    return decode(receipt.notes, list[Outcome], "a receipt")
+
+
+def shard_fingerprint(shard: Shard) -> bytes:
+    if not shard.stat or not shard.stat.stamp:
+        return b""
+    return fingerprint_of((shard.origin, shard.name, shard.stat.size, shard.stat.stamp))
+
+
+def details_of(shard: Shard, rules: Rules) -> dict[str, Any]:
+    """What a later import compares, to tell whether it has this shard already."""
+    fields = None if rules.fields is None else list(rules.fields)
+    return {
+        "origin": shard.origin,
+        "size": shard.stat.size if shard.stat else None,
+        "stamp": shard.stat.stamp if shard.stat else "",
+        "rules": [rules.key_split, fields, rules.prefix],
+    }
+
+
+class UnpackTask(NamedTuple):
+    shards: Sequence[Shard]
+    rules: Rules
+    layout: Layout
+    receipts: ReceiptFolder
+    source_options: Options
+
+
+def unpack(task: UnpackTask, report: Report) -> list[Receipt]:
+    receipts = []
+    left = task.shards
+    while left:
+        with Transaction(task.receipts.storage) as transaction:
+            receipt = _ShardSegment(task, transaction, report).write(left)
+        receipts.append(receipt)
+        left = left[len(receipt.fingerprints) :]
+    return receipts
+
+
+class _ShardSegment:
+    """One segment, of as many whole shards as suit it."""
+
+    def __init__(self, task: UnpackTask, transaction: Transaction, report: Report) -> None:
+        self._task = task
+        self._transaction = transaction
+        self._report = report
+        self._writer = SegmentWriter(transaction.uploader, task.layout)
+        self._outcomes: list[Outcome] = []
+        self._kept_rows = 0
+
+    def write(self, shards: Sequence[Shard]) -> Receipt:
+        deadline = time.monotonic() + _RECEIPT_SECONDS
+        with closing(self._writer.folder):
+            try:
+                for shard in shards:
+                    self._add(shard)
+                    # A segment can lose only its last rows, so a damaged shard ends it.
+                    lost_rows = self._writer.rows > self._kept_rows
+                    if self._writer.is_full or lost_rows or time.monotonic() > deadline:
+                        break
+            except ShardError:
+                self._keep_for_next_run(shards[: len(self._outcomes)])
+                raise
+            return self._finish(shards[: len(self._outcomes)])
+
+    def _keep_for_next_run(self, done: Sequence[Shard]) -> None:
+        if done and all(map(shard_fingerprint, done)):
+            with suppress(ChunkstoreError):
+                self._finish(done)
+
+    def _finish(self, done: Sequence[Shard]) -> Receipt:
+        draft = self._writer.finish(self._kept_rows)
+        fingerprints = list(map(shard_fingerprint, done))
+        return self._task.receipts.file(self._transaction, fingerprints, [draft], encode(self._outcomes))
+
+    def _add(self, shard: Shard) -> None:
+        rules = self._task.rules
+        options = self._task.source_options
+        unpacker = _Unpacker(shard, rules, self._writer)
+        details = details_of(shard, rules)
+        try:
+            with open_shard(shard, options, self._report) as opened:
+                residue = unpacker.run(opened)
+            _check_unchanged(shard, options)
+        except TarDamage as damage:
+            if rules.on_error == "raise":
+                raise ShardError(damage.describe(shard.label)) from None
+            residue = None
+            details["damaged"] = rules.on_error
+            outcome = Outcome(0, problem=encode_text(damage.cause))
+            if rules.on_error == "salvage" and damage.prefix_is_sound and unpacker.sound_rows:
+                outcome = Outcome(unpacker.sound_rows, 0, unpacker.skipped, unpacker.strange, outcome.problem)
+        else:
+            stream = opened.stream
+            details |= {
+                "digest": stream.digest(),
+                "plain_size": stream.size,
+                "compression": stream.compression,
+            }
+            rows = self._writer.rows - unpacker.first_row
+            outcome = Outcome(rows, stream.size, unpacker.skipped, unpacker.strange)
+        self._kept_rows += outcome.samples
+        self._writer.sources.append(
+            Source(shard.name, unpacker.first_row, outcome.samples, 0, residue, details)
+        )
+        self._outcomes.append(outcome)
+
+
+def _check_unchanged(shard: Shard, options: Options) -> None:
+    """A download sees a change by itself."""
+    if shard.is_piped:
+        return
+    files = files_at(shard.url, options)
+    if not files.remote and files.stat(shard.url) != shard.stat:
+        raise TarDamage(
+            "changed while it was being imported", "Wait until it is whole, and run the import again.", False
+        )
+
+
+class _Values(NamedTuple):
+    """Members of a batch that are values: their indexes in it, their fields' codes, and their rows."""
+
+    members: Ints
+    codes: Ints
+    rows: Ints
+
+    def where(self, mask: np.ndarray) -> _Values:
+        return _Values(self.members[mask], self.codes[mask], self.rows[mask])
+
+
+class _Unpacker:
+    """Moves one shard's values into a segment's columns, and all else into its residue."""
+
+    def __init__(self, shard: Shard, rules: Rules, writer: SegmentWriter) -> None:
+        self.first_row = writer.rows
+        self.sound_rows = 0
+        """The samples that may be kept if the shard turns out to be damaged."""
+        self.skipped = 0
+        self.strange = 0
+        self._shard = shard
+        self._rules = rules
+        self._writer = writer
+        self._grouper = Grouper()
+        self._codes: dict[str, int] = {}
+        """Numbers the fields in order of first appearance."""
+        self._uses: Counter[str] = Counter()
+        self._keeps_every_value = True
+        self._frames: list[bytes] = []
+        self._residue: list[Blob] = []
+
+    def run(self, opened: OpenShard) -> tuple[Blob, ...] | None:
+        """Returns the residue, if the shard can be restored. Raises `TarDamage`."""
+        scanner = Scanner(opened.stream)
+        for batch in scanner:
+            try:
+                self._add(batch, opened)
+            except TarDamage as damage:
+                if batch.streamed:
+                    raise scanner.blame(damage) from None
+                raise
+            self.sound_rows = max(self._grouper.rows - 1, 0)
+        if not self._keeps_every_value:
+            return None
+        self._flush_residue()
+        return tuple(self._residue)
+
+    def _add(self, batch: Batch, opened: OpenShard) -> None:
+        linked = self._resolve_links(batch, opened)
+        values = self._start_samples(batch, linked)
+        if values is None:
+            self._keep_whole(batch)
+            return
+        fields = list(self._codes)
+        if self._rules.fields is not None:
+            is_wanted = np.array([name in self._rules.fields for name in fields])[values.codes]
+            self._keeps_every_value &= bool(is_wanted.all())
+            values = values.where(is_wanted)
+        is_file = batch.members.kinds[values.members] == FILE
+        for member, code, row in zip(*(column.tolist() for column in values.where(~is_file)), strict=True):
+            self._stream(fields[code], row, opened.links.read(linked[member]))
+        values = values.where(is_file)
+        if batch.streamed and len(values.rows):
+            self._add_streamed(batch, batch.streamed, fields[values.codes[0]], values.rows)
+        else:
+            self._add_window(batch, values, fields)
+
+    def _resolve_links(self, batch: Batch, opened: OpenShard) -> dict[int, Member]:
+        """For each link that leads to a file of the shard, that file."""
+        linked = {}
+        for index, _, _ in links_in(batch):
+            target = opened.links.resolve(batch.offset + int(batch.members.headers[index]))
+            if target:
+                linked[index] = target
+        return linked
+
+    def _start_samples(self, batch: Batch, linked: dict[int, Member]) -> _Values | None:
+        """Give each new sample of the batch its row, and return the members that are values, if any are."""
+        kinds = batch.members.kinds
+        has_content = kinds == FILE
+        has_content[list(linked)] = True
+        self.strange += int((~has_content & (kinds != FOLDER)).sum())
+        self.skipped += len(kinds)
+        if not has_content.any():
+            return None
+        names = split_names(batch.members.names, has_content, self._rules.key_split)
+        self.skipped -= len(names.chosen)
+        if not len(names.chosen):
+            return None
+        codes = self._field_codes(names.spellings, names.codes)
+        rows, openers = self._grouper.add(names, codes)
+        if is_explosion(self._uses, self._grouper.rows):
+            raise self._too_many_fields()
+        self._add_keys(names.ids[openers].tolist(), batch)
+        return _Values(names.chosen, codes, rows)
+
+    def _field_codes(self, spellings: list[bytes], codes: Ints) -> Ints:
+        """From the batch's own numbers for its spellings of fields, to the shard's numbers for the fields."""
+        fields = list(map(field_of, spellings))
+        counts = np.bincount(codes, minlength=len(fields)).tolist()
+        known = len(self._codes)
+        for name, count in zip(fields, counts, strict=True):
+            self._uses[name] += count
+        if len(self._uses) > known:
+            for code in dict.fromkeys(codes.tolist()):
+                self._codes.setdefault(fields[code], len(self._codes))
+            self._check_fields(list(self._codes)[known:])
+        return np.array([self._codes[name] for name in fields], np.int64)[codes]
+
+    def _check_fields(self, new: list[str]) -> None:
+        if len(self._codes) > MAX_FIELDS:
+            raise self._too_many_fields()
+        for name in new:
+            if len(encode_text(name)) > MAX_NAME:
+                raise TarDamage(f"has a field name of more than {MAX_NAME:,} bytes, {name!r:.60}", PACK_AGAIN)
+
+    def _too_many_fields(self) -> SchemaError:
+        remedy = "Rename its members."
+        if self._rules.key_split == "first":
+            remedy = "Its ids seem to hold dots: pass key_split='last'."
+        return SchemaError(
+            f"{self._shard.label} would give {len(self._codes):,} fields or more, such as "
+            f"{list(self._codes)[-1]!r:.80}; the limit is {MAX_FIELDS:,}. {remedy}"
+        )
+
+    def _add_keys(self, keys: list[bytes], batch: Batch) -> None:
+        if self._rules.prefix:
+            prefix = encode_text(self._shard.name) + b"/"
+            keys = [prefix + key for key in keys]
+        may_be_too_long = batch.members.names.itemsize > MAX_KEY - 8192
+        if may_be_too_long and max(map(len, keys), default=0) > MAX_KEY:
+            raise TarDamage(
+                f"has an id of more than {MAX_KEY:,} bytes, after byte {batch.offset:,}", PACK_AGAIN
+            )
+        if self._writer.rows + len(keys) > MAX_SEGMENT_ROWS:
+            limit = MAX_SEGMENT_ROWS * 15 // 16
+            raise TarDamage(
+                f"has too many samples by byte {batch.offset:,}: the limit is {limit:,}", "Split it."
+            )
+        self._writer.add_keys(keys)
+
+    def _add_window(self, batch: Batch, values: _Values, fields: list[str]) -> None:
+        starts = batch.members.headers[values.members] + BLOCK
+        sizes = batch.members.sizes[values.members]
+        for code in np.bincount(values.codes).nonzero()[0].tolist():
+            own = values.codes == code
+            self._copy_values(fields[code], batch, values.rows[own], starts[own], sizes[own])
+        if self._keeps_every_value:
+            stored_names = list(map(encode_text, fields))
+            self._keep(pack_frame(batch.data, starts, sizes, values.rows, values.codes, stored_names))
+
+    def _copy_values(self, field: str, batch: Batch, rows: Ints, starts: Ints, sizes: Ints) -> None:
+        column = self._writer.named_column(field)
+        total = int(sizes.sum())
+        # A slice keeps its whole window in memory, which is worth it only for much of that window.
+        if total >= _UNCOPIED_FROM * len(sizes) and 4 * total >= len(batch.data):
+            window = batch.data.data
+            spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+            column.add(self.first_row + rows, [window[start:end] for start, end in spans], sizes)
+        else:
+            column.add(self.first_row + rows, join_ranges(batch.data, starts, sizes).data, sizes)
+
+    def _add_streamed(self, batch: Batch, member: Member, field: str, rows: Ints) -> None:
+        """One value that is too large for a window, or sparse."""
+        pieces = batch.body
+        if self._keeps_every_value and member.sparse:
+            self._keep(pack_raw(batch.data))
+            pieces = self._kept_too(pieces)
+        elif self._keeps_every_value:
+            end = np.array([len(batch.data)])
+            zero = np.zeros(1, np.int64)
+            self._keep(pack_frame(batch.data, end, zero, rows, zero, [encode_text(field)], padded=False))
+        self._stream(field, int(rows[0]), expand_sparse(member, pieces, batch.offset + len(batch.data)))
+
+    def _stream(self, field: str, row: int, pieces: Iterator[memoryview]) -> None:
+        sound_rows = self.sound_rows
+        self.sound_rows = min(sound_rows, row)
+        self._writer.named_column(field).add_stream(self.first_row + row, pieces)
+        self.sound_rows = sound_rows
+
+    def _kept_too(self, pieces: Iterator[memoryview]) -> Iterator[memoryview]:
+        for piece in pieces:
+            self._keep(pack_raw(piece))
+            yield piece
+
+    def _keep_whole(self, batch: Batch) -> None:
+        if self._keeps_every_value:
+            self._keep(pack_raw(batch.data))
+            for piece in batch.body:
+                self._keep(pack_raw(piece))
+
+    def _keep(self, frame: bytes) -> None:
+        self._frames.append(frame)
+        if sum(map(len, self._frames)) >= _RESIDUE_BLOB:
+            self._flush_residue()
+
+    def _flush_residue(self) -> None:
+        if self._frames:
+            self._residue.append(self._writer.folder.add_blob(b"".join(self._frames)))
+            self._frames = []

@@ -1,0 +1,328 @@
+"""`verify`: reads everything that a dataset's versions name, and checks it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from chunkstore.commit import saved_views
+from chunkstore.errors import CorruptionError
+from chunkstore.format import names
+from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
+from chunkstore.format.key_runs import Run, bucket_of, hash_keys
+from chunkstore.format.manifest import KEY_FIELD, Header, Manifest, decode_manifest
+from chunkstore.format.records import Damage, damage
+from chunkstore.format.rows import Ints
+from chunkstore.format.segment import PAGE_BITS, Column
+from chunkstore.format.views import decode_view
+from chunkstore.progress import counted, track
+from chunkstore.read import versions
+from chunkstore.read.batches import Positions, cut_batches, cut_by_size, read_ahead
+from chunkstore.read.columns import ColumnReader
+from chunkstore.read.fetching import ONE_PASS_MEMORY
+from chunkstore.read.plans import read_blob
+from chunkstore.read.segments import SegmentReader
+from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage.base import Storage
+from chunkstore.storage.resolve import Options, Url, resolve
+from chunkstore.upkeep import audit
+from chunkstore.upkeep.inventory import Visits
+
+T = TypeVar("T")
+
+_READ_AT_ONCE = 8 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport:
+    """What `verify` found. It is true if all is well."""
+
+    ok: bool
+    samples: int
+    nbytes: int
+    """The stored bytes of values that were checked."""
+    problems: list[str]
+    damaged_keys: list[str]
+    """The samples of the newest version, or of the one asked for, that cannot be read or found by id."""
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    url: Url,
+    *,
+    version: int | None = None,
+    split: str | None = None,
+    progress: bool | None = None,
+    storage_options: Options = None,
+) -> VerifyReport:
+    """Check the bytes of one version or, by default, of every version that is kept, straight from the store.
+
+    For that version, or the newest, it also counts each field's values again, and checks that each id leads
+    to its sample. `repair` mends what it finds.
+    """
+    try:
+        storage, manifest = _find_version(url, version, split, storage_options)
+        inspection = inspect(storage, manifest, progress, with_history=version is None)
+    except CorruptionError as error:
+        return VerifyReport(ok=False, samples=0, nbytes=0, problems=[str(error)], damaged_keys=[])
+    return VerifyReport(
+        ok=not inspection.problems,
+        samples=manifest.samples,
+        nbytes=inspection.nbytes,
+        problems=list(inspection.problems),
+        damaged_keys=inspection.damaged_keys,
+    )
+
+
+def _find_version(
+    url: Url, version: int | None, split: str | None, options: Options
+) -> tuple[Storage, Manifest]:
+    if version is None:
+        return versions.open_newest(url, split, options)
+    root = resolve(url, options)
+    storage = versions.split_storage(root, split)
+    versions.require_dataset(root, split, versions.last_readable(storage)[0])
+    return storage, versions.read_version(storage, versions.check_version(version))
+
+
+def uncached(storage: Storage, manifest: Manifest) -> Snapshot:
+    """A version that is read from the store itself, and checked on every read."""
+    return Snapshot(storage, manifest, memory_map=False, memory=ONE_PASS_MEMORY)
+
+
+def inspect(storage: Storage, manifest: Manifest, progress: bool | None, with_history: bool) -> Inspection:
+    snapshot = uncached(storage, manifest)
+    with track("verify", sum(field.stored_nbytes for field in manifest.schema), progress) as bar:
+        inspection = Inspection(storage, bar.advance)
+        inspection.check_main_version(snapshot)
+        if with_history:
+            inspection.check_history(manifest)
+    return inspection
+
+
+class Inspection:
+    """Goes on past any damage, and notes it. What several versions share is read once."""
+
+    def __init__(self, storage: Storage, advance: Callable[[int], None]) -> None:
+        self.problems: dict[str, None] = {}
+        """Each once, in the order in which they were found."""
+        self.damaged_objects: set[str] = set()
+        """Where a block spans chunks, all of those."""
+        self.damaged_positions = np.zeros(0, np.int64)
+        self.damaged_keys: list[str] = []
+        self.nbytes = 0
+        self._storage = storage
+        self._advance = advance
+        self._visits = Visits()
+        self._bad_buckets: dict[Run, list[int]] = {}
+        self._bad_entries: dict[Column, np.ndarray] = {}
+
+    def _note(self, error: CorruptionError) -> None:
+        # A reader wraps the bare fault in advice, which is of no use in a list of problems.
+        found = error if isinstance(error, Damage) else error.__context__
+        if isinstance(found, Damage):
+            self.damaged_objects.update(found.objects)
+            error = found
+        self.problems[str(error)] = None
+
+    def _try(self, action: Callable[..., T], *arguments: Any) -> T | None:
+        try:
+            return action(*arguments)
+        except CorruptionError as error:
+            self._note(error)
+            return None
+
+    def check_main_version(self, snapshot: Snapshot) -> None:
+        """It must come first: the samples that damage affects are worked out for this version alone."""
+        affected = [np.zeros(0, np.int64)]
+        for reader in self._check_objects(snapshot):
+            affected += self._affected_in(snapshot, reader)
+        self._try(self._check_totals, snapshot)
+        if self._bad_buckets:
+            affected += self._behind_bad_buckets(snapshot)
+        else:
+            affected.append(self._check_ids(snapshot))
+        self.damaged_positions = np.unique(np.concatenate(affected))
+        readable = self._readable_keys(snapshot, self.damaged_positions)
+        self.damaged_keys = [key for _, keys in readable for key in keys]
+        nameless = len(self.damaged_positions) - len(self.damaged_keys)
+        if nameless:
+            self.problems[f"the ids of {nameless:,} damaged samples cannot be read either"] = None
+
+    def _check_totals(self, snapshot: Snapshot) -> None:
+        corrections = audit.wrong_totals(snapshot)
+        wrong = [field.name for field in snapshot.manifest.schema if field.id in corrections]
+        if wrong:
+            version = snapshot.manifest.version
+            problem = (
+                f"version {version} has wrong totals for {counted(len(wrong), 'field')}, such as {wrong[0]!r}"
+            )
+            self.problems[problem] = None
+
+    def _check_ids(self, snapshot: Snapshot) -> Ints:
+        missed = self._try(audit.unindexed, snapshot)
+        if missed is None:
+            return np.zeros(0, np.int64)
+        if len(missed):
+            version = snapshot.manifest.version
+            self.problems[f"the key index of version {version} misses {counted(len(missed), 'sample')}"] = (
+                None
+            )
+        return missed
+
+    def check_history(self, last: Manifest) -> None:
+        """The other versions that are kept, the tombstones, the copy of the manifest, and the saved views."""
+        self._try(self._check_copy)
+        for version in range(last.version, 0, -1):
+            header = self._try(self._read_header, version)
+            if isinstance(header, Manifest) and version != last.version and last.fence.keeps(version):
+                self._try(self._check_older, header)
+        for name, data in saved_views.stored_views(self._storage):
+            self._try(self._check_view, name, data, last)
+
+    def _check_older(self, manifest: Manifest) -> None:
+        for _ in self._check_objects(uncached(self._storage, manifest)):
+            pass
+
+    def _check_copy(self) -> None:
+        try:
+            decode_manifest(self._storage.read(names.LATEST), names.LATEST)
+        except FileNotFoundError:
+            return
+
+    def _read_header(self, version: int) -> Header:
+        header = versions.read_header(self._storage, version)
+        if header is None:
+            raise damage(names.manifest_name(version), "is missing")
+        return header
+
+    def _check_view(self, name: str, data: bytes, last: Manifest) -> None:
+        view = decode_view(data, name)
+        header = versions.read_header(self._storage, view.version)
+        if header is None and view.version <= last.version:
+            raise damage(names.manifest_name(view.version), "is missing")
+        if header is None or header.commit not in (view.commit, names.NO_ID):
+            raise damage(name, f"is the view {view.name!r} of an earlier dataset at this place")
+        if not isinstance(header, Manifest):
+            raise damage(name, f"is a view of version {view.version}, which has expired")
+        view.positions(header.samples)
+
+    def _check_objects(self, snapshot: Snapshot) -> Iterator[SegmentReader]:
+        """Check what has not been checked yet, and yield the segments among that."""
+        manifest = snapshot.manifest
+        if self._visits.is_first(("attrs", manifest.attrs)):
+            self._try(lambda: snapshot.attrs)
+        for run in filter(self._visits.is_first, manifest.runs):
+            self._check_run(snapshot, run)
+        for group, record in enumerate(manifest.groups):
+            if record.page and not self._visits.is_first(record.page):
+                continue
+            for index, listed in enumerate(self._try(snapshot.run, snapshot.catalog.listing, group) or ()):
+                if not self._visits.is_first(listed):
+                    continue
+                reader = self._try(snapshot.catalog.segment_of, group, index)
+                if reader:
+                    self._check_segment(snapshot, reader)
+                    yield reader
+
+    def _check_run(self, snapshot: Snapshot, run: Run) -> None:
+        def is_sound(buckets: range) -> bool:
+            return self._try(snapshot.run, audit.read_entries, run, buckets) is not None
+
+        for buckets in audit.bucket_batches(run):
+            if not is_sound(buckets):
+                bad = [bucket for bucket in buckets if not is_sound(range(bucket, bucket + 1))]
+                self._bad_buckets.setdefault(run, []).extend(bad)
+
+    def _check_segment(self, snapshot: Snapshot, reader: SegmentReader) -> None:
+        segment = reader.segment
+        if self._visits.is_first(segment.sources):
+            for source in self._try(snapshot.run, reader.sources) or ():
+                for blob in source.residue or ():
+                    self._try(snapshot.run, read_blob, blob)
+        for layer in segment.layers:
+            if self._visits.is_first((layer, segment.rows)):
+                self._try(snapshot.run, reader.layer_rows, layer)
+            if layer.column and self._visits.is_first(layer.column):
+                self._check_column(snapshot, layer.column)
+
+    def _affected_in(self, snapshot: Snapshot, reader: SegmentReader) -> Iterator[Ints]:
+        """The positions of the segment's samples that have a value which cannot be read."""
+        shown = {KEY_FIELD.id, *(field.id for field in snapshot.manifest.schema)}
+        layers = reader.segment.layers
+        has_bad_entries = {layer.field for layer in layers if layer.column in self._bad_entries}
+        for field in shown.intersection([KEY_FIELD.id, *(layer.field for layer in layers)]):
+            stack = self._try(snapshot.run, reader.stack, field)
+            if stack is None:
+                yield reader.start + np.arange(reader.segment.live)
+            elif field in has_bad_entries:
+                is_bad = np.zeros(reader.segment.live, bool)
+                for column, where, entries in stack.split(reader.live_rows()):
+                    if column.column in self._bad_entries:
+                        is_bad[where] = self._bad_entries[column.column][entries]
+                yield reader.start + is_bad.nonzero()[0]
+
+    def _check_column(self, snapshot: Snapshot, column: Column) -> None:
+        reader = ColumnReader(column, snapshot.fetcher)
+        is_bad = np.zeros(column.count, bool)
+
+        def pieces() -> Iterator[tuple[IndexPage, range]]:
+            for first in range(0, column.count, PAGE_ENTRIES):
+                page = self._try(snapshot.run, reader.page, first >> PAGE_BITS)
+                if page is None:
+                    is_bad[first : first + PAGE_ENTRIES] = True
+                    continue
+                for part in cut_by_size(np.diff(page.bounds), _READ_AT_ONCE, len(page.bounds)):
+                    yield page, range(part.start, part.stop)
+
+        def check(piece: tuple[IndexPage, range]) -> int:
+            page, blocks = piece
+            for block in self._bad_blocks(snapshot, reader, page, blocks):
+                sizes = snapshot.run(reader.sizes, np.arange(page.first, page.last))
+                ends = page.bounds[0] + sizes.cumsum()
+                overlaps = (ends - sizes < page.bounds[block + 1]) & (ends > page.bounds[block])
+                is_bad[page.first + (overlaps & (sizes > 0)).nonzero()[0]] = True
+            return page.stored[blocks.stop] - page.stored[blocks.start]
+
+        for size in read_ahead(check, pieces(), column.stored > _READ_AT_ONCE):
+            self.nbytes += size
+            self._advance(size)
+        if is_bad.any():
+            self._bad_entries[column] = is_bad
+
+    def _bad_blocks(
+        self, snapshot: Snapshot, reader: ColumnReader, page: IndexPage, blocks: range
+    ) -> list[int]:
+        try:
+            snapshot.run(reader.read_blocks, page, blocks)
+        except CorruptionError as error:
+            if len(blocks) == 1:
+                self._note(error)
+                return [blocks.start]
+            middle = len(blocks) // 2
+            halves = (blocks[:middle], blocks[middle:])
+            return [block for half in halves for block in self._bad_blocks(snapshot, reader, page, half)]
+        return []
+
+    def _behind_bad_buckets(self, snapshot: Snapshot) -> Iterator[Ints]:
+        for positions, keys in self._readable_keys(snapshot, range(len(snapshot))):
+            hashes = hash_keys(map(names.encode_text, keys), len(keys))
+            for run, buckets in self._bad_buckets.items():
+                yield positions[np.isin(bucket_of(hashes, run.buckets), buckets)]
+
+    def _readable_keys(self, snapshot: Snapshot, wanted: Positions) -> Iterator[tuple[Ints, list[str]]]:
+        def read(positions: Ints) -> Iterator[tuple[Ints, list[str]]]:
+            keys = self._try(snapshot.keys, positions)
+            if keys is not None:
+                yield positions, keys
+            elif len(positions) > 1:
+                for half in np.array_split(positions, 2):
+                    yield from read(half)
+
+        for positions in cut_batches(snapshot, wanted, [KEY_FIELD]):
+            yield from read(positions)

@@ -1,0 +1,301 @@
+"""Turns a writer's calls into pending work: finds their samples, checks their values, and writes them."""
+
+from __future__ import annotations
+
+import secrets
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+
+from chunkstore.errors import SchemaError, UsageError
+from chunkstore.format.limits import RESERVED_FIELDS
+from chunkstore.format.manifest import KEY, Field
+from chunkstore.format.rows import Ints
+from chunkstore.read import lookup
+from chunkstore.read.selection import Selection, unknown_field
+from chunkstore.storage.uploads import Uploader
+from chunkstore.write import thresholds
+from chunkstore.write.intake import Encoders, Intake, Values, as_column, encode_keys
+from chunkstore.write.layout import Layout
+from chunkstore.write.pending import Pending
+from chunkstore.write.schema import check_field_name, check_key, taken
+
+_FILLED_AT_ONCE = 256
+
+
+def unique_keys() -> Iterator[str]:
+    """Ids for samples that come without one."""
+    token = secrets.token_hex(6)
+    return (f"{token}-{number}" for number in count())
+
+
+class Staging:
+    """A writer's work on top of one version. Only one thread may use it at a time.
+
+    Each call checks all that it was given before it writes, so a call that is refused changes nothing.
+    One that stops while it writes leaves `is_torn` set, and then the work must not be committed.
+    """
+
+    def __init__(
+        self,
+        base: Selection,
+        origin: Selection,
+        uploader: Uploader,
+        layout: Layout,
+        encoders: Encoders | None,
+        unique: bool,
+        new_keys: Iterator[str],
+    ) -> None:
+        """Ids are looked up in `base`, and positions refer to `origin`."""
+        self.base = base
+        self.origin = origin
+        self.layout = layout
+        self.pending = Pending(base.snapshot, layout, uploader)
+        self.is_torn = False
+        self.fills = False
+        """Whether it counts on the samples being those of the base."""
+        self.dropped: list[str] = []
+        self.renamed: dict[str, str] = {}
+        """Both by the names that the fields have in the base."""
+        self._intake = Intake(base.snapshot.manifest.schema, layout, encoders)
+        self._unique = unique
+        self._new_keys = new_keys
+
+    @property
+    def fields(self) -> list[Field]:
+        """Those that have been given a value."""
+        return list(self._intake.fields.values())
+
+    def append(self, sample: Mapping[str, Any]) -> None:
+        key = sample.get(KEY)
+        if key is None:
+            key = next(self._new_keys)
+        stored_key = check_key(key)
+        label = repr(key)
+        encoded = [
+            self._intake.value(name, value, label)
+            for name, value in sample.items()
+            if name not in RESERVED_FIELDS
+        ]
+        values = [(field, value) for field, value in encoded if field and value]
+        self._check_free([key], [stored_key])
+        self._intake.accept(field for field, _ in values)
+        self.is_torn = True
+        segment = self.pending.segment()
+        row = segment.add_key(stored_key)
+        for field, value in values:
+            segment.column(field).add_one(row, *value)
+        self.pending.note_appended([stored_key])
+        self.is_torn = False
+
+    def extend(self, columns: Mapping[str, Any]) -> None:
+        given = _as_columns(columns)
+        keys = given.pop(KEY, None)
+        if keys is None:
+            first_column = next(iter(given.values()), ())
+            keys = list(islice(self._new_keys, len(first_column)))
+        stored_keys = encode_keys(keys)
+        encoded = [
+            self._intake.column(name, values, len(keys), lambda place: repr(keys[place]))
+            for name, values in given.items()
+        ]
+        encoded = [values for values in encoded if values.has_any]
+        if len(keys) <= thresholds.KEYS_CHECKED_EARLY:
+            self._check_free(keys, stored_keys)
+        self._intake.accept(values.field for values in encoded)
+        nbytes = sum(values.nbytes for values in encoded)
+        step = min(max(thresholds.STEP_BYTES * len(keys) // (nbytes + 1), 1), thresholds.STEP_ROWS)
+        self.is_torn = True
+        for start in range(0, len(keys), step):
+            where = slice(start, start + step)
+            segment = self.pending.segment()
+            rows = segment.add_keys(stored_keys[where])
+            for values in encoded:
+                assert values.field
+                values.write(segment.column(values.field), rows, where, removes=False)
+            self.pending.note_appended(stored_keys[where])
+        self.is_torn = False
+
+    def update(self, ids: lookup.Ids, columns: Mapping[str, Any]) -> None:
+        if isinstance(ids, Iterator):
+            ids = list(ids)
+        places = self._places_of(ids)
+        gone = (places < 0) | self.pending.are_deleted(np.maximum(places, 0))
+        if gone.any():
+            raise IndexError(
+                f"The sample at place {int(gone.argmax())} of the ids was deleted by this writer."
+            )
+        for name in self._set(places, columns, ids):
+            unknown = unknown_field(name, self._intake.known_names())
+            warnings.warn(f"{unknown} Nothing is removed.", stacklevel=3)
+
+    def _set(self, places: Ints, columns: Mapping[str, Any], ids: Any = ()) -> list[str]:
+        """Returns the names that are of no field, and were given no value to make one."""
+
+        def key_at(turn: int) -> str:
+            if places[turn] < len(self.base):
+                return self.base.snapshot.keys(places[turn : turn + 1])[0]
+            return str(list(ids)[turn])
+
+        given = _as_columns(columns)
+        keys = given.pop(KEY, None)
+        if keys is not None and list(keys) != list(map(key_at, range(len(places)))):
+            raise SchemaError("An id cannot be changed. Delete the sample, and append it with its new id.")
+        encoded: dict[str, Values] = {
+            name: self._intake.column(name, values, len(places), lambda turn: repr(key_at(turn)))
+            for name, values in given.items()
+        }
+        edited = self.pending.rows_at(places)
+        self._intake.accept(values.field for values in encoded.values())
+        self.is_torn = True
+        for edit, where, rows in edited:
+            for values in encoded.values():
+                if values.field:
+                    values.write(self.pending.overlay(edit, values.field), rows, where, removes=True)
+        self.is_torn = False
+        return [name for name, values in encoded.items() if values.field is None and len(places)]
+
+    def delete(self, ids: lookup.Ids) -> None:
+        places = self._places_of(ids)
+        edited = self.pending.rows_at(places[places >= 0])
+        self.is_torn = True
+        for edit, _, rows in edited:
+            self.pending.delete(edit, rows)
+        self.is_torn = False
+
+    def add_field(self, name: str, values: Iterable[Any]) -> None:
+        check_field_name(name)
+        if self._intake.knows(name):
+            raise SchemaError(f"There is a field {name!r} already. Use update_many, or drop_field first.")
+        if self.pending.appended:
+            raise UsageError(
+                "add_field is for committed samples. Call it before append, or call commit() first."
+            )
+        try:
+            self._fill(name, values)
+            self.fills = True
+        except BaseException:
+            self._intake.drop(name)
+            raise
+
+    def _fill(self, name: str, values: Any) -> None:
+        total = len(self.base)
+        done = 0
+        for part in _in_parts(name, values, total):
+            if done + len(part) > total:
+                raise _miscount(name, f"more than {total:,}", total)
+            self._set(np.arange(done, done + len(part)), {name: part})
+            done += len(part)
+        if done < total:
+            raise _miscount(name, f"{done:,}", total)
+
+    def drop_field(self, name: str) -> None:
+        stored_name = self._name_in_base(name)
+        self.is_torn = True
+        self._intake.drop(name)
+        if stored_name is not None:
+            self.renamed.pop(stored_name, None)
+            self.dropped.append(stored_name)
+        self.is_torn = False
+
+    def rename_field(self, old: str, new: str) -> None:
+        stored_name = self._name_in_base(old)
+        check_field_name(new)
+        if new == old:
+            return
+        if self._intake.knows(new):
+            raise SchemaError(f"There is a field {new!r} already. Use another name, or drop_field first.")
+        self.is_torn = True
+        self._intake.rename(old, new)
+        if stored_name == new:
+            del self.renamed[new]
+        elif stored_name is not None:
+            self.renamed[stored_name] = new
+        self.is_torn = False
+
+    def _name_in_base(self, name: str) -> str | None:
+        """What a field that the writer knows is called in the base, if it is from there."""
+        if not isinstance(name, str) or not self._intake.knows(name):
+            raise unknown_field(name, self._intake.known_names())
+        for stored_name in self.base.snapshot.manifest.fields:
+            if stored_name not in self.dropped and self.renamed.get(stored_name, stored_name) == name:
+                return stored_name
+        return None
+
+    def _check_free(self, keys: list[str], stored_keys: list[bytes]) -> None:
+        """Refuse at once the repeats that are cheap to see. The commit finds the rest."""
+        if not self._unique:
+            return
+        looks_in_base = len(self.base) and not self.base.snapshot.storage.remote
+        seen = set()
+        for key, stored_key in zip(keys, stored_keys, strict=True):
+            places = self.pending.recent_places(stored_key)
+            if looks_in_base:
+                places = places + lookup.find(self.base, key)
+            if stored_key in seen or self._not_deleted(places):
+                raise taken(key)
+            seen.add(stored_key)
+
+    def _places_of(self, ids: lookup.Ids) -> Ints:
+        """Where these samples are. One that this writer has deleted is unknown by id."""
+        places, keys = lookup.split_ids(self.origin, ids, masks=True)
+        if self.origin is not self.base:
+            by_position = (places >= 0).nonzero()[0]
+            numbers = self.origin.snapshot.numbers_of(places[by_position])
+            places[by_position] = self.base.snapshot.positions_of(numbers)
+        if keys:
+            wanted = list(keys.values())
+            in_base = lookup.confirm(self.base, wanted, lookup.candidates(self.base, wanted))
+            places[list(keys)] = list(map(self._place_of, wanted, in_base))
+        return places
+
+    def _place_of(self, key: str, in_base: list[int]) -> int:
+        stored_key = lookup.stored_key(key)
+        places = self._not_deleted(in_base + self.pending.recent_places(stored_key))
+        if self.pending.has_forgotten and not (places and self._unique):
+            self.is_torn = True
+            self.pending.store_forgotten()
+            self.is_torn = False
+            places += self._not_deleted(self.pending.older_places(stored_key))
+        if not places:
+            raise lookup.unknown_key(self.base, key)
+        if len(places) > 1:
+            raise lookup.ambiguous_key(key, len(places))
+        return places[0]
+
+    def _not_deleted(self, places: list[int]) -> list[int]:
+        if not places or not self.pending.has_deletes:
+            return places
+        array = np.array(places)
+        return array[~self.pending.are_deleted(array)].tolist()
+
+
+def _as_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The ids and the fields, without the other names that readers add to a sample."""
+    return {
+        name: as_column(name, values)
+        for name, values in columns.items()
+        if name == KEY or name not in RESERVED_FIELDS
+    }
+
+
+def _in_parts(name: str, values: Any, total: int) -> Iterator[Any]:
+    """A whole field's values, so few at a time that an array on disk or a generator takes little memory."""
+    is_stream = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping)
+    if hasattr(values, "ndim") or not is_stream:
+        values = as_column(name, values)
+    if hasattr(values, "ndim") and len(values) == total:
+        value_bytes = max(getattr(values[:1], "nbytes", 1), 1)
+        step = max(thresholds.STEP_BYTES // value_bytes, 1)
+        return (values[start : start + step] for start in range(0, total, step))
+    iterator = iter(values)
+    return iter(lambda: list(islice(iterator, _FILLED_AT_ONCE)), [])
+
+
+def _miscount(name: str, given: str, total: int) -> SchemaError:
+    return SchemaError(
+        f"Field {name!r} has {given} values for {total:,} samples. Give one for each; None is absent."
+    )
