@@ -1,6 +1,7 @@
 """What several test modules share: tars, reference readers, and stores that misbehave."""
 
 import io
+import random
 import shutil
 import subprocess
 import sys
@@ -145,6 +146,15 @@ class Watched(cs.Storage):
 
     def __str__(self):
         return str(self.inner)
+
+
+class Shuffling(Watched):
+    """It lists in no order, as Amazon's directory buckets do."""
+
+    def list(self, prefix=""):
+        listed = [*super().list(prefix)]
+        random.Random(len(listed)).shuffle(listed)
+        return iter(listed)
 
 
 def copy_of(storage):

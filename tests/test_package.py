@@ -1,11 +1,13 @@
 """The package as a whole: its layers, its public surface, and its installation."""
 
 import ast
+import graphlib
 import inspect
 import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -14,30 +16,64 @@ from tests.support import ROOT
 
 LAYERS = [
     {"errors", "checks", "parallel", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs"},
-    {"read"}, {"write", "commit", "upkeep", "tables", "display", "api"}, {"tar"}, {"transfer"},
-    {"loading", "dataset"}, {"__init__"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
+    {"read"}, {"write"}, {"commit"}, {"upkeep"}, {"tables"}, {"display"}, {"api"}, {"tar"}, {"transfer"},
+    {"loading"}, {"__init__", "dataset"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
 ]  # fmt: skip
+BELOW_TAR = {"errors", "checks", "progress", "format"}
+"""All that the code for tars may know: no dataset."""
 
 
-def test_imports_point_down_only():
+def module_imports():
+    """Each module, with those of the package that it imports anywhere, inside functions too."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "chunkstore").rglob("*.py")
+    }
+    graph = {}
+    for module, path in paths.items():
+        graph[module] = set()
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                graph[module] |= {alias.name for alias in node.names} & paths.keys()
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                for full in (f"{node.module}.{alias.name}" for alias in node.names):
+                    graph[module] |= {full if full in paths else node.module} & paths.keys()
+    return graph
+
+
+def test_every_folder_imports_only_those_before_it():
+    def folder(module):
+        return [*module.split("."), "__init__"][1]
+
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
-    for path in (ROOT / "chunkstore").rglob("*.py"):
-        own = level[path.relative_to(ROOT / "chunkstore").parts[0].removesuffix(".py")]
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = (
-                [alias.name for alias in node.names]
-                if isinstance(node, ast.Import)
-                else [getattr(node, "module", None)]
-            )
-            for name in filter(None, names):
-                if name.split(".")[0] == "chunkstore":
-                    assert level[[*name.split("."), "__init__"][1]] <= own, f"{path} imports {name}"
+    graph = module_imports()
+    assert set(map(folder, graph)) == level.keys()
+    pairs = [(module, other) for module, imported in graph.items() for other in imported]
+    assert [pair for pair in pairs if level[folder(pair[1])] > level[folder(pair[0])]] == []
+    assert {folder(other) for module, other in pairs if folder(module) == "tar"} <= {"tar", *BELOW_TAR}
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = module_imports()
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_no_two_classes_share_a_public_name():
+    classes = Counter(
+        node.name
+        for path in (ROOT / "chunkstore").rglob("*.py")
+        for node in ast.parse(path.read_text("utf-8")).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in classes.items() if count > 1] == []
 
 
 def test_the_public_functions_are_documented_and_take_options_by_keyword():
     for name in cs.__all__:
         thing = getattr(cs, name)
-        assert thing.__doc__
+        # A dataclass or a named tuple makes up a __doc__ of its own, so look at what was written.
+        assert ast.get_docstring(ast.parse(inspect.getsource(thing)).body[0]), name
         if inspect.isfunction(thing):
             loose = [
                 p.name

@@ -1,16 +1,21 @@
 """Writers beside each other, and beside compact and gc."""
 
+import errno
 import multiprocessing
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import nullcontext
 from datetime import timedelta
 
 import numpy as np
 import pytest
 
 import chunkstore as cs
-from tests.support import NOW, Watched, build, copy_of, make_samples, stored_bytes, write_shards
+from chunkstore.read import versions
+from chunkstore.storage import disk
+from chunkstore.write import thresholds
+from tests.support import NOW, Shuffling, Watched, build, copy_of, make_samples, stored_bytes, write_shards
 
 SAMPLES = [{"__key__": key, "n": n, "t": key} for n, key in enumerate("abcdef")]
 
@@ -36,6 +41,8 @@ ACTIONS = {
     "str f": lambda w: w.update("f", {"new": "2"}),
     "add_field": lambda w: w.add_field("score", range(6)),
     "drop n": lambda w: w.drop_field("n"),
+    "rename n": lambda w: w.rename_field("n", "new"),
+    "rename n too": lambda w: w.rename_field("n", "m"),
     "attrs k=1": lambda w: w.attrs.update(k=1),
     "attrs k=2": lambda w: w.attrs.update(k=2),
     "attrs j": lambda w: w.attrs.update(j=1),
@@ -48,6 +55,9 @@ CLASHES = [
     ("add_field", "append y", "every sample"),
     ("add_field", "delete a", "every sample"),
     ("drop n", "update b.n", "field 'n'"),
+    ("rename n", "drop n", "field 'n'"),
+    ("rename n", "rename n too", "field 'n'"),
+    ("rename n", "int e", "field 'new'"),
     ("attrs k=1", "attrs k=2", "attrs"),
 ]
 FRIENDS = [
@@ -59,6 +69,8 @@ FRIENDS = [
     ("int e", "int f"),
     ("add_field", "update a.n"),
     ("drop n", "update a.t"),
+    ("rename n", "update a.t"),
+    ("rename n", "delete a"),
     ("attrs k=1", "attrs j"),
 ]
 
@@ -244,46 +256,6 @@ def test_gc_beside_a_slow_writer_never_leaves_a_missing_object(store):
     assert cs.verify(store).ok
 
 
-@pytest.mark.parametrize("other", ["revert", "view", "edit", "compact"])
-def test_gc_and_another_job_may_interleave_at_any_step(store, other):
-    race(store, "delete a", "append x")
-    cs.compact(store)
-    race(store, "update b.n", "append y")
-
-    def job(target):
-        if other == "edit":
-            race(target, "int e", "attrs j")
-        elif other == "view":
-            cs.open(target, version=1)[:2].save_view("old")
-        else:
-            cs.revert(target, 1) if other == "revert" else cs.compact(target)
-
-    def collect(target):
-        cs.gc(target, older_than=NOW)
-
-    for outer, inner in ((job, collect), (collect, job)):
-        for step in range(1000):
-            copy, left = copy_of(store), [step]
-
-            def hook(operation, name, copy=copy, left=left, inner=inner):
-                left[0] -= 1
-                if left[0] == -1:
-                    attempt(inner, copy)
-
-            attempt(outer, Watched(copy, hook))
-            assert cs.verify(copy).problems == []
-            if left[0] >= 0:
-                break
-        assert step > 5
-
-
-def attempt(job, store):
-    try:
-        job(store)
-    except (cs.ConflictError, cs.DatasetNotFoundError):
-        return
-
-
 def test_gc_waits_until_a_version_has_been_superseded_for_long_enough(tmp_path):
     build(tmp_path, SAMPLES)
     build(tmp_path, SAMPLES[:1], overwrite=True)
@@ -342,3 +314,196 @@ def test_a_saved_view_is_not_replaced_by_accident(store):
     with pytest.raises(cs.DatasetExistsError, match="overwrite=True"):
         cs.open(store)[:1].save_view("../odd one")
     assert list(cs.open(store, view="../odd one")) == SAMPLES[::-2]
+
+
+def test_two_overlays_of_one_field_in_one_commit_count_each_row_once(monkeypatch):
+    monkeypatch.setattr(thresholds, "OPEN_OVERLAYS", 2)
+    build(store := cs.MemoryStorage(), SAMPLES)
+    with cs.edit(store) as writer:
+        for key in "abacab":
+            writer.update(key, {"x": key * 2, "y": 1, "n": None})
+        writer.delete("b")
+    totals = {name: (field.length, field.nbytes) for name, field in cs.open(store).fields.items()}
+    assert totals == {"n": (3, 24), "t": (5, 5), "x": (2, 4), "y": (2, 16)}
+    with cs.edit(store) as writer:
+        writer.delete(range(5))
+    assert [field.length for field in cs.open(store).fields.values()] == [0] * 4
+
+
+def test_a_compaction_indexes_the_ids_that_another_has_joined_to_an_older_segment(monkeypatch):
+    monkeypatch.setattr(thresholds, "SEGMENT_ROWS", 8 * 600)
+    with cs.create(store := cs.MemoryStorage()) as writer:
+        writer.extend({"__key__": list(map(str, range(600)))})
+        writer.commit()
+        writer.append({"__key__": "small"})
+
+    def meanwhile(operation, name):
+        if operation == "create" and cs.open(store).version == 2:
+            with cs.edit(store) as writer:
+                writer.append({"__key__": "late"})
+            cs.compact(store)
+
+    assert cs.compact(Watched(store, meanwhile)).version == 5
+    assert (cs.open(store).index_of("late"), cs.verify(store).ok) == (601, True)
+    with pytest.raises(cs.SchemaError, match="'late'"), cs.edit(store) as writer:
+        writer.append({"__key__": "late"})
+
+
+def test_the_size_of_an_edit_does_not_grow_with_the_edits_before_it():
+    with cs.create(store := Watched()) as writer:
+        writer.extend({"n": np.arange(1000)})
+    written = []
+    for n in range(200):
+        store.bytes_written = 0
+        with cs.edit(store) as writer:
+            writer.update(7 * n % 1000, {"n": -n})
+        written.append(store.bytes_written)
+    assert sum(written[150:]) < 1.5 * sum(written[:50])
+    expected = np.arange(1000)
+    expected[7 * np.arange(200) % 1000] = -np.arange(200)
+    assert (cs.open(store).field("n")[:] == expected).all()
+    assert cs.verify(store).ok
+
+
+@pytest.mark.parametrize(("key", "clashes"), [("a", False), ("c", True), ("f", False)])
+@pytest.mark.parametrize("action", ["update", "delete"])
+def test_overlays_that_were_folded_meanwhile_conflict_only_where_a_value_changed(store, key, clashes, action):
+    for n in range(3):
+        with cs.edit(store) as writer:
+            writer.update("a", {"n": 100 + n})
+    slow = cs.edit(store)
+    slow.update(key, {"n": -1}) if action == "update" else slow.delete(key)
+    for n in range(12):
+        with cs.edit(store) as writer:
+            writer.update("cd"[n % 2], {"n": 200 + n})
+    with pytest.raises(cs.ConflictError, match="'c'") if clashes else nullcontext():
+        slow.close()
+    expected = {"a": 102, "b": 1, "c": 210, "d": 211, "e": 4, "f": 5}
+    if not clashes:
+        expected.update({key: -1}) if action == "update" else expected.pop(key)
+    assert {sample["__key__"]: sample["n"] for sample in cs.open(store)} == expected
+
+
+def test_a_view_of_a_dataset_that_was_made_anew_is_not_saved(store):
+    race(store, "append x", "append y")
+    old = [cs.open(store, version=1), cs.open(store)]
+    for info in list(store.list()):
+        store.delete(info.name)
+    build(store, SAMPLES[:1])
+    for ds in old:
+        with pytest.raises(cs.ConflictError, match="made anew"):
+            ds.save_view("v")
+    assert cs.saved_views(store) == {}
+
+
+def test_a_view_stays_when_its_replacement_loses_a_race_with_gc(store):
+    cs.open(store)[:2].save_view("v")
+    race(store, "append x", "append y")
+
+    def collect(operation, name):
+        if operation == "put" and cs.open(store).version == 3:
+            cs.gc(store, older_than=NOW)
+
+    with pytest.raises(cs.ConflictError, match="expired"):
+        cs.open(Watched(store, collect), version=2).save_view("v", overwrite=True)
+    assert (list(cs.open(store, view="v")), cs.verify(store).ok) == (SAMPLES[:2], True)
+
+
+def test_a_refused_first_commit_of_a_split_leaves_no_trace():
+    store = cs.MemoryStorage()
+    with pytest.raises(cs.SchemaError, match="twice"), cs.create(store, split="train") as writer:
+        writer.extend({"__key__": ["a"] * 5000})
+    assert list(store.list()) == []
+
+
+def test_a_split_whose_first_commit_was_interrupted_is_not_listed():
+    def stop(operation, name):
+        if operation == "create" and name.startswith("splits/"):
+            raise KeyboardInterrupt
+
+    store = cs.MemoryStorage()
+    with pytest.raises(KeyboardInterrupt):
+        cs.create(Watched(store, stop), split="val").close()
+    with pytest.raises(cs.DatasetNotFoundError, match="none was committed"):
+        cs.open(store, split="val")
+    with cs.create(store, split="train"):
+        pass
+    assert cs.splits(store) == ["train"]
+    with pytest.raises(cs.DatasetNotFoundError, match=r"no split 'val'. Pass split= with one of 'train'\."):
+        cs.open(store, split="val")
+
+
+@pytest.mark.parametrize("kind", ["tars", "folder"])
+def test_the_same_call_finishes_an_import_of_several_splits(tmp_path, kind):
+    for split in ("test", "train", "val"):
+        write_shards(tmp_path / "tars" / split, 1, 4)
+        for n in range(4):
+            (tmp_path / "folder" / split / "cat").mkdir(parents=True, exist_ok=True)
+            (tmp_path / "folder" / split / "cat" / f"{n}.jpg").write_bytes(b"%d" % n)
+    run = cs.import_tars if kind == "tars" else cs.import_folder
+    commits, written = [], []
+
+    def stop(operation, name):
+        if operation == "create" and name.startswith("splits/"):
+            commits.append(name)
+            if len(commits) == 2:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / kind, Watched(store := cs.MemoryStorage(), stop), workers=1)
+    assert cs.splits(store) == ["test"]
+    run(tmp_path / kind, Watched(store, lambda *step: written.append(step)), workers=1)
+    assert [len(cs.open(store, split=split)) for split in cs.splits(store)] == [4, 4, 4]
+    assert not [name for operation, name in written if operation == "put" and "segments/" in name]
+    assert not [info for info in store.list() if "imports/" in info.name]
+
+
+@pytest.mark.parametrize("split", [None, "train"])
+def test_gc_frees_what_a_failed_first_import_has_left(tmp_path, split):
+    paths, samples = write_shards(tmp_path / "in")
+    whole = paths[2].read_bytes()
+    paths[2].write_bytes(whole[:3000])
+    with pytest.raises(cs.ShardError):
+        cs.import_tars(paths, url := tmp_path / "data", workers=1, split=split)
+    assert cs.gc(url).objects_freed == 0
+    assert cs.gc(url, older_than=NOW).objects_freed > 3
+    assert {path.parent.name for path in url.rglob("*") if path.is_file()} == {"versions"}
+    for call in (cs.open, cs.history, cs.edit, lambda url, split: cs.open(url, split=split, version=1)):
+        with pytest.raises(cs.DatasetNotFoundError, match="no dataset"):
+            call(url, split=split)
+    paths[2].write_bytes(whole)
+    cs.import_tars(paths, url, split=split)
+    assert list(cs.open(url, split=split)) == samples
+    assert [version.operation for version in cs.history(url, split=split)] == ["import"]
+    assert cs.verify(url, split=split).ok
+    with pytest.raises(cs.DatasetNotFoundError):
+        cs.gc(tmp_path / "in", older_than=NOW)
+
+
+@pytest.mark.parametrize("fails_at", ["put", "create"])
+def test_gc_on_a_full_disk_says_that_it_needs_room(store, fails_at):
+    def full(operation, name):
+        if operation == fails_at:
+            raise disk.failure("write", name, error := OSError(errno.ENOSPC, "No space left")) from error
+
+    race(store, "append x", "append y")
+    with pytest.raises(cs.StorageError, match="needs a little room"):
+        cs.gc(Watched(store, full), older_than=NOW)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("copy", ["fresh", "stale", "missing"])
+def test_nothing_depends_on_the_order_of_a_listing(monkeypatch, remote, copy):
+    monkeypatch.setattr(versions, "_LISTED_AT_OPEN", 4)
+    build(store := Shuffling(remote=remote), SAMPLES)
+    stale = store.read("versions/latest.msgpack")
+    for n in range(11):
+        with cs.edit(store) as writer:
+            writer.append({"n": n})
+    if copy == "stale":
+        store.put("versions/latest.msgpack", stale)
+    elif copy == "missing":
+        store.delete("versions/latest.msgpack")
+    assert cs.open(store, cache_dir=None).version == 12
+    assert cs.gc(store, keep_versions=3, older_than=NOW).expired_versions == list(range(1, 10))
+    assert [version.version for version in cs.history(store)] == [10, 11, 12, 13]

@@ -1,5 +1,7 @@
 """Every operation, against a plain model, at every version that is kept."""
 
+import mmap
+import tempfile
 from copy import deepcopy
 from itertools import count
 
@@ -7,13 +9,19 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import chunkstore as cs
-from tests.support import NOW, Watched, exact
+from chunkstore.api.dataset import selection_of
+from chunkstore.commit import apply, paging
+from chunkstore.write import key_merging
+from chunkstore.write.folder_writer import ColumnWriter, FolderWriter
+from chunkstore.write.pending import Pending
+from tests.support import NOW, Shuffling, exact
 
 MAKERS = {
     "b": lambda n: b"x" * (n % 5) + b"%d" % n * (n % 3),
+    "c": lambda n: b"%d" % n * (1500 if n % 11 == 10 else n % 4),
     "n": lambda n: n,
     "a": lambda n: np.arange(n % 4),
 }
@@ -28,6 +36,7 @@ operations = st.one_of(
     st.tuples(st.just("delete"), st.lists(numbers, max_size=5), st.booleans()),
     st.tuples(st.just("add_field"), names),
     st.tuples(st.just("drop_field"), names),
+    st.tuples(st.just("swap_names")),
     st.tuples(st.just("attrs"), numbers),
 )
 
@@ -37,12 +46,24 @@ def made(given):
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(remote=st.booleans(), compression=st.sampled_from([None, "zstd"]))
-    def start(self, remote, compression):
-        self.store, self.keys = Watched(remote=remote), map(str, count())
-        with cs.create(self.store, chunk_size=50, compression=compression):
+    kind = None
+
+    @initialize(compression=st.sampled_from([None, None, "zstd"]))
+    def start(self, compression):
+        self.keys, self.chunk_size = map(str, count()), 50
+        if self.kind == "mapped":
+            self.folder = tempfile.TemporaryDirectory()
+            self.store, self.chunk_size = self.folder.name, mmap.PAGESIZE
+        else:
+            self.store = Shuffling(remote=self.kind == "remote")
+        with cs.create(self.store, chunk_size=self.chunk_size, compression=compression):
             pass
+        assert (selection_of(self.open()).snapshot.why_unmapped is None) == (self.kind == "mapped")
         self.versions, self.views, self.checked = {1: ([], {})}, {}, set()
+
+    def teardown(self):
+        if hasattr(self, "folder"):
+            self.folder.cleanup()
 
     def open(self, **options):
         return cs.open(self.store, cache_dir=None, **options)
@@ -111,15 +132,26 @@ class Machine(RuleBasedStateMachine):
                         fields.remove(name)
                         for sample in samples:
                             sample.pop(name, None)
+                    case ("swap_names",) if {"b", "c"} <= fields:
+                        for old, new in (("b", "spare"), ("c", "b"), ("spare", "c")):
+                            writer.rename_field(old, new)
+                            for sample in samples:
+                                if old in sample:
+                                    sample[new] = sample.pop(old)
                     case "attrs", n:
                         writer.attrs["note"] = attrs["note"] = "x" * 7 * n
         if writer.version in self.versions:
             assert exact(self.versions[writer.version]) == exact((samples, attrs))
         self.versions[writer.version] = samples, attrs
 
+    @rule(picks=st.lists(st.tuples(numbers, st.none() | numbers), min_size=3, max_size=5), name=names)
+    def small_commits(self, picks, name):
+        for number, value in picks:
+            self.edit([("update", number, {name: value}, False)])
+
     @rule()
     def overwrite(self):
-        with cs.create(self.store, overwrite=True, chunk_size=50) as writer:
+        with cs.create(self.store, overwrite=True, chunk_size=self.chunk_size) as writer:
             writer.append({"__key__": "fresh", "n": 1})
         self.versions[writer.version] = [{"__key__": "fresh", "n": 1}], {}
 
@@ -181,12 +213,45 @@ class Machine(RuleBasedStateMachine):
                 sizes = ds.field(name).sizes()
                 assert exact(ds.field(name).values()) == exact([sample.get(name) for sample in samples])
                 assert (info.length, info.nbytes) == ((sizes >= 0).sum(), sizes[sizes >= 0].sum())
+            assert cs.verify(self.store, version=version).problems == []
             self.checked.add(version)
         for name, (version, step) in self.views.items():
             assert exact(list(self.open(view=name))) == exact(self.versions[version][0][::step])
 
 
-pytestmark = pytest.mark.usefixtures("tiny_thresholds")
+@pytest.mark.usefixtures("tiny_thresholds")
+@pytest.mark.parametrize("examples", [10, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["mapped", "unmapped", "remote"])
+def test_every_version_agrees_with_the_model(monkeypatch, kind, examples):
+    reached = set()
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=60, stateful_step_count=14)
+    def watch(owner, name, counts=lambda result, *arguments: True):
+        original = getattr(owner, name)
+
+        def watching(*arguments):
+            result = original(*arguments)
+            if counts(result, *arguments):
+                reached.add(name)
+            return result
+
+        monkeypatch.setattr(owner, name, watching)
+        return name
+
+    overflows = {
+        watch(FolderWriter, "unspill"),
+        watch(FolderWriter, "add_blob", lambda blob, *_: "blobs/" in blob.name),
+        watch(ColumnWriter, "add_stream"),
+        watch(Pending, "older_places", lambda places, *_: places),
+        watch(
+            Pending,
+            "_end_overlays",
+            lambda _, own: any(len(e.overlays) > 2 for e in own._stored_edits.values()),
+        ),
+        watch(key_merging, "_merge_round", lambda runs, *_: len(runs) > 1),
+        watch(key_merging, "_plan_parts", lambda tasks, *_: len(tasks) > 1),
+        watch(paging, "store_page"),
+        watch(apply, "fold_overlays", lambda layers, *_: layers[0]),
+    }
+    machine = type("Machine", (Machine,), {"kind": kind})
+    run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=14))
+    assert reached == overflows or examples < 60
