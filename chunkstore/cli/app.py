@@ -34,7 +34,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(guarded(command))
+    app.command(name)(guarded(command, COMMANDS))
 
 
 def _show_release(asked: bool) -> None:

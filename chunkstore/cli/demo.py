@@ -3,6 +3,7 @@
 import shlex
 import tempfile
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +29,9 @@ def demo(
     """Import, read, export and restore some shards."""
     if folder is not None and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise cs.UsageError(f"{folder} is in use. Give --folder a new or empty folder.")
-    with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="chunkstore-") as place:
+    # Windows cannot remove a file that is still mapped.
+    temporary = partial(tempfile.TemporaryDirectory, prefix="chunkstore-", ignore_cleanup_errors=True)
+    with nullcontext(folder) if folder else temporary() as place:
         url = _run(sources, Path(place))
         if view:
             _step("view", url)
@@ -49,9 +52,9 @@ def _step(*words: str) -> None:
 
 
 def _run(sources: list[str] | None, folder: Path) -> str:
-    url, exported, restored = (
-        str(folder / name) for name in ("dataset", "exported/part-%06d.tar", "restored")
-    )
+    url = str(folder / "dataset")
+    exported = str(folder / "exported" / "part-%06d.tar")
+    restored = str(folder / "restored")
     if not sources:
         say("Drawing some images, and packing them as WebDataset shards.")
         write_shards(folder / "shards")

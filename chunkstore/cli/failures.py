@@ -2,11 +2,10 @@
 
 import functools
 import os
-import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -14,41 +13,13 @@ from typing import Any
 import typer
 
 from chunkstore.cli.output import OutputClosed, flush, tell
+from chunkstore.cli.wording import reword
 from chunkstore.errors import ChunkstoreError, UsageError
 
 FAILED = 1
 WRONG_USAGE = 2
 # What a shell reports for a program that SIGPIPE ended.
 OUTPUT_CLOSED = 141
-
-# Only a whole word counts, so that a path such as data/split=train is left alone.
-_ARGUMENT = re.compile(
-    r"""(?<![^\s(`])(?P<name>[a-z][a-z_]*)
-    (?: =(?P<value>"[^"]*"|'[^']*'|\.\.\.|\w*)(?![\w/=]) | (?=[\s,;:)`]|\.?$|\.\s) )""",
-    re.VERBOSE,
-)
-_OTHER_FLAGS = {
-    "storage_options": "storage_option",
-    "source_options": "source_option",
-    "executor": "scheduler",
-}
-
-
-def in_flags(message: str, options: Collection[str]) -> str:
-    """Reword a message's Python arguments as the flags among `options`: `append=True` becomes `--append`."""
-
-    def flag(match: re.Match[str]) -> str:
-        name, value = _OTHER_FLAGS.get(match["name"], match["name"]), match["value"]
-        if name not in options or (value is None and "_" not in name):
-            return match[0]
-        name = name.replace("_", "-")
-        if value in ("False", "None"):
-            return f"--no-{name.removesuffix('-dir')}"
-        if value in (None, "", "True"):
-            return f"--{name}"
-        return f"--{name} " + re.sub(r"""^["']([\w.-]+)["']$""", r"\1", value)
-
-    return _ARGUMENT.sub(flag, message)
 
 
 class _Stopped(KeyboardInterrupt):
@@ -95,13 +66,13 @@ def _explain(error: Exception) -> str:
     )
 
 
-def guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """The command, with no way out that shows a traceback."""
+def guarded(command: Callable[..., None], commands: Mapping[str, Callable[..., None]]) -> Callable[..., None]:
+    """The command, with no way out that shows a traceback. Its messages may name any of `commands`."""
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
         def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-            tell(f"warning: {in_flags(str(message), options)}")
+            tell(f"warning: {reword(str(message), commands, options)}")
 
         try:
             with _stopping_on_signals(), _showing_warnings(show_warning):
@@ -113,25 +84,24 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             raise
         except OutputClosed:
             raise typer.Exit(OUTPUT_CLOSED) from None
-        except KeyboardInterrupt as signalled:
-            tell(
-                " ".join(
-                    [
-                        "\nStopped." if sys.stderr.isatty() else "Stopped.",
-                        *getattr(signalled, "__notes__", ()),
-                    ]
-                )
-            )
-            raise typer.Exit(
-                128 + (signalled.args[0] if isinstance(signalled, _Stopped) else signal.SIGINT)
-            ) from None
+        except KeyboardInterrupt as interrupt:
+            raise typer.Exit(_report_stop(interrupt)) from None
         except Exception as error:
             if os.environ.get("CHUNKSTORE_TRACEBACK"):
                 raise
-            tell(f"error: {in_flags(_explain(error), options)}")
+            tell(f"error: {reword(_explain(error), commands, options)}")
             raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED) from None
 
     return run
+
+
+def _report_stop(interrupt: KeyboardInterrupt) -> int:
+    """Returns the status that a shell gives for the signal."""
+    # A terminal has just echoed ^C on this line.
+    start = "\n" if sys.stderr.isatty() else ""
+    tell(start + " ".join(["Stopped.", *getattr(interrupt, "__notes__", ())]))
+    number = interrupt.args[0] if isinstance(interrupt, _Stopped) else signal.SIGINT
+    return 128 + number
 
 
 @contextmanager

@@ -149,11 +149,10 @@ def gc(
     def show(report: cs.GcReport) -> None:
         expired = counted(len(report.expired_versions), "version")
         freed = f"{size_text(report.bytes_freed)} in {counted(report.objects_freed, 'object')}"
-        say(
-            f"Would expire {expired} and free {freed}."
-            if dry_run
-            else f"Expired {expired} and freed {freed}."
-        )
+        if dry_run:
+            say(f"Would expire {expired} and free {freed}.")
+        else:
+            say(f"Expired {expired} and freed {freed}.")
 
     options = flags.given(keep_versions=keep_versions, older_than=older_than)
     work = partial(cs.gc, dry_run=dry_run, single_writer=single_writer, **options)

@@ -19,7 +19,8 @@ class OutputClosed(Exception):
 
 
 @contextmanager
-def _writing() -> Iterator[None]:
+def writing() -> Iterator[None]:
+    """Names standard output as the cause of an `OSError` in the block."""
     try:
         yield
     except OSError as error:
@@ -31,7 +32,7 @@ def _writing() -> Iterator[None]:
 
 
 def write(data: bytes) -> None:
-    with _writing():
+    with writing():
         rest = memoryview(data)
         # Unbuffered output (python -u) may take only a part.
         while rest:
@@ -41,7 +42,7 @@ def write(data: bytes) -> None:
 
 
 def flush() -> None:
-    with _writing():
+    with writing():
         sys.stdout.buffer.flush()
 
 
@@ -54,8 +55,10 @@ def say(*lines: str) -> None:
 
 
 def say_heading(line: str) -> None:
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    _write_text((typer.style(printable(line), bold=True) if coloured else printable(line)) + "\n")
+    text = printable(line)
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        text = typer.style(text, bold=True)
+    _write_text(text + "\n")
 
 
 def tell(message: str) -> None:
@@ -72,7 +75,9 @@ def _without_dataclasses(result: Any) -> Any:
         result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     if isinstance(result, dict):
         return {name: _without_dataclasses(value) for name, value in result.items()}
-    return [_without_dataclasses(item) for item in result] if isinstance(result, list | tuple) else result
+    if isinstance(result, list | tuple):
+        return [_without_dataclasses(item) for item in result]
+    return result
 
 
 def say_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, numeric: Collection[str] = ()) -> None:
@@ -81,11 +86,11 @@ def say_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, numeric: 
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
 
     def line(row: list[str]) -> str:
-        gaps = (" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
-        columns = zip(header, row, gaps, strict=True)
-        return "  ".join(
-            gap + cell if name in numeric else cell + gap for name, cell, gap in columns
-        ).rstrip()
+        padded = []
+        for name, cell, width in zip(header, row, widths, strict=True):
+            gap = " " * (width - _width(cell))
+            padded.append(gap + cell if name in numeric else cell + gap)
+        return "  ".join(padded).rstrip()
 
     say_heading(line(cells[0]))
     say(*map(line, cells[1:]))

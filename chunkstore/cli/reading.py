@@ -14,6 +14,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import chunkstore as cs
+from chunkstore.api.dataset import selection_of
 from chunkstore.cli import options as flags
 from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
 from chunkstore.display.previews import media_type, read_previews
@@ -61,9 +62,11 @@ def info(
             "fields": dict(ds.fields),
             "attrs": dict(ds.attrs),
             "saved_views": cs.saved_views(url, **where),
+            "read": selection_of(ds).snapshot.describe_reading(),
         }
         if not json:
-            say(*[""] * (name != splits[0]))
+            if name != splits[0]:
+                say("")
             _say_info(ds, results[name])
     if json:
         say_json(results.get(split) or {"splits": results})
@@ -72,10 +75,9 @@ def info(
 def _say_info(ds: cs.Dataset, facts: dict[str, Any]) -> None:
     chosen = [f"{name} {facts[name]}" for name in ("split", "version", "view") if facts[name] is not None]
     say_heading(ds.url)
-    say(
-        f"{counted(len(ds), 'sample')}, {'about ' * bool(facts['view'])}{size_text(ds.nbytes)}; "
-        f"{', '.join(chosen)}"
-    )
+    about = "about " if facts["view"] else ""
+    say(f"{counted(len(ds), 'sample')}, {about}{size_text(ds.nbytes)}; {', '.join(chosen)}")
+    say(f"read {facts['read']}")
     if ds.field_names:
         say("")
         say_table(FieldRow._fields, field_rows(ds), numeric=("values", "size", "mean", "stored"))
@@ -117,7 +119,8 @@ def ls(
         return
     write(b"[")
     for number, batch in enumerate(batches):
-        write(b"," * (number > 0) + jsonlib.dumps(batch, indent=2)[1:-2].encode())
+        separator = b"," if number else b""
+        write(separator + jsonlib.dumps(batch, indent=2)[1:-2].encode())
     write(b"\n]\n")
 
 
@@ -215,7 +218,8 @@ def _say_text(pieces: Iterable[bytes], field: str) -> None:
             raise cs.UsageError(f"{field} is binary, and the output is a terminal. Send it to a file with >.")
         text = decoder.decode(piece)
         write(printable(text, keep="\n\t").encode(sys.stdout.encoding, "backslashreplace"))
-    if (rest := decoder.decode(b"", final=True)) or not text.endswith("\n"):
+    rest = decoder.decode(b"", final=True)
+    if rest or not text.endswith("\n"):
         say(rest)
 
 
@@ -256,7 +260,9 @@ def view(
         say(address)
         flush()
         tell("Open that address in a browser. Ctrl-C stops the server.")
-        if sys.stdout.isatty() if browser is None else browser:
+        if browser is None:
+            browser = sys.stdout.isatty()
+        if browser:
             _open_in_browser(address)
         server.serve_forever()
 

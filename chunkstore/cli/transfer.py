@@ -1,5 +1,6 @@
 """import, export and restore."""
 
+import os
 import shlex
 import subprocess
 import time
@@ -12,10 +13,13 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.cli import options as flags
 from chunkstore.cli.failures import when_stopped
-from chunkstore.cli.output import say, say_json
+from chunkstore.cli.output import say, say_json, tell, writing
 from chunkstore.display.text import counted, size_text
 from chunkstore.storage.files import files_at
 from chunkstore.storage.names import redact
+from chunkstore.storage.resolve import Options
+from chunkstore.transfer.exporting.targets import STDOUT
+from chunkstore.transfer.paths import name_of
 from chunkstore.transfer.sources import SHARD_NAME
 from chunkstore.transfer.trees import holds_images
 
@@ -44,6 +48,14 @@ class OnDuplicate(StrEnum):
     prefix = "prefix"
 
 
+class FolderLayout(StrEnum):
+    classes = "classes"
+    splits_classes = "splits/classes"
+    classes_splits = "classes/splits"
+    splits = "splits"
+    flat = "flat"
+
+
 KeySplitFlag = Annotated[
     KeySplit | None, Option(help="Which dot of a file's name ends the id. [default: first]")
 ]
@@ -54,7 +66,8 @@ def import_(
     sources: Annotated[
         list[str],
         Argument(
-            metavar="SOURCE...", help="Shards, patterns, a folder, pipe:COMMAND, or - for standard input."
+            metavar="SOURCE...",
+            help="Shards, patterns, a list, a folder, pipe:COMMAND, or - (standard input).",
         ),
     ],
     url: flags.Url,
@@ -72,11 +85,15 @@ def import_(
         bool | None,
         Option(
             "--class-folders/--tars",
-            help="What a folder holds: <class>/<image> files, or shards. [default: look]",
+            help="What a folder holds: images, or shards. [default: look]",
         ),
     ] = None,
+    layout: Annotated[
+        FolderLayout | None,
+        Option(help="What the folders of images stand for, from the top. [default: look]"),
+    ] = None,
     shuffle_seed: Annotated[
-        int | None, Option(metavar="N", help="Shuffle class folders, with this seed.")
+        int | None, Option(metavar="N", help="Shuffle a folder of images, with this seed.")
     ] = None,
     chunk_size: Annotated[int | None, flags.size_option("The size of the stored chunks.")] = None,
     compression: Annotated[
@@ -94,7 +111,7 @@ def import_(
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
-    """Import WebDataset shards, or class folders of images."""
+    """Import WebDataset shards, or a folder of images."""
     started = time.monotonic()
     source_options = flags.pairs(source_option, "--source-option")
     shared = flags.given(
@@ -114,35 +131,44 @@ def import_(
         on_duplicate=on_duplicate and on_duplicate.value,
         key_split=key_split and key_split.value,
     )
-    if SHARD_NAME.fullmatch(url.rpartition("/")[2]) and not files_at(
-        url, shared.get("storage_options")
-    ).children(url):
-        raise cs.UsageError(f"The last argument is where the dataset goes, but {redact(url)} names a shard.")
+    for_images = flags.given(shuffle_seed=shuffle_seed, layout=layout and layout.value)
+    _check_destination(url, shared.get("storage_options"))
     if class_folders is None:
-        class_folders = len(sources) == 1 and holds_images(
-            sources[0], source_options or shared.get("storage_options")
-        )
+        options = source_options or shared.get("storage_options")
+        class_folders = layout is not None or (len(sources) == 1 and holds_images(sources[0], options))
     if class_folders and len(sources) > 1:
-        raise cs.UsageError("Give one SOURCE: the folder that holds the class folders.")
+        raise cs.UsageError("Give one SOURCE: the folder that holds the images.")
     if class_folders and for_tars:
-        raise cs.UsageError(f"{next(iter(for_tars))}= is for shards, and {sources[0]} holds class folders.")
-    if not class_folders and shuffle_seed is not None:
-        raise cs.UsageError("--shuffle-seed is for class folders. Shards are imported in their own order.")
+        raise cs.UsageError(f"{next(iter(for_tars))}= is for shards, and {redact(sources[0])} holds images.")
+    if not class_folders and for_images:
+        raise cs.UsageError(f"{next(iter(for_images))}= is for a folder of images, not for shards.")
 
     with when_stopped(_RESUME), flags.cluster(scheduler) as executor:
         shared |= {"executor": executor, "progress": progress}
         if class_folders:
-            report = cs.import_folder(sources[0], url, shuffle_seed=shuffle_seed, **shared)
+            report = cs.import_folder(sources[0], url, **for_images, **shared)
         else:
             report = cs.import_tars(sources, url, **for_tars, **shared)
 
     if json:
         return say_json(report)
-    samples, place = counted(report.samples, "sample"), redact(url)
+    _say_imported(report, redact(url), started)
+
+
+def _check_destination(url: str, options: Options) -> None:
+    """A shell glob with no destination after it would make the last shard the destination."""
+    if SHARD_NAME.fullmatch(name_of(url)) and not files_at(url, options).children(url):
+        raise cs.UsageError(f"The last argument is where the dataset goes, but {redact(url)} names a shard.")
+
+
+def _say_imported(report: cs.ImportReport, place: str, started: float) -> None:
+    samples = counted(report.samples, "sample")
     if report.unchanged:
         return say(f"Nothing to do: {place} has these {samples} already.")
-    origin = "" if class_folders else f" from {counted(report.shards, 'shard')}"
+    origin = "" if report.layout else f" from {counted(report.shards, 'shard')}"
     say(f"Imported {samples}{origin} into {place} ({_pace(report.nbytes, started)}).")
+    if report.layout:
+        say(f"  read as: --layout {report.layout}")
     say(*(f"  split {name}: {counted(count, 'sample')}" for name, count in report.splits.items()))
     if report.skipped:
         say(f"  passed over, as not samples: {report.skipped:,}")
@@ -153,8 +179,10 @@ def import_(
 
 
 def _compression(items: list[str] | None) -> str | dict[str, str] | None:
-    if items is None or (len(items) == 1 and "=" not in items[0]):
-        return items[0] if items else None
+    if items is None:
+        return None
+    if len(items) == 1 and "=" not in items[0]:
+        return items[0]
     if not all("=" in item for item in items):
         raise cs.UsageError("--compression takes zstd alone, for every field, or FIELD=zstd for each.")
     return {field: method for field, _, method in (item.rpartition("=") for item in items)}
@@ -165,7 +193,9 @@ def _pace(nbytes: int, started: float) -> str:
 
 
 def _span(paths: Sequence[str]) -> list[str]:
-    return [f"  {path}" for path in (paths if len(paths) <= 3 else (paths[0], "...", paths[-1]))]
+    if len(paths) > 3:
+        paths = [paths[0], "...", paths[-1]]
+    return [f"  {path}" for path in paths]
 
 
 def export(
@@ -173,7 +203,7 @@ def export(
     pattern: Annotated[
         str,
         Argument(
-            metavar="PATTERN", help="Where shards go, such as out/train-%06d.tar. .gz and .zst compress."
+            metavar="PATTERN", help="Such as out/train-%06d.tar; .gz and .zst compress. - is standard output."
         ),
     ],
     version: flags.Version = None,
@@ -235,11 +265,17 @@ def export(
         workers=workers,
         storage_options=flags.pairs(target_option, "--target-option") or storage_options,
     )
-    with when_stopped(_RESUME), flags.cluster(scheduler) as executor:
+    is_piped = pattern == STDOUT
+    if is_piped and json:
+        raise cs.UsageError("The tar goes to standard output, so the report cannot. Leave out --json.")
+    with writing() if is_piped else when_stopped(_RESUME), flags.cluster(scheduler) as executor:
         report = cs.export_tars(ds, pattern, executor=executor, progress=progress, **options)
     if json:
         return say_json(report)
-    samples, made = counted(report.samples, "sample"), counted(len(report.paths), "shard")
+    samples = counted(report.samples, "sample")
+    if is_piped:
+        return tell(f"Exported {samples} to standard output ({_pace(report.nbytes, started)}).")
+    made = counted(len(report.paths), "shard")
     say(f"Exported {samples} to {made} ({_pace(report.nbytes, started)}).", *_span(report.paths))
     if report.errors:
         say(f"  left out: {counted(len(report.errors), 'sample')}")
@@ -247,8 +283,10 @@ def export(
 
 def _run_on_shard(command: str) -> Callable[[str], None]:
     def run(path: str) -> None:
+        # cmd.exe knows only double quotes, which no Windows path can hold.
+        quoted = f'"{path}"' if os.name == "nt" else shlex.quote(path)
         # Standard output is for the report.
-        status = subprocess.run(f"{command} {shlex.quote(path)}", shell=True, stdout=2).returncode
+        status = subprocess.run(f"{command} {quoted}", shell=True, stdout=2).returncode
         if status:
             raise cs.ChunkstoreError(f"The --post command failed for {path}, with status {status}.")
 

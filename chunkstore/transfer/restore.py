@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,14 +28,14 @@ from chunkstore.read.fetching import corruption
 from chunkstore.read.plans import read_blob, scatter
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.storage.files import files_at
+from chunkstore.storage.files import Files, files_at
 from chunkstore.storage.files.base import publishing
-from chunkstore.storage.names import check_name, local_path, redact
+from chunkstore.storage.names import check_name, redact
 from chunkstore.storage.resolve import Options, check_url
 from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import TarStream
+from chunkstore.transfer import paths
 from chunkstore.transfer.jobs import check_shared
-from chunkstore.transfer.paths import join
 from chunkstore.transfer.sources import plain_name
 
 _ZEROS = bytes(BLOCK)
@@ -43,15 +44,19 @@ _JOIN_BELOW = 16 << 10
 
 @dataclass(frozen=True, kw_only=True)
 class RestoreReport:
+    """What `restore_tars` wrote, or found written by an interrupted run."""
+
     paths: list[str]
+    """The shards, in the order of their import."""
     nbytes: int
+    """Their size."""
 
 
 class _Changed(Exception):
     """A value is not the one that was imported."""
 
 
-class _Task(NamedTuple):
+class _RestoreTask(NamedTuple):
     snapshot: Snapshot
     fields: dict[str, Field]
     source: Source
@@ -78,32 +83,41 @@ def restore_tars(
     """
     if not isinstance(ds, Dataset):
         raise UsageError(f"restore_tars takes a Dataset from chunkstore.open, not a {type(ds).__name__}.")
-    view, text = selection_of(ds), check_url(folder, storage_options)
+    selection = selection_of(ds)
+    root = paths.absolute(check_url(folder, storage_options))
     worker_count(workers, executor)
-    check_shared(view.snapshot.storage, executor)
-    snapshot, fields = view.snapshot.for_one_pass(), {field.name: field for field in view.fields}
-    tasks, refused = [], []
-    for source, positions, whole in _wanted(view):
-        if source.residue is None or not whole:
+    check_shared(selection.snapshot.storage, executor)
+    snapshot = selection.snapshot.for_one_pass()
+    fields = {field.name: field for field in selection.fields}
+    tasks = []
+    refused = []
+    for source, positions, is_whole in _wanted(selection):
+        if source.residue is None or not is_whole:
             refused.append(source)
-            continue
-        name = plain_name(source.name) if source.details.get("compression") else source.name
-        try:
-            url = join(local_path(text) or text, check_name(name))
-        except UsageError:
-            raise corruption(
-                snapshot.storage, damage("a list of shards", f"holds the name {name!r}")
-            ) from None
-        tasks.append(_Task(snapshot, fields, source, positions.start, url, overwrite, storage_options))
+        else:
+            url = paths.join(root, _file_name(source, snapshot))
+            tasks.append(
+                _RestoreTask(snapshot, fields, source, positions.start, url, overwrite, storage_options)
+            )
     if not tasks and not refused:
         raise UsageError(f"No sample of {ds.url} was imported from a shard. export_tars writes new ones.")
-    with track("restore", sum(_size(task.source) for task in tasks), progress) as bar:
+    files_at(root, storage_options).remove_leftovers([task.url for task in tasks])
+    nbytes = sum(_size(task.source) for task in tasks)
+    with track("restore", nbytes, progress) as bar:
         done = dict(run_tasks(_restore, tasks, workers=workers, executor=executor, advance=bar.advance))
-    if refused := refused + [task.source for index, task in enumerate(tasks) if not done[index]]:
+    refused += [task.source for index, task in enumerate(tasks) if not done[index]]
+    if refused:
         raise _refusal(refused, sum(done.values()), ds.version)
-    return RestoreReport(
-        paths=[redact(task.url) for task in tasks], nbytes=sum(_size(task.source) for task in tasks)
-    )
+    return RestoreReport(paths=[redact(task.url) for task in tasks], nbytes=nbytes)
+
+
+def _file_name(source: Source, snapshot: Snapshot) -> str:
+    """The name comes from the dataset, so it is not trusted to stay in the folder."""
+    name = plain_name(source.name) if source.details.get("compression") else source.name
+    try:
+        return check_name(name)
+    except UsageError:
+        raise corruption(snapshot.storage, damage("a list of shards", f"holds the name {name!r}")) from None
 
 
 def _size(source: Source) -> int:
@@ -111,31 +125,30 @@ def _size(source: Source) -> int:
     return size if isinstance(size, int) else 0
 
 
-def _wanted(view: Selection) -> Iterator[tuple[Source, range, bool]]:
-    """Each shard of the view, with its positions, and whether the view has all its samples."""
-    rows = None if view.is_whole else np.unique(as_array(view.rows))
-    for source, positions in view.snapshot.sources():
-        count = (
-            len(positions)
-            if rows is None
-            else int(np.diff(rows.searchsorted([positions.start, positions.stop]))[0])
-        )
-        if (count or rows is None) and (source.rows or "damaged" not in source.details):
-            yield source, positions, count == source.rows
+def _wanted(selection: Selection) -> Iterator[tuple[Source, range, bool]]:
+    """Each shard of the selection, with its positions, and whether the selection has all its samples."""
+    rows = None if selection.is_whole else np.unique(as_array(selection.rows))
+    for source, positions in selection.snapshot.sources():
+        if not source.rows and "damaged" in source.details:
+            continue
+        if rows is None:
+            yield source, positions, len(positions) == source.rows
+            continue
+        first, end = rows.searchsorted([positions.start, positions.stop]).tolist()
+        if end > first:
+            yield source, positions, end - first == source.rows
 
 
 def _refusal(refused: list[Source], done: int, version: int) -> ChunkstoreError:
     source = refused[0]
+    remedy = ""
     if "damaged" in source.details:
-        cause, remedy = "it was damaged, and only salvaged", ""
+        cause = "it was damaged, and only salvaged"
     elif source.residue is None and source.version == version:
-        cause, remedy = "fields= left some of its values out", ""
+        cause = "fields= left some of its values out"
     else:
         cause = "some of its values have been changed or deleted, or are not in this view"
-        remedy = (
-            f"Version {source.version} has it as it was imported: restore from open(url, "
-            f"version={source.version}). "
-        )
+        remedy = f"To have it as it was imported, restore from version={source.version}. "
     others = f" So it is with {len(refused) - 1:,} more." if len(refused) > 1 else ""
     written = f" The other {done:,} shards were restored." if done else ""
     return ChunkstoreError(
@@ -144,25 +157,16 @@ def _refusal(refused: list[Source], done: int, version: int) -> ChunkstoreError:
     )
 
 
-def _restore(task: _Task, report: Report) -> bool:
-    files, digest = files_at(task.url, task.options), xxhash.xxh3_128()
-    if not task.overwrite and (stat := files.stat(task.url)):
-        # An interrupted restore has left whole shards, which need not be written again.
-        if stat.size == _size(task.source):
-            with closing(files.read(task.url, stat)) as reader:
-                tar = TarStream(reader.readinto)
-                tar.drain()
-            if tar.digest() == task.source.details.get("digest"):
-                report(tar.size)
-                return True
-        raise DatasetExistsError(
-            f"{redact(task.url)} exists, and is not this shard. Pass overwrite=True, or use another folder."
-        )
+def _restore(task: _RestoreTask, report: Report) -> bool:
+    """Returns false if the shard's values have changed."""
+    files = files_at(task.url, task.options)
+    if not task.overwrite and _is_restored(task, files):
+        report(_size(task.source))
+        return True
+    digest = xxhash.xxh3_128()
     try:
         with publishing(files.write(task.url)) as sink:
-            for pieces in read_ahead(
-                lambda frame: _rebuild(task, frame), _frames(task), task.snapshot.storage.remote
-            ):
+            for pieces in read_ahead(partial(_rebuild, task), _frames(task), task.snapshot.storage.remote):
                 for parts in pieces:
                     for part in parts:
                         digest.update(part)
@@ -175,7 +179,23 @@ def _restore(task: _Task, report: Report) -> bool:
     return True
 
 
-def _frames(task: _Task) -> Iterator[Frame]:
+def _is_restored(task: _RestoreTask, files: Files) -> bool:
+    """Whether an interrupted restore has written this shard. Any other file of its name is an error."""
+    stat = files.stat(task.url)
+    if stat is None:
+        return False
+    if stat.size == _size(task.source):
+        with closing(files.read(task.url, stat)) as reader:
+            stream = TarStream(reader.readinto)
+            stream.drain()
+        if stream.digest() == task.source.details.get("digest"):
+            return True
+    raise DatasetExistsError(
+        f"{redact(task.url)} exists, and is not this shard. Pass overwrite=True, or use another folder."
+    )
+
+
+def _frames(task: _RestoreTask) -> Iterator[Frame]:
     for blob in task.source.residue or ():
         try:
             for frame in unpack_frames(task.snapshot.run(read_blob, blob), blob.name):
@@ -186,12 +206,14 @@ def _frames(task: _Task) -> Iterator[Frame]:
             raise corruption(task.snapshot.storage, error) from None
 
 
-def _rebuild(task: _Task, frame: Frame) -> Iterator[Sequence[Buffer]]:
+def _rebuild(task: _RestoreTask, frame: Frame) -> Iterator[Sequence[Buffer]]:
     """The frame's bytes. Its values have been read when this returns, unless there is one large one."""
-    snapshot, blocks = task.snapshot, frame.blocks.reshape(-1).data
+    snapshot = task.snapshot
+    blocks = frame.blocks.reshape(-1).data
     values: list[Any] = [None] * len(frame.rows)
     for code in np.unique(frame.codes).tolist():
-        if (field := task.fields.get(decode_text(frame.fields[code]))) is None:
+        field = task.fields.get(decode_text(frame.fields[code]))
+        if field is None:
             raise _Changed
         where = (frame.codes == code).nonzero()[0]
         positions = frame.rows[where] + task.first
@@ -199,19 +221,23 @@ def _rebuild(task: _Task, frame: Frame) -> Iterator[Sequence[Buffer]]:
             return _streamed(blocks, snapshot.stream(int(positions[0]), field), frame.tail)
         scatter(values, where, snapshot.columns(positions, [field], raw=True)[0])
     parts: list[Buffer] = []
-    at = padded = 0
-    for value, end in zip(values, (frame.gaps.cumsum() * BLOCK).tolist(), strict=True):
+    blocks_used = 0
+    padding_used = 0
+    for value, blocks_end in zip(values, (frame.gaps.cumsum() * BLOCK).tolist(), strict=True):
         if value is None:
             raise _Changed
         spare = -len(value) % BLOCK
-        parts += (
-            blocks[at:end],
-            value,
-            _ZEROS[:spare] if frame.padding is None else frame.padding[padded : padded + spare],
-        )
-        at, padded = end, padded + spare
+        if frame.padding is None:
+            padding = _ZEROS[:spare]
+        else:
+            padding = frame.padding[padding_used : padding_used + spare]
+        parts += (blocks[blocks_used:blocks_end], value, padding)
+        blocks_used = blocks_end
+        padding_used += spare
     parts.append(frame.tail)
-    return iter([[b"".join(parts)] if sum(map(len, values)) < _JOIN_BELOW * len(values) else parts])
+    if sum(map(len, values)) < _JOIN_BELOW * len(values):
+        parts = [b"".join(parts)]
+    return iter([parts])
 
 
 def _streamed(head: Buffer, pieces: Iterator[bytes], tail: bytes) -> Iterator[Sequence[Buffer]]:

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import chunkstore as cs
 from chunkstore.cli.app import COMMANDS, app
+from chunkstore.cli.wording import reword
 from tests.support import ROOT, build, stored_bytes, write_shards
 
 
@@ -132,3 +133,45 @@ def test_ctrl_c_stops_cleanly_and_a_terminal_shows_progress(tmp_path):
         True,
         False,
     )
+
+
+def test_a_dash_exports_one_tar_to_standard_output(run, tmp_path):
+    run("import in data")
+    run("export data one.tar")
+    result = CliRunner().invoke(app, ["export", "data", "-"])
+    assert result.stdout_bytes == (tmp_path / "one.tar").read_bytes()
+    assert "Exported 60 samples" in result.stderr
+    assert "several shards" in run("export data - --max-count 9", 2)
+    assert not (tmp_path / "-").exists()
+
+
+def test_the_layout_of_images_is_told_and_can_be_chosen(run, tmp_path):
+    for name in ("cat/images/1.jpg", "dog/images/2.jpg"):
+        (tmp_path / "pets" / name).parent.mkdir(parents=True)
+        (tmp_path / "pets" / name).write_bytes(b"image")
+    result = CliRunner().invoke(app, ["import", "pets", "guessed"])
+    assert "--layout classes" in result.stdout and "pass --layout classes" in result.stderr
+    assert run("import pets chosen --layout splits --json")["splits"] == {"cat": 1, "dog": 1}
+    assert "--layout flat" in run("import pets/cat/images flat")
+
+
+def test_errors_name_commands(run):
+    assert "`chunkstore import`" in run("info nowhere", 1)
+    run("import in data")
+    assert "`chunkstore info`" in run("ls data --view none", 1)
+    assert "`chunkstore log`" in run("ls data --version 9", 1)
+
+
+@pytest.mark.parametrize(
+    ("message", "wanted"),
+    [
+        ("Run gc(url, dry_run=True), or cs.verify.", "Run `chunkstore gc`, or `chunkstore verify`."),
+        ("`keys()` lists them; use export_tars.", "`chunkstore ls` lists them; use `chunkstore export`."),
+        ("Pass on_error='skip' or max_count.", "Pass --on-error skip or --max-count."),
+        ("Leave it out with select().", "Leave it out with --fields."),
+        ("Use load_mix.", "Use load_mix (in Python)."),
+        ("No id 'a export_tars b' is open in /x/import_tars or a/split=b, nor .keys.", None),
+    ],
+)
+def test_any_message_is_put_in_the_words_of_the_command_line(message, wanted):
+    assert reword(message, COMMANDS, ["max_count", "fields"]) == (wanted or message)

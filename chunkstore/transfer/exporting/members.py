@@ -1,20 +1,42 @@
-"""Turns samples into members whose names read back as the same ids and fields."""
+"""Turns samples into members whose names read back as the same ids and fields, and writes them as a tar."""
 
 from __future__ import annotations
 
+import bz2
+import hashlib
+import lzma
 import re
-from collections.abc import Mapping, Sequence
+import zlib
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import zstandard
 
 from chunkstore.codecs.encoding import default_extension, encode_for_field, encoder_for
-from chunkstore.errors import SchemaError
+from chunkstore.errors import ChunkstoreError, SchemaError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.names import decode_text, encode_text
+from chunkstore.storage.files import Sink
+from chunkstore.tar import packing
+from chunkstore.tar.samples import field_of
 
-Member = tuple[bytes, Any]
-"""What follows the id in its name, and its bytes."""
+NamedValue = tuple[bytes, Any]
+"""What follows the id in a member's name, and its bytes or a `LargeValue`."""
 
+_COMPRESSORS: dict[str, Callable[[], Any]] = {
+    r"\.t?gz": lambda: zlib.compressobj(6, wbits=31),
+    r"\.t?zstd?": lambda: zstandard.ZstdCompressor(write_checksum=True).compressobj(),
+    r"\.t?bz2": bz2.BZ2Compressor,
+    r"\.t?xz": lambda: lzma.LZMACompressor(preset=3),
+}
+_FLUSH_MEMBERS = 2048
+_FLUSH_BYTES = 4 << 20
+
+# Each pattern is searched for in one id, or in several with NULs between them.
 _ESCAPES = rb"(?:\A|\0)/|(?:\A|[\0/\\])\.\.[/\\]"
 _LITTER = rb"(?:\A|\0)(?:\./)*__[^/\0]*__/|(?:\A|[\0/])__MACOSX/"
 _NO_BASE = rb"(?:\A|[\0/])(?:\.[^/\0]*)?(?:\0|\Z)"
@@ -27,16 +49,47 @@ _CAUSES = {
 }
 
 
+@dataclass(frozen=True)
+class Style:
+    """What decides a shard's bytes, and what is told about it."""
+
+    renumber: bool
+    key_split: Literal["first", "last"]
+    on_error: Literal["raise", "skip"]
+    md5: bool
+
+
+class Written(NamedTuple):
+    """One finished shard."""
+
+    samples: int
+    size: int
+    md5: str | None
+    errors: list[str]
+    notes: Sequence[str] = ()
+    """How it would read back differently."""
+
+
+class LargeValue(NamedTuple):
+    """A value that is too large to hold."""
+
+    size: int
+    pieces: Iterable[Buffer]
+
+
+def running_key(number: int) -> bytes:
+    return b"%09d" % number
+
+
 def key_fault(key: bytes, key_split: str) -> str | None:
     """Why the id would not read back as itself. Several may be given at once, with NULs between."""
     if b"." not in key and b"/" not in key and key:
         return None
-    faults = (
-        cause
-        for pattern, cause in _CAUSES.items()
-        if (key_split == "first" or pattern != _DOTTED) and re.search(pattern, key)
-    )
-    return next(faults, None)
+    for pattern, cause in _CAUSES.items():
+        applies = key_split == "first" or pattern != _DOTTED
+        if applies and re.search(pattern, key):
+            return cause
+    return None
 
 
 def are_plain_keys(keys: Sequence[Buffer], key_split: str) -> bool:
@@ -45,13 +98,13 @@ def are_plain_keys(keys: Sequence[Buffer], key_split: str) -> bool:
 
 
 def check_key(key: bytes, previous: bytes | None, key_split: str) -> None:
-    fault = (
-        "holds a NUL"
-        if b"\0" in key
-        else "is the same as its neighbour's"
-        if key == previous
-        else key_fault(key, key_split)
-    )
+    fault: str | None
+    if b"\0" in key:
+        fault = "holds a NUL"
+    elif key == previous:
+        fault = "is the same as its neighbour's"
+    else:
+        fault = key_fault(key, key_split)
     if fault:
         other = ", or key_split='last' if the readers split there" if fault == _CAUSES[_DOTTED] else ""
         raise SchemaError(
@@ -61,17 +114,16 @@ def check_key(key: bytes, previous: bytes | None, key_split: str) -> None:
 
 @lru_cache(maxsize=4096)
 def suffix_of(field: str, key_split: str) -> bytes:
-    if not field or re.search(r"[/\0]|\A__.*__\Z", field) or (key_split == "last" and "." in field):
-        cause = (
-            "has a dot, where key_split='last' ends the id"
-            if "." in field and key_split == "last"
-            else "cannot end a file's name"
-        )
-        raise SchemaError(f"The field {field!r} {cause}. Leave it out with select(), or rename it.")
-    return b"." + encode_text(field)
+    if key_split == "last" and "." in field:
+        cause = "has a dot, where key_split='last' ends the id"
+    elif not field or re.search(r"[/\0]|\A__.*__\Z", field):
+        cause = "cannot end a file's name"
+    else:
+        return b"." + encode_text(field)
+    raise SchemaError(f"The field {field!r} {cause}. Leave it out with select(), or rename it.")
 
 
-def to_member(field: str, value: Any, key_split: str) -> Member:
+def to_member(field: str, value: Any, key_split: str) -> NamedValue:
     """A typed value whose field has no fitting extension gains one."""
     if not isinstance(value, bytes | memoryview):
         if not isinstance(value, bytearray) and encoder_for(field, value) is None:
@@ -80,7 +132,7 @@ def to_member(field: str, value: Any, key_split: str) -> Member:
     return suffix_of(field, key_split), value
 
 
-def to_members(key: bytes, sample: Mapping[str, Any], key_split: str) -> list[Member]:
+def to_members(key: bytes, sample: Mapping[str, Any], key_split: str) -> list[NamedValue]:
     members = []
     for field, value in sample.items():
         try:
@@ -97,7 +149,7 @@ def to_members(key: bytes, sample: Mapping[str, Any], key_split: str) -> list[Me
     return in_order(key, members)
 
 
-def in_order(key: bytes, members: list[Member]) -> list[Member]:
+def in_order(key: bytes, members: list[NamedValue]) -> list[NamedValue]:
     if not members:
         raise SchemaError(
             f"Sample {decode_text(key)!r} has no value to export. Filter it out, or pass on_error='skip'."
@@ -108,3 +160,142 @@ def in_order(key: bytes, members: list[Member]) -> list[Member]:
             f"Two fields of sample {decode_text(key)!r} would read back under one name: {names}. Rename one."
         )
     return sorted(members, key=lambda member: member[0])
+
+
+class TarWriter:
+    """Writes one shard, compressed as its name says. It owns the sink: call `finish` or `discard`."""
+
+    def __init__(self, sink: Sink, name: str, style: Style) -> None:
+        self._sink = sink
+        self._style = style
+        self._compressor = None
+        for ending, make in _COMPRESSORS.items():
+            if re.search(f"{ending}$", name, re.IGNORECASE):
+                self._compressor = make()
+        self._md5 = hashlib.md5(usedforsecurity=False) if style.md5 else None
+        self._read_back = _ReadBack(may_repeat=not style.renumber)
+        self._waiting_names: list[bytes] = []
+        self._waiting_values: list[Buffer] = []
+        self._waiting_bytes = 0
+        self._plain_size = 0
+        self._stored_size = 0
+        self._errors: list[str] = []
+        self.samples = 0
+        self.value_bytes = 0
+        self.last_key: bytes | None = None
+
+    def reject(self, error: ChunkstoreError) -> None:
+        """Apply the policy to a bad sample."""
+        if self._style.on_error == "raise":
+            raise error
+        self._errors.append(str(error))
+
+    def check_key(self, key: bytes) -> None:
+        check_key(key, self.last_key, self._style.key_split)
+
+    def add(self, key: bytes, members: Sequence[NamedValue]) -> None:
+        suffixes = []
+        for suffix, value in members:
+            suffixes.append(suffix)
+            if isinstance(value, LargeValue):
+                self._write_large(key + suffix, value)
+            else:
+                self._waiting_names.append(key + suffix)
+                self._waiting_values.append(value)
+                self._waiting_bytes += len(value)
+                self.value_bytes += len(value)
+        self._read_back.add((key,), tuple(suffixes))
+        self.samples += 1
+        self.last_key = key
+        if len(self._waiting_names) >= _FLUSH_MEMBERS or self._waiting_bytes >= _FLUSH_BYTES:
+            self._flush()
+
+    def add_alike(self, keys: Sequence[bytes], suffixes: Sequence[bytes], values: Sequence[Buffer]) -> None:
+        """Add samples that all have these fields, and whose ids have been checked."""
+        self._flush()
+        names = [key + suffix for key in keys for suffix in suffixes]
+        self._write(packing.pack_members(names, values))
+        self._read_back.add(keys, tuple(suffixes))
+        self.samples += len(keys)
+        self.last_key = keys[-1]
+
+    def finish(self) -> Written:
+        self._flush()
+        self._write([packing.ending(self._plain_size)])
+        if self._compressor:
+            self._emit([self._compressor.flush()])
+        self._sink.publish()
+        md5 = self._md5.hexdigest() if self._md5 else None
+        return Written(self.samples, self._stored_size, md5, self._errors, self._read_back.notes())
+
+    def discard(self) -> None:
+        self._sink.discard()
+
+    def _write_large(self, name: bytes, value: LargeValue) -> None:
+        self._flush()
+        self._write([packing.header(name, value.size)])
+        for piece in value.pieces:
+            self._write([piece])
+        self._write([packing.padding(value.size)])
+
+    def _flush(self) -> None:
+        self._write(packing.pack_members(self._waiting_names, self._waiting_values))
+        self._waiting_names = []
+        self._waiting_values = []
+        self._waiting_bytes = 0
+
+    def _write(self, parts: Sequence[Buffer]) -> None:
+        self._plain_size += sum(map(len, parts))
+        if self._compressor:
+            parts = [b"".join(map(self._compressor.compress, parts))]
+        self._emit(parts)
+
+    def _emit(self, parts: Sequence[Buffer]) -> None:
+        self._stored_size += sum(map(len, parts))
+        if self._md5:
+            for part in parts:
+                self._md5.update(part)
+        if parts:
+            self._sink.write(parts)
+
+
+class _ReadBack:
+    """Finds what in one shard is valid, yet would be read differently. It keeps 12 bytes a sample."""
+
+    def __init__(self, may_repeat: bool) -> None:
+        self._may_repeat = may_repeat
+        self._field_sets: dict[tuple[bytes, ...], int] = {}
+        """The suffixes that some sample has, numbered."""
+        self._key_hashes = array("q")
+        self._set_numbers = array("i")
+
+    def add(self, keys: Sequence[bytes], suffixes: tuple[bytes, ...]) -> None:
+        number = self._field_sets.setdefault(suffixes, len(self._field_sets))
+        if self._may_repeat:
+            self._key_hashes.fromlist(list(map(hash, keys)))
+            self._set_numbers.fromlist([number] * len(keys))
+
+    def notes(self) -> list[str]:
+        notes = []
+        fields = {decode_text(suffix[1:]) for suffixes in self._field_sets for suffix in suffixes}
+        if capitalised := [field for field in fields if field != field.lower()]:
+            field = min(capitalised)
+            notes.append(
+                f"The field {field!r} will read back as {field.lower()!r}: readers lower-case fields."
+            )
+        if len(self._field_sets) > 1 and self._joins_samples():
+            notes.append(
+                "A shard has two samples with one id and different fields. webdataset reads them apart, but "
+                "an import would join their fields. renumber=True keeps them apart."
+            )
+        return notes
+
+    def _joins_samples(self) -> bool:
+        """An import starts a new sample for a known id only at a field that the id has already."""
+        field_sets = [list(map(field_of, suffixes)) for suffixes in self._field_sets]
+        hashes = np.array(self._key_hashes, np.int64)
+        order = hashes.argsort(kind="stable")
+        numbers = np.array(self._set_numbers, np.int64)[order]
+        repeats = np.flatnonzero(hashes[order][1:] == hashes[order][:-1])
+        pairs = set(zip(numbers[repeats].tolist(), numbers[repeats + 1].tolist(), strict=True))
+        return any(field_sets[later][0] not in field_sets[earlier] for earlier, later in pairs)

@@ -21,17 +21,28 @@ from chunkstore.parallel import Report
 from chunkstore.permutation import permute
 from chunkstore.read.batches import Positions, as_array, cut_by_size, pick_rows, read_ahead
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.storage.resolve import Options
-from chunkstore.tar.packing import pack_members
-from chunkstore.transfer.exporting.members import Member, are_plain_keys, in_order, suffix_of, to_members
-from chunkstore.transfer.exporting.shard_writer import ShardWriter, Stream, Style, Written, running_key
+from chunkstore.transfer.exporting.members import (
+    LargeValue,
+    NamedValue,
+    Style,
+    TarWriter,
+    Written,
+    are_plain_keys,
+    in_order,
+    running_key,
+    suffix_of,
+    to_members,
+)
+from chunkstore.transfer.exporting.targets import Targets
 
 _WINDOW = 1 << 14
-_BATCH_ROWS, _BATCH_BYTES = 1024, 4 << 20
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 4 << 20
 _STREAMED = 32 << 20
+"""A sample of more bytes is written as it is read."""
 
 
-class Order(NamedTuple):
+class ExportOrder(NamedTuple):
     """The positions to export: `rows`, permuted by `key` if there is one."""
 
     rows: Positions
@@ -45,13 +56,11 @@ class Order(NamedTuple):
     def windows(self, numbers: range) -> Iterator[Ints]:
         return (self.positions(numbers[at : at + _WINDOW]) for at in range(0, len(numbers), _WINDOW))
 
-    def part(self, numbers: range) -> tuple[Order, range]:
+    def part(self, numbers: range) -> tuple[ExportOrder, range]:
         """The same positions, in a form that does not take a long list of rows to every worker."""
-        return (
-            (self, numbers)
-            if isinstance(self.rows, range)
-            else (Order(self.positions(numbers), None), range(len(numbers)))
-        )
+        if isinstance(self.rows, range):
+            return self, numbers
+        return ExportOrder(self.positions(numbers), None), range(len(numbers))
 
 
 def sample_sizes(snapshot: Snapshot, positions: Ints, fields: tuple[Field, ...], style: Style) -> Ints:
@@ -68,68 +77,75 @@ def sample_sizes(snapshot: Snapshot, positions: Ints, fields: tuple[Field, ...],
 
 
 @dataclass(frozen=True)
-class Task:
+class ExportTask:
     snapshot: Snapshot
     fields: tuple[Field, ...]
-    order: Order
+    order: ExportOrder
     numbers: range
     first: int
     """The running number of its first sample."""
-    url: str
-    label: str
     style: Style
-    options: Options
+    targets: Targets
+    shard: int
 
 
-def write_shard(task: Task, report: Report) -> Written:
-    writer = ShardWriter(task.url, task.label, task.style, task.options)
+def write_shard(task: ExportTask, report: Report) -> Written:
+    writer = task.targets.open(task.shard, task.style)
     try:
-        _Copy(task, writer).run(report)
+        _SampleCopier(task, writer).run(report)
         return writer.finish()
     except BaseException:
         writer.discard()
         raise
 
 
-class _Batch(NamedTuple):
+class _Portion(NamedTuple):
     positions: Ints
     first: int
     nbytes: int
 
 
-class _Copy:
-    def __init__(self, task: Task, writer: ShardWriter) -> None:
-        self._task, self._writer, self._snapshot, self._style = task, writer, task.snapshot, task.style
-        self._bytes = sorted(
-            (field for field in task.fields if field.kind == "bytes"), key=lambda field: field.stored_name
-        )
+class _SampleCopier:
+    def __init__(self, task: ExportTask, writer: TarWriter) -> None:
+        self._task = task
+        self._writer = writer
+        self._snapshot = task.snapshot
+        self._style = task.style
+        byte_fields = (field for field in task.fields if field.kind == "bytes")
+        self._bytes = sorted(byte_fields, key=lambda field: field.stored_name)
         self._typed = [field for field in task.fields if field.kind != "bytes"]
 
     def run(self, report: Report) -> None:
-        def read(batch: _Batch) -> tuple[_Batch, list[list[Any]] | None]:
-            try:
-                return batch, None if batch.nbytes > _STREAMED else self._read(batch.positions)
-            except CorruptionError:
-                return batch, None
-
-        for batch, columns in read_ahead(read, self._batches(), self._snapshot.storage.remote):
+        for portion, columns in read_ahead(
+            self._try_to_read, self._portions(), self._snapshot.storage.remote
+        ):
             if columns is None:
-                for number, position in enumerate(batch.positions.tolist(), batch.first):
-                    self._add_alone(position, number, batch.nbytes > _STREAMED)
+                for number, position in enumerate(portion.positions.tolist(), portion.first):
+                    self._add_alone(position, number, portion.nbytes > _STREAMED)
             else:
-                self._add(batch.first, *columns)
-            report(batch.nbytes)
+                self._add(portion.first, *columns)
+            report(portion.nbytes)
 
-    def _batches(self) -> Iterator[_Batch]:
-        task, first = self._task, self._task.first
-        rows, budget = (
-            (_WINDOW, 2 * _BATCH_BYTES) if self._snapshot.storage.remote else (_BATCH_ROWS, _BATCH_BYTES)
-        )
+    def _portions(self) -> Iterator[_Portion]:
+        task = self._task
+        remote = self._snapshot.storage.remote
+        rows = _WINDOW if remote else _BATCH_ROWS
+        budget = 2 * _BATCH_BYTES if remote else _BATCH_BYTES
+        first = task.first
         for positions in task.order.windows(task.numbers):
             sizes = sample_sizes(self._snapshot, positions, task.fields, self._style)
             for part in cut_by_size(sizes, budget, rows):
-                yield _Batch(positions[part], first + part.start, int(sizes[part].sum()))
+                yield _Portion(positions[part], first + part.start, int(sizes[part].sum()))
             first += len(positions)
+
+    def _try_to_read(self, portion: _Portion) -> tuple[_Portion, list[list[Any]] | None]:
+        """A portion that is too large, or damaged, is left to be read a sample at a time."""
+        if portion.nbytes > _STREAMED:
+            return portion, None
+        try:
+            return portion, self._read(portion.positions)
+        except CorruptionError:
+            return portion, None
 
     def _read(self, positions: Ints) -> list[list[Any]]:
         """The ids, the byte fields and the typed ones."""
@@ -137,16 +153,15 @@ class _Copy:
         return raw + (self._snapshot.columns(positions, self._typed) if self._typed else [])
 
     def _add(self, first: int, stored_keys: list[Any], *columns: list[Any]) -> None:
-        writer, style, count = self._writer, self._style, len(stored_keys)
-        keys = list(
-            map(running_key, range(first, first + count)) if style.renumber else map(bytes, stored_keys)
-        )
+        writer = self._writer
+        style = self._style
+        if style.renumber:
+            keys = list(map(running_key, range(first, first + len(stored_keys))))
+        else:
+            keys = list(map(bytes, stored_keys))
         if self._are_plain(keys, columns):
             suffixes = [suffix_of(field.name, style.key_split) for field in self._bytes]
-            names = [key + suffix for key in keys for suffix in suffixes]
-            writer.add_packed(
-                keys, pack_members(names, list(chain.from_iterable(zip(*columns, strict=True))))
-            )
+            writer.add_alike(keys, suffixes, list(chain.from_iterable(zip(*columns, strict=True))))
             return
         fields = [field.name for field in (*self._bytes, *self._typed)]
         for key, stored_key, *values in zip(keys, stored_keys, *columns, strict=True):
@@ -172,7 +187,8 @@ class _Copy:
         )
 
     def _add_alone(self, position: int, number: int, large: bool) -> None:
-        snapshot, positions = self._snapshot, np.array([position])
+        snapshot = self._snapshot
+        positions = np.array([position])
         try:
             if not large:
                 return self._add(number, *self._read(positions))
@@ -195,24 +211,32 @@ class _Copy:
         except CorruptionError:
             return ""
 
-    def _large_member(self, key: bytes, position: int, field: Field) -> list[Member]:
-        snapshot, positions, split = self._snapshot, np.array([position]), self._style.key_split
-        size, name, head = int(snapshot.sizes(positions, [field])[0, 0]), field.name, b""
+    def _large_member(self, key: bytes, position: int, field: Field) -> list[NamedValue]:
+        snapshot = self._snapshot
+        key_split = self._style.key_split
+        positions = np.array([position])
+        size = int(snapshot.sizes(positions, [field])[0, 0])
         if size < 0:
             return []
-        is_npy = split_extension(name)[1] == "npy"
-        if field.kind == "array" and (is_npy or not encoder_for(name, np.empty(1, numpy_dtype(field.dtype)))):
-            name += "" if is_npy else ".npy"
+        name = field.name
+        head = b""
+        if field.kind == "array" and (npy_name := _npy_name(field)):
+            name = npy_name
             head = encode_header(numpy_dtype(field.dtype), snapshot.shapes(positions, field)[0])
         elif field.kind != "bytes":
-            return to_members(key, {name: snapshot.columns(positions, [field])[0][0]}, split)
+            return to_members(key, {name: snapshot.columns(positions, [field])[0][0]}, key_split)
         if self._style.on_error == "skip":
             # Damage must show before any of the sample is written.
             for _ in snapshot.stream(position, field):
                 pass
-        return [
-            (
-                suffix_of(name, split),
-                Stream(len(head) + size, chain([head], snapshot.stream(position, field))),
-            )
-        ]
+        pieces = chain([head], snapshot.stream(position, field))
+        return [(suffix_of(name, key_split), LargeValue(len(head) + size, pieces))]
+
+
+def _npy_name(field: Field) -> str | None:
+    """The name under which an array field goes out as npy, unless its extension has another encoding."""
+    if split_extension(field.name)[1] == "npy":
+        return field.name
+    if encoder_for(field.name, np.empty(1, numpy_dtype(field.dtype))):
+        return None
+    return f"{field.name}.npy"
