@@ -15,9 +15,8 @@ from chunkstore.cli import options as flags
 from chunkstore.cli.failures import when_stopped
 from chunkstore.cli.output import say, say_json, tell, writing
 from chunkstore.display.text import counted, size_text
-from chunkstore.storage.files import files_at
 from chunkstore.storage.names import redact
-from chunkstore.storage.resolve import Options
+from chunkstore.storage.resolve import Options, files_at
 from chunkstore.transfer.exporting.targets import STDOUT
 from chunkstore.transfer.paths import name_of
 from chunkstore.transfer.sources import SHARD_NAME

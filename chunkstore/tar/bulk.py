@@ -20,7 +20,7 @@ MAX_BULK_NAME = 1024
 _MAX_PAYLOAD = 2048
 _MAX_RECORDS = 16
 _IS_FILE = np.isin(np.arange(256), list(FILE_KINDS))
-_U = np.uint64
+_U64 = np.uint64
 
 
 class Members(NamedTuple):
@@ -36,7 +36,7 @@ class Members(NamedTuple):
         return Members(*(column[chosen] for column in self))
 
 
-class Runs:
+class MemberRuns:
     """The files and folders that lie whole in `data`, as runs in which one follows the other."""
 
     def __init__(self, data: np.ndarray) -> None:
@@ -48,9 +48,13 @@ class Runs:
             extended = (found.kinds[:-1] == ord("x")) | (found.kinds[:-1] == ord("L"))
             extended &= usable[1:] & (ends[:-1] == firsts[1:]) & (found.sizes[:-1] <= _MAX_PAYLOAD)
             found, firsts = _apply_extensions(data, found, np.flatnonzero(extended))
-            found, firsts, ends = found.pick(usable), firsts[usable], ends[usable]
+            found = found.pick(usable)
+            firsts = firsts[usable]
+            ends = ends[usable]
         self.members = found
-        self._firsts, self._ends = firsts, ends
+        self._firsts = firsts
+        """Where each member's headers start, extended ones included."""
+        self._ends = ends
         self._lasts: list[int] = [*np.flatnonzero(ends[:-1] != firsts[1:]).tolist(), len(firsts) - 1]
 
     def starting_at(self, offset: int) -> tuple[range, int] | None:
@@ -62,51 +66,58 @@ class Runs:
         return range(index, last + 1), int(self._ends[last])
 
 
-def words_at(blocks: np.ndarray, offset: int) -> np.ndarray:
+def _words_at(blocks: np.ndarray, offset: int) -> np.ndarray:
     """A view of eight bytes of each row, as a big-endian number."""
     return blocks[:, offset : offset + 8].view(">u8")[:, 0]
 
 
 def _octal(words: np.ndarray) -> np.ndarray:
     """The value of eight octal digits, one a byte."""
-    words = words & _U(0x0707070707070707)
-    words = (words | words >> _U(5)) & _U(0x003F003F003F003F)
-    words = (words | words >> _U(10)) & _U(0x00000FFF00000FFF)
-    return ((words | words >> _U(20)) & _U(0xFFFFFF)).astype(np.int64)
+    words = words & _U64(0x0707070707070707)
+    words = (words | (words >> _U64(5))) & _U64(0x003F003F003F003F)
+    words = (words | (words >> _U64(10))) & _U64(0x00000FFF00000FFF)
+    return ((words | (words >> _U64(20))) & _U64(0xFFFFFF)).astype(np.int64)
 
 
 def _find_headers(data: np.ndarray) -> tuple[Members, np.ndarray]:
     """The blocks with a right sum and a plain size whose data ends in the window, and where it ends."""
     blocks = data.reshape(-1, BLOCK)
-    written = words_at(blocks, 148).astype(_U)
+    checksums = _words_at(blocks, 148).astype(_U64)
     # Six digits and two NULs or spaces, or seven digits and one.
-    six = written & _U(0xF8F8F8F8F8F8DFDF) == _U(0x3030303030300000)
-    seven = written & _U(0xF8F8F8F8F8F8F8DF) == _U(0x3030303030303000)
-    index = np.flatnonzero(six | seven)
-    heads, written = blocks.take(index, axis=0), written[index]
-    words_at(heads, 148)[:] = 0x2020202020202020
+    has_six = (checksums & _U64(0xF8F8F8F8F8F8DFDF)) == _U64(0x3030303030300000)
+    has_seven = (checksums & _U64(0xF8F8F8F8F8F8F8DF)) == _U64(0x3030303030303000)
+    index = np.flatnonzero(has_six | has_seven)
+    heads = blocks.take(index, axis=0)
+    checksums = checksums[index]
+    _words_at(heads, 148)[:] = 0x2020202020202020
     # Half a block cannot overflow 16 bits, which add faster than 32.
     halves = heads.reshape(-1, BLOCK // 2).sum(axis=1, dtype=np.uint16).astype(np.int64)
     sums = halves[::2] + halves[1::2]
-    good = sums == _octal(np.where(six[index], written >> _U(16), written >> _U(8)))
+    good = sums == _octal(np.where(has_six[index], checksums >> _U64(16), checksums >> _U64(8)))
 
-    digits = words_at(heads, 127).astype(_U)
-    good &= digits & _U(0xF8F8F8F8F8F8F8F8) == _U(0x3030303030303030)
-    good &= (words_at(heads, 124) >> _U(40) == _U(0x303030)) & (heads[:, 135] & 0xDF == 0)
-    sizes, offsets = _octal(digits), index * BLOCK
-    ends = offsets + (sizes + 2 * BLOCK - 1 & -BLOCK)
+    # A plain size is "000", eight octal digits, and a NUL or a space.
+    digits = _words_at(heads, 127).astype(_U64)
+    good &= (_words_at(heads, 124) >> _U64(40)) == _U64(0x303030)
+    good &= (digits & _U64(0xF8F8F8F8F8F8F8F8)) == _U64(0x3030303030303030)
+    good &= (heads[:, 135] & 0xDF) == 0
+    sizes = _octal(digits)
+    offsets = index * BLOCK
+    padded_sizes = (sizes + (BLOCK - 1)) & -BLOCK
+    ends = offsets + BLOCK + padded_sizes
     good &= ends <= len(data)
 
     kinds = heads[:, 156].copy()
     kinds[_IS_FILE[kinds]] = FILE
     found = Members(_header_names(heads), kinds, offsets, sizes, sums)
-    return (found, ends) if good.all() else (found.pick(good), ends[good])
+    if good.all():
+        return found, ends
+    return found.pick(good), ends[good]
 
 
 def _header_names(heads: np.ndarray) -> np.ndarray:
     names = _text_field(heads, 0, 100)
     if heads[:, 345].any():
-        posix = words_at(heads, 257) >> _U(16) == _U(int.from_bytes(POSIX_MAGIC))
+        posix = (_words_at(heads, 257) >> _U64(16)) == _U64(int.from_bytes(POSIX_MAGIC))
         joined = np.char.add(np.char.add(_text_field(heads, 345, 155), b"/"), names)
         names = np.where(posix & (heads[:, 345] != 0), joined, names)
     return names
@@ -128,12 +139,15 @@ def _up_to_nul(strings: np.ndarray) -> np.ndarray:
 
 def _apply_extensions(data: np.ndarray, found: Members, index: np.ndarray) -> tuple[Members, np.ndarray]:
     """Make each PAX header or GNU long name at `index` the start of the member that follows it."""
-    starts, sizes = found.headers[index] + BLOCK, found.sizes[index]
+    starts = found.headers[index] + BLOCK
+    sizes = found.sizes[index]
     understood = np.ones(len(index), bool)
     pax = np.flatnonzero(found.kinds[index] == ord("x"))
     starts[pax], sizes[pax], understood[pax] = _pax_paths(data, starts[pax], starts[pax] + sizes[pax])
     understood &= sizes <= MAX_BULK_NAME
-    index, starts, sizes = index[understood], starts[understood], sizes[understood]
+    index = index[understood]
+    starts = starts[understood]
+    sizes = sizes[understood]
 
     firsts = found.headers.copy()
     firsts[index + 1] = firsts[index]
@@ -151,26 +165,35 @@ def _pax_paths(data: np.ndarray, at: np.ndarray, ends: np.ndarray) -> tuple[np.n
 
     A header follows each payload, so that a read of a few bytes past one stays inside `data`.
     """
-    starts, sizes, understood = at.copy(), np.zeros_like(at), at == ends
+    starts = at.copy()
+    sizes = np.zeros_like(at)
+    understood = at == ends
     live = np.flatnonzero(~understood)
-    at, ends = at[live], ends[live]
+    at = at[live]
+    ends = ends[live]
     for _ in range(_MAX_RECORDS):
         if not len(live):
             break
+        # A record is "<length> <key>=<value>\n". Only lengths of two or three digits are read here.
         lead = gather_rows(data, at, 4).astype(np.int64) - ord("0")
-        is_digit, is_space = (lead >= 0) & (lead <= 9), lead == ord(" ") - ord("0")
+        is_digit = (lead >= 0) & (lead <= 9)
+        is_space = lead == ord(" ") - ord("0")
         three = is_digit[:, 2] & is_space[:, 3]
         good = is_digit[:, 0] & is_digit[:, 1] & (is_space[:, 2] | three)
         lengths = lead[:, 0] * 10 + lead[:, 1]
         lengths = np.where(three, lengths * 10 + lead[:, 2], lengths)
-        keys, after = at + 3 + three, at + lengths
+        keys = at + 3 + three
+        after = at + lengths
         good &= (after > keys + 5) & (after <= ends)
         good &= data[np.where(good, after - 1, at)] == ord("\n")
         key = gather_rows(data, keys, 5).view("S5")[:, 0]
         good &= (key != b"size=") & (key != b"GNU.s") & (key != b"linkp")
         path = good & (key == b"path=")
-        starts[live[path]], sizes[live[path]] = keys[path] + 5, (after - keys)[path] - 6
+        starts[live[path]] = keys[path] + len("path=")
+        sizes[live[path]] = (after - keys)[path] - len("path=\n")
         understood[live[good & (after == ends)]] = True
         good &= after < ends
-        live, at, ends = live[good], after[good], ends[good]
+        live = live[good]
+        at = after[good]
+        ends = ends[good]
     return starts, sizes, understood

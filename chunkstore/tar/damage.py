@@ -16,7 +16,9 @@ class TarDamage(ShardError):
 
     def __init__(self, cause: str, remedy: str = DOWNLOAD_AGAIN, prefix_is_sound: bool = True) -> None:
         super().__init__(cause)
-        self.cause, self.remedy, self.prefix_is_sound = cause, remedy, prefix_is_sound
+        self.cause = cause
+        self.remedy = remedy
+        self.prefix_is_sound = prefix_is_sound
 
     def describe(self, shard: str) -> str:
         return f"{shard} {self.cause}. {self.remedy}"
@@ -25,4 +27,6 @@ class TarDamage(ShardError):
 def quoted(name: bytes) -> str:
     """A member's name for a message: short, and with no control characters."""
     text = name.decode("utf-8", "backslashreplace")
-    return repr(text if len(text) <= 120 else f"{text[:60]}...{text[-57:]}")
+    if len(text) > 120:
+        text = f"{text[:60]}...{text[-57:]}"
+    return repr(text)

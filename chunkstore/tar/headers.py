@@ -1,4 +1,7 @@
-"""Reads one member's headers, in any form of tar. `bulk.py` reads the common forms many at a time."""
+"""Reads one member's headers, in any form of tar, and fills in the holes of a sparse member.
+
+`bulk.py` reads the common forms many at a time.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,16 @@ MAX_PATH = 65_536
 FILE, HARD_LINK, SYMLINK, FOLDER, SPARSE = b"0125S"
 FILE_KINDS = b"0\x007"
 POSIX_MAGIC = b"ustar\0"
+
+# The places in a header block.
+_NAME = slice(0, 100)
+_SIZE = slice(124, 136)
+_CHECKSUM = slice(148, 156)
+_KIND = 156
+_LINK_TARGET = slice(157, 257)
+_MAGIC = slice(257, 263)
+_NAME_PREFIX = slice(345, 500)
+
 _EMPTY_KINDS = b"123456"
 _EXTENSION_KINDS = b"xXgLK"
 _OCTAL = re.compile(rb" *([0-7]*) *(?:\0.*)?", re.DOTALL)
@@ -52,16 +65,16 @@ class Member(NamedTuple):
 
 
 def padded(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK
+    return size + (-size % BLOCK)
 
 
 def header_sum(block: bytes) -> int | None:
     """The unsigned sum of a header, or `None` if the block is not a header."""
-    if len(block) < BLOCK or not any(block[148:156]):
+    if len(block) < BLOCK or not any(block[_CHECKSUM]):
         return None
-    counted = block[:148] + block[156:BLOCK]
+    counted = block[: _CHECKSUM.start] + block[_CHECKSUM.stop : BLOCK]
     total = sum(counted) + 8 * ord(" ")
-    stored = _number(block[148:156])
+    stored = _number(block[_CHECKSUM])
     if stored == total:
         return total
     # Old tars added the bytes as signed.
@@ -79,14 +92,16 @@ def read_member(data: memoryview, at: int, base: int) -> Member | None:
     long_names: dict[int, bytes] = {}
     while at + BLOCK <= len(data):
         block = bytes(data[at : at + BLOCK])
-        total, size, kind = header_sum(block), _number(block[124:136]), block[156]
+        total = header_sum(block)
+        size = _number(block[_SIZE])
+        kind = block[_KIND]
         if total is None:
             raise TarDamage(f"has a damaged header at byte {base + at:,}: its checksum does not match")
         if size is None:
             raise TarDamage(f"has a damaged header at byte {base + at:,}: its size is not a number")
         if kind not in _EXTENSION_KINDS:
             name = long_names.get(ord("L")) or _header_name(block)
-            target = long_names.get(ord("K")) or _string(block[157:257])
+            target = long_names.get(ord("K")) or _string(block[_LINK_TARGET])
             member = Member(name, kind, at, at + BLOCK, size, total, target)
             found = _with_old_sparse_map(member, data, base) if kind == SPARSE else member
             return found and _with_records(found, records, base + first)
@@ -127,9 +142,9 @@ def _string(field: bytes) -> bytes:
 
 
 def _header_name(block: bytes) -> bytes:
-    name = _string(block[:100])
-    if block[257:263] == POSIX_MAGIC and block[345]:
-        return _string(block[345:500]) + b"/" + name
+    name = _string(block[_NAME])
+    if block[_MAGIC] == POSIX_MAGIC and block[_NAME_PREFIX.start]:
+        return _string(block[_NAME_PREFIX]) + b"/" + name
     return name
 
 
@@ -143,7 +158,8 @@ def _check_header_size(size: int, offset: int) -> None:
 
 def _records(payload: bytes, offset: int) -> list[tuple[bytes, bytes]]:
     """The keys and values of a PAX header, whose records read `<length> <key>=<value>\\n`."""
-    records, at = [], 0
+    records = []
+    at = 0
     while at < len(payload) and payload[at]:
         match = _RECORD_LENGTH.match(payload, at)
         end = at + int(match[1]) if match else at
@@ -158,17 +174,22 @@ def _records(payload: bytes, offset: int) -> list[tuple[bytes, bytes]]:
 def _with_old_sparse_map(member: Member, data: memoryview, base: int) -> Member | None:
     """GNU's first sparse form keeps its map in the header, and in further blocks before the data."""
     block = bytes(data[member.header : member.start])
-    fields, more, start = [block[483:495], block[386:482]], block[482], member.start
+    real_size = block[483:495]
+    fields = [real_size, block[386:482]]
+    more = block[482]
+    start = member.start
     while more:
         _check_header_size(start - member.header, base + member.header)
         if start + BLOCK > len(data):
             return None
         fields.append(bytes(data[start : start + 504]))
-        more, start = data[start + 504], start + BLOCK
+        more = data[start + 504]
+        start += BLOCK
     numbers = []
     for field in fields:
         for at in range(0, len(field), 12):
-            if (number := _number(field[at : at + 12])) is None:
+            number = _number(field[at : at + 12])
+            if number is None:
                 raise TarDamage(f"has a damaged sparse map at byte {base + member.header:,}")
             numbers.append(number)
     return member._replace(start=start, sparse=Sparse(numbers[0], numbers[1:]))
@@ -178,7 +199,8 @@ def _with_records(member: Member, records: list[tuple[bytes, bytes]], offset: in
     pax = dict(records)
     name = _string(pax.get(b"GNU.sparse.name", b"")) or _string(pax.get(b"path", b"")) or member.name
     target = _string(pax.get(b"linkpath", b"")) or member.target
-    if (length := max(len(name), len(target))) > MAX_PATH:
+    length = max(len(name), len(target))
+    if length > MAX_PATH:
         raise TarDamage(
             f"has a name of {length:,} bytes at byte {offset:,}; the limit is {MAX_PATH:,}", PACK_AGAIN
         )
@@ -198,7 +220,9 @@ def _with_records(member: Member, records: list[tuple[bytes, bytes]], offset: in
 
 def _pax_sparse(records: list[tuple[bytes, bytes]], offset: int) -> Sparse | None:
     """GNU's three sparse forms for PAX: 1.0, 0.1 and 0.0."""
-    pax = {key[11:]: value for key, value in records if key.startswith(b"GNU.sparse.")}
+    pax = {
+        key.removeprefix(b"GNU.sparse."): value for key, value in records if key.startswith(b"GNU.sparse.")
+    }
     if not pax.keys() - {b"name"}:
         return None
     size = decimal(pax.get(b"realsize") or pax.get(b"size", b""), offset)
@@ -211,11 +235,13 @@ def _pax_sparse(records: list[tuple[bytes, bytes]], offset: int) -> Sparse | Non
     return Sparse(size, [decimal(number, offset) for number in numbers])
 
 
-class _Packed:
+class _StoredBytes:
     """A member's stored bytes, taken in pieces of any size."""
 
     def __init__(self, pieces: Iterable[memoryview], size: int, damage: TarDamage) -> None:
-        self._pieces, self._piece, self._damage = iter(pieces), memoryview(b""), damage
+        self._pieces = iter(pieces)
+        self._piece = memoryview(b"")
+        self._damage = damage
         self.left = size
 
     def take(self, count: int) -> Iterator[memoryview]:
@@ -224,7 +250,8 @@ class _Packed:
         self.left -= count
         while count:
             self._piece = self._piece or next(self._pieces)
-            part, self._piece = self._piece[:count], self._piece[count:]
+            part = self._piece[:count]
+            self._piece = self._piece[count:]
             count -= len(part)
             yield part
 
@@ -242,12 +269,13 @@ def expand_sparse(member: Member, pieces: Iterable[memoryview], offset: int) -> 
             PACK_AGAIN,
         )
     damage = TarDamage(f"has a damaged sparse map for {quoted(member.name)} at byte {offset:,}")
-    packed = _Packed(pieces, member.size, damage)
+    packed = _StoredBytes(pieces, member.size, damage)
     if numbers is None:
         numbers = _leading_map(packed, offset, damage)
     if len(numbers) % 2 or sum(numbers[1::2]) != packed.left:
         raise damage
-    zeros, at = memoryview(bytes(min(size, _ZEROS))), 0
+    zeros = memoryview(bytes(min(size, _ZEROS)))
+    at = 0
     extents = [extent for extent in zip(numbers[::2], numbers[1::2], strict=True) if extent[1]]
     for start, count in [*extents, (size, 0)]:
         if start < at or start + count > size:
@@ -258,7 +286,7 @@ def expand_sparse(member: Member, pieces: Iterable[memoryview], offset: int) -> 
         at = start + count
 
 
-def _leading_map(packed: _Packed, offset: int, damage: TarDamage) -> list[int]:
+def _leading_map(packed: _StoredBytes, offset: int, damage: TarDamage) -> list[int]:
     """Lines of numbers in whole blocks: the count of extents, then each one's offset and length."""
     numbers: list[int] = []
     rest = b""

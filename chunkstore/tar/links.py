@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, NamedTuple
 
+from chunkstore.storage.disk import read_at
 from chunkstore.tar.damage import TarDamage
 from chunkstore.tar.headers import BLOCK, FILE, HARD_LINK, SYMLINK, Member, expand_sparse
 from chunkstore.tar.scanner import Batch, Scanner
@@ -52,21 +52,27 @@ class Links:
         self._named: dict[bytes, list[int]] = defaultdict(list)
         self._files: dict[int, Member] = {}
         for batch in self._batches():
-            for name, kind, header, size, _ in zip(*(c.tolist() for c in batch.members), strict=True):
-                if (path := posixpath.normpath(name)) in wanted:
-                    header += batch.offset
-                    self._named[path].append(header)
-                    if batch.streamed:
-                        start, sparse = batch.offset + len(batch.data), batch.streamed.sparse
-                    else:
-                        start, sparse = header + BLOCK, None
-                    if kind == FILE:
-                        self._files[header] = Member(name, kind, header, start, size, 0, sparse=sparse)
+            self._note_targets(batch, wanted)
+
+    def _note_targets(self, batch: Batch, wanted: set[bytes]) -> None:
+        columns = (column.tolist() for column in batch.members)
+        for name, kind, header, size, _ in zip(*columns, strict=True):
+            path = posixpath.normpath(name)
+            if path not in wanted:
+                continue
+            header += batch.offset
+            self._named[path].append(header)
+            if kind != FILE:
+                continue
+            start = batch.offset + len(batch.data) if batch.streamed else header + BLOCK
+            sparse = batch.streamed.sparse if batch.streamed else None
+            self._files[header] = Member(name, kind, header, start, size, 0, sparse=sparse)
 
     def resolve(self, header: int) -> Member | None:
         """The file that the link at this offset leads to, if any."""
         for _ in range(MAX_HOPS):
-            if (link := self._links.get(header)) is None:
+            link = self._links.get(header)
+            if link is None:
                 break
             found = [at for at in self._named.get(link.path, ()) if at < header or not link.hard]
             if not found:
@@ -83,16 +89,17 @@ class Links:
 
         def read_into(buffer: memoryview) -> int:
             nonlocal offset
-            count = os.preadv(self._file.fileno(), [buffer], offset)
-            offset += count
-            return count
+            data = read_at(self._file.fileno(), offset, len(buffer))
+            buffer[: len(data)] = data
+            offset += len(data)
+            return len(data)
 
         return read_into
 
     def _stored(self, member: Member) -> Iterator[memoryview]:
         end = member.start + member.size
         for at in range(member.start, end, _PIECE):
-            piece = os.pread(self._file.fileno(), min(_PIECE, end - at), at)
+            piece = read_at(self._file.fileno(), at, min(_PIECE, end - at))
             if len(piece) < min(_PIECE, end - at):
                 raise TarDamage(f"ends at byte {at + len(piece):,}, inside a member that a link leads to")
             yield memoryview(piece)

@@ -12,14 +12,16 @@ from chunkstore.format.names import decode_text
 from chunkstore.tar.headers import BLOCK
 
 _RECORD = 20 * BLOCK
-_MAX_NAME, _MAX_SIZE = 100, 8**11 - 1
+_MAX_NAME = 100
+_MAX_SIZE = 8**11 - 1
 _JOIN_BELOW = 8 << 10
 _ZEROS = bytes(BLOCK)
 
 
 def _info(name: str, size: int) -> tarfile.TarInfo:
     info = tarfile.TarInfo(name)
-    info.size, info.mode = size, 0o444
+    info.size = size
+    info.mode = 0o444
     return info
 
 
@@ -30,9 +32,8 @@ _TEMPLATE_SUM = int(_TEMPLATE[148:154].tobytes(), 8)
 def header(name: bytes, size: int) -> bytes:
     """One member's header: ustar, unless its name or its size needs PAX."""
     plain = len(name) <= _MAX_NAME and size <= _MAX_SIZE
-    return _info(decode_text(name), size).tobuf(
-        tarfile.USTAR_FORMAT if plain else tarfile.PAX_FORMAT, "utf-8"
-    )
+    form = tarfile.USTAR_FORMAT if plain else tarfile.PAX_FORMAT
+    return _info(decode_text(name), size).tobuf(form, "utf-8")
 
 
 def padding(size: int) -> bytes:
@@ -41,17 +42,21 @@ def padding(size: int) -> bytes:
 
 def ending(size: int) -> bytes:
     """What ends a tar that has `size` bytes so far."""
-    return bytes(2 * BLOCK + -(size + 2 * BLOCK) % _RECORD)
+    marker = 2 * BLOCK
+    to_whole_record = -(size + marker) % _RECORD
+    return bytes(marker + to_whole_record)
 
 
 def _octal_digits(numbers: np.ndarray, count: int) -> np.ndarray:
-    return (numbers[:, None] >> np.arange(3 * count - 3, -1, -3) & 7).astype(np.uint8)
+    shifts = np.arange(3 * count - 3, -1, -3)
+    return ((numbers[:, None] >> shifts) & 7).astype(np.uint8)
 
 
 def _plain_headers(names: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """What `header` gives for each, as the rows of a matrix."""
     headers = np.empty((len(names), BLOCK), np.uint8)
-    letters, digits = names.view(np.uint8).reshape(len(names), -1), _octal_digits(sizes, 11)
+    letters = names.view(np.uint8).reshape(len(names), -1)
+    digits = _octal_digits(sizes, 11)
     headers[:] = _TEMPLATE
     headers[:, : names.itemsize] = letters
     headers[:, 124:135] = digits + ord("0")
@@ -63,22 +68,27 @@ def _plain_headers(names: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def pack_members(names: Sequence[bytes], values: Sequence[Buffer]) -> list[Buffer]:
     if not names:
         return []
-    sizes, spelled = np.fromiter(map(len, values), np.int64, len(values)), np.array(names, "S")
-    if spelled.itemsize > _MAX_NAME or sizes.max() > _MAX_SIZE:
-        headers: Sequence[Buffer] = [
-            header(name, len(value)) for name, value in zip(names, values, strict=True)
-        ]
+    sizes = np.fromiter(map(len, values), np.int64, len(values))
+    name_array = np.array(names, "S")
+    headers: Sequence[Buffer]
+    if name_array.itemsize > _MAX_NAME or sizes.max() > _MAX_SIZE:
+        headers = list(map(header, names, sizes.tolist()))
     elif sizes.sum() >= _JOIN_BELOW * len(sizes):
-        headers = [row.data for row in _plain_headers(spelled, sizes)]
+        headers = [row.data for row in _plain_headers(name_array, sizes)]
     else:
-        lengths = 1 + -(-sizes // BLOCK)
-        out, firsts = np.zeros((int(lengths.sum()), BLOCK), np.uint8), starts_of(lengths)
-        out[firsts] = _plain_headers(spelled, sizes)
-        joined = np.frombuffer(b"".join(values), np.uint8)
-        copy_ranges(joined, starts_of(sizes), out.reshape(-1), (firsts + 1) * BLOCK, sizes)
-        return [out.reshape(-1).data]
-    return [
-        part
-        for head, value in zip(headers, values, strict=True)
-        for part in (head, value, padding(len(value)))
-    ]
+        return [_in_one_buffer(name_array, sizes, values)]
+    parts: list[Buffer] = []
+    for head, value in zip(headers, values, strict=True):
+        parts += (head, value, padding(len(value)))
+    return parts
+
+
+def _in_one_buffer(names: np.ndarray, sizes: np.ndarray, values: Sequence[Buffer]) -> Buffer:
+    """Small members are cheaper to copy together than to write one by one."""
+    block_counts = 1 + (sizes + BLOCK - 1) // BLOCK
+    header_blocks = starts_of(block_counts)
+    blocks = np.zeros((int(block_counts.sum()), BLOCK), np.uint8)
+    blocks[header_blocks] = _plain_headers(names, sizes)
+    joined = np.frombuffer(b"".join(values), np.uint8)
+    copy_ranges(joined, starts_of(sizes), blocks.reshape(-1), (header_blocks + 1) * BLOCK, sizes)
+    return blocks.reshape(-1).data

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from chunkstore.tar.bulk import MAX_BULK_NAME, Members, Runs
+from chunkstore.tar.bulk import MAX_BULK_NAME, MemberRuns, Members
 from chunkstore.tar.damage import TarDamage, quoted
 from chunkstore.tar.headers import BLOCK, Member, header_sum, padded, read_member
 from chunkstore.tar.stream import TarStream
@@ -54,75 +54,90 @@ class Batch:
 class Scanner:
     """Iterating yields every whole member before any damage, and then raises `TarDamage`."""
 
-    def __init__(self, tar: TarStream, window: int | None = None) -> None:
-        self._tar, self._window = tar, window or WINDOW
-        self._rest, self._offset = np.empty(0, np.uint8), 0
-        self._zeros = 0
+    def __init__(self, stream: TarStream, window: int | None = None) -> None:
+        self._stream = stream
+        self._window = window or WINDOW
+        self._rest = np.empty(0, np.uint8)
+        """What has been read, and is in no batch yet."""
+        self._offset = 0
+        """Where `_rest` starts in the tar."""
+        self._zero_blocks = 0
+        """Since the last member. Two or more end an archive."""
         self._inside = "a header"
+        """What the window ends in, for the message if the tar ends there too."""
 
     def __iter__(self) -> Iterator[Batch]:
         try:
             yield from self._batches()
         except TarDamage as damage:
             raise self.blame(damage) from None
-        if self._tar.failure:
-            raise self._tar.failure
+        if self._stream.failure:
+            raise self._stream.failure
 
     def blame(self, damage: TarDamage) -> TarDamage:
         """The first cause of some damage: a tar goes wrong where its stream or its compression did."""
-        if self._tar.compression:
-            self._tar.drain()
-            damage.cause += f" (counting after {self._tar.compression} is undone)"
-        return self._tar.failure or damage
+        if self._stream.compression:
+            self._stream.drain()
+            damage.cause += f" (counting after {self._stream.compression} is undone)"
+        return self._stream.failure or damage
 
     def _batches(self) -> Iterator[Batch]:
-        size, ended = min(_FIRST_WINDOW, self._window), False
+        size = min(_FIRST_WINDOW, self._window)
+        ended = False
         while not ended:
             # Each window is new memory, since the batches' reader may keep parts of the last.
             kept = len(self._rest)
             window = np.empty(max(size, 2 * kept), np.uint8)
             window[:kept] = self._rest
-            filled = kept + self._tar.fill(window.data[kept:])
-            self._rest, ended, size = window[:filled], filled < len(window), self._window
+            filled = kept + self._stream.fill(window.data[kept:])
+            self._rest = window[:filled]
+            ended = filled < len(window)
+            size = self._window
             if self._offset == 0:
                 _check_start(self._rest[:BLOCK].tobytes())
             yield from self._walk()
-        if len(self._rest) and (self._zeros < 2 or self._rest.any()):
+        if len(self._rest) and (self._zero_blocks < 2 or self._rest.any()):
             raise self._cut(self._inside)
-        if self._zeros < 2:
+        if self._zero_blocks < 2:
             raise TarDamage(
-                f"ends at byte {self._tar.size:,} with no end marker, so it may have lost samples"
+                f"ends at byte {self._stream.size:,} with no end marker, so it may have lost samples"
             )
-        yield from self._flush(self._tar.size, _Found(None), self._offset)
+        yield from self._flush(self._stream.size, _BatchMembers(None), self._offset)
 
     def _walk(self) -> Iterator[Batch]:
         """Yield the members that lie whole in the window, and a large one that starts in it."""
-        data, base = self._rest, self._offset
-        runs, view = Runs(data), data.data
-        found, at = _Found(runs), 0
+        data = self._rest
+        base = self._offset
+        runs = MemberRuns(data)
+        found = _BatchMembers(runs)
+        at = 0
         self._inside = "a header"
         try:
             while at + BLOCK <= len(data):
-                if self._zeros != 1 and (run := runs.starting_at(at)):
-                    found.add_run(run[0])
-                    at, self._zeros = run[1], 0
+                # One zero block before a header is damage, which `_count_zeros` reports.
+                run = None if self._zero_blocks == 1 else runs.starting_at(at)
+                if run:
+                    indices, at = run
+                    found.add_run(indices)
+                    self._zero_blocks = 0
                     continue
                 if zeros := self._count_zeros(data[at:], base + at):
                     at += zeros
                     continue
-                if (member := read_member(view, at, base)) is None:
+                member = read_member(data.data, at, base)
+                if member is None:
                     break
                 streams = member.sparse is not None or member.size > self._window // 2
                 if member.end > len(data) and not streams:
                     self._inside = quoted(member.name)
                     break
-                self._zeros = 0
+                self._zero_blocks = 0
                 if member.end <= len(data) and member.sparse is None and len(member.name) <= MAX_BULK_NAME:
                     found.add(member)
                     at = member.end
                     continue
                 yield from self._flush(base + at, found, base)
-                found = _Found(runs)
+                found = _BatchMembers(runs)
                 yield from self._alone(member, base, streams)
                 at = self._offset - base
         except TarDamage:
@@ -134,20 +149,22 @@ class Scanner:
         """Pass over zero blocks. Two end an archive, after which another may start."""
         if data[0] == 0:
             used = data[: min(len(data) // BLOCK, 256) * BLOCK].reshape(-1, BLOCK).any(axis=1)
-            if count := int(used.argmax()) if used.any() else used.size:
-                self._zeros += count
+            count = int(used.argmax()) if used.any() else used.size
+            if count:
+                self._zero_blocks += count
                 return count * BLOCK
-        if self._zeros == 1:
+        if self._zero_blocks == 1:
             raise TarDamage(f"has a damaged header at byte {offset - BLOCK:,}: it is all zeros")
         return 0
 
-    def _flush(self, end: int, found: _Found, base: int) -> Iterator[Batch]:
+    def _flush(self, end: int, found: _BatchMembers, base: int) -> Iterator[Batch]:
         if end > self._offset:
-            shift, offset = self._offset - base, self._offset
+            offset = self._offset
+            shift = offset - base
             yield Batch(offset, self._take(end - offset), *found.columns(shift))
 
     def _alone(self, member: Member, base: int, streams: bool) -> Iterator[Batch]:
-        found = _Found(None)
+        found = _BatchMembers(None)
         found.add(member)
         if not streams:
             yield from self._flush(base + member.end, found, base)
@@ -158,14 +175,15 @@ class Scanner:
         for _ in body:
             pass
         offset = self._offset
-        if padding := b"".join(self._body(padded(member.size) - member.size, member.name)):
-            yield Batch(offset, np.frombuffer(padding, np.uint8), *_Found(None).columns(0))
+        padding = b"".join(self._body(padded(member.size) - member.size, member.name))
+        if padding:
+            yield Batch(offset, np.frombuffer(padding, np.uint8), *_BatchMembers(None).columns(0))
 
     def _body(self, size: int, name: bytes) -> Iterator[memoryview]:
         while size:
             if not len(self._rest):
                 piece = np.empty(min(size, self._window), np.uint8)
-                self._rest = piece[: self._tar.fill(piece.data)]
+                self._rest = piece[: self._stream.fill(piece.data)]
                 if not len(self._rest):
                     raise self._cut(quoted(name))
             piece = self._take(min(size, len(self._rest)))
@@ -173,18 +191,19 @@ class Scanner:
             yield piece.data
 
     def _take(self, count: int) -> np.ndarray:
-        taken, self._rest = self._rest[:count], self._rest[count:]
+        taken = self._rest[:count]
+        self._rest = self._rest[count:]
         self._offset += count
         return taken
 
     def _cut(self, inside: str) -> TarDamage:
-        return TarDamage(f"ends at byte {self._tar.size:,}, inside {inside}")
+        return TarDamage(f"ends at byte {self._stream.size:,}, inside {inside}")
 
 
-class _Found:
+class _BatchMembers:
     """The members of one batch, as they are met: runs of the bulk parse, and single ones."""
 
-    def __init__(self, runs: Runs | None) -> None:
+    def __init__(self, runs: MemberRuns | None) -> None:
         self._runs = runs
         self._spans: list[range] = []
         self._singles: list[Member] = []

@@ -28,10 +28,9 @@ from chunkstore.read.fetching import corruption
 from chunkstore.read.plans import read_blob, scatter
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.storage.files import Files, files_at
-from chunkstore.storage.files.base import publishing
+from chunkstore.storage.base import Files, publishing
 from chunkstore.storage.names import check_name, redact
-from chunkstore.storage.resolve import Options, check_url
+from chunkstore.storage.resolve import Options, check_url, files_at
 from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import TarStream
 from chunkstore.transfer import paths

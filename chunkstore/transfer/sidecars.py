@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from chunkstore.errors import ShardError
-from chunkstore.storage.files import Files
+from chunkstore.storage.base import Files
 from chunkstore.storage.names import local_path, redact, scheme_of
 from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import compression_of

@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple, get_args
 from chunkstore.checks import check_choice
 from chunkstore.errors import ShardError
 from chunkstore.format.limits import RESERVED_FIELDS
-from chunkstore.storage.files import Files, files_at
+from chunkstore.storage.base import Files
 from chunkstore.storage.names import redact
-from chunkstore.storage.resolve import Options
+from chunkstore.storage.resolve import Options, files_at
 from chunkstore.tar.samples import is_system_name
 from chunkstore.transfer import paths
 from chunkstore.transfer.pipes import PIPE

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chunkstore as cs
-from chunkstore.storage.files import files_at
+from chunkstore.storage.resolve import files_at
 from chunkstore.tar import scanner
 from tests.support import make_samples, members_of, needs_gnu_tar, read_with_webdataset, run_python, tar_bytes
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import chunkstore as cs
+from chunkstore.storage.resolve import files_at
 from chunkstore.transfer import paths, patterns
 from tests.support import write_tar
 
@@ -106,12 +107,14 @@ def test_what_is_not_a_shard_is_named(name, content, cause):
 
 
 def test_a_remote_list_cannot_name_a_local_file(tmp_path):
-    from chunkstore.transfer.sources import files_at
-
     url = f"memory://{tmp_path.name}/list.txt"
     files_at(url).write_bytes(url, bytes(tmp_path / "in/val_0.tar"))
     with pytest.raises(cs.ShardError, match="this machine"):
         ids(url)
+
+
+def test_a_file_url_may_have_one_slash(tmp_path):
+    assert ids(f"file:{tmp_path}/in/val_0.tar") == ids(f"file:{tmp_path}/in/v*0.tar") == ["val_0"]
 
 
 def test_a_dataset_needs_no_import():

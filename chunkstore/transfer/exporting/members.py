@@ -20,7 +20,7 @@ from chunkstore.codecs.encoding import default_extension, encode_for_field, enco
 from chunkstore.errors import ChunkstoreError, SchemaError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.names import decode_text, encode_text
-from chunkstore.storage.files import Sink
+from chunkstore.storage.base import Sink
 from chunkstore.tar import packing
 from chunkstore.tar.samples import field_of
 

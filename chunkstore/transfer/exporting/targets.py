@@ -16,9 +16,9 @@ import xxhash
 
 from chunkstore.errors import DatasetExistsError, UsageError
 from chunkstore.format.byte_ranges import Buffer
-from chunkstore.storage.files import Files, Sink, files_at
+from chunkstore.storage.base import Files, Sink
 from chunkstore.storage.names import redact, scheme_of
-from chunkstore.storage.resolve import Options, check_url
+from chunkstore.storage.resolve import Options, check_url, files_at
 from chunkstore.transfer import paths
 from chunkstore.transfer.exporting.members import Style, TarWriter, Written
 from chunkstore.transfer.pipes import PIPE, CommandInput
