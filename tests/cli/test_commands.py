@@ -159,14 +159,13 @@ def test_errors_name_commands(run):
     assert "`chunkstore import`" in run("info nowhere", 1)
     run("import in data")
     assert "`chunkstore info`" in run("ls data --view none", 1)
-    assert "`chunkstore log`" in run("ls data --version 9", 1)
 
 
 @pytest.mark.parametrize(
     ("message", "wanted"),
     [
         ("Run gc(url, dry_run=True), or cs.verify.", "Run `chunkstore gc`, or `chunkstore verify`."),
-        ("`keys()` lists them; use export_tars.", "`chunkstore ls` lists them; use `chunkstore export`."),
+        ("`history` lists them; use export_tars.", "`chunkstore log` lists them; use `chunkstore export`."),
         ("Pass on_error='skip' or max_count.", "Pass --on-error skip or --max-count."),
         ("Leave it out with select().", "Leave it out with --fields."),
         ("Use load_mix.", "Use load_mix (in Python)."),
