@@ -26,6 +26,9 @@ _LISTED_FIELDS = 20
 
 
 def unknown_field(name: object, known: Sequence[str]) -> UnknownKeyError:
+    lower = str(name).lower()
+    if lower != name and lower in known:
+        return UnknownKeyError(f"There is no field {name!r}. An import lower-cases fields: use {lower!r}.")
     near = get_close_matches(str(name), known, 1)
     if near:
         return UnknownKeyError(f"There is no field {name!r}. Did you mean {near[0]!r}?")

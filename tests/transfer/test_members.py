@@ -335,6 +335,8 @@ def test_case_may_differ_between_samples(tmp_path):
     with pytest.warns(UserWarning, match="id of an earlier"):
         cs.import_tars(tmp_path / "s.tar", tmp_path / "data")
     assert [sample["jpg"] for sample in cs.open(tmp_path / "data")] == [b"1", b"2", b"3"]
+    with pytest.raises(cs.UnknownKeyError, match="lower-cases fields: use 'jpg'"):
+        cs.open(tmp_path / "data").select("JPG")
 
 
 @pytest.mark.parametrize("key_split", ["first", "last"])
