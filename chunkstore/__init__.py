@@ -26,8 +26,7 @@ from chunkstore.loading.mix_loading import load_mix
 from chunkstore.loading.mixes import Mix, mix
 from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.memory import MemoryStorage
-from chunkstore.transfer.exporting.job import ExportReport
-from chunkstore.transfer.exporting.tars import export_tars
+from chunkstore.transfer.exporting.export import ExportReport, ShardWriter, export_tars
 from chunkstore.transfer.folders import import_folder
 from chunkstore.transfer.importing import ImportReport, import_tars
 from chunkstore.transfer.mending import RepairReport, repair
@@ -62,6 +61,7 @@ __all__ = [
     "RestoreReport",
     "SchemaError",
     "ShardError",
+    "ShardWriter",
     "Storage",
     "StorageError",
     "UnknownKeyError",

@@ -27,6 +27,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "get": reading.get,
     "view": reading.view,
     "verify": maintenance.verify,
+    "repair": maintenance.repair,
     "log": maintenance.log,
     "revert": maintenance.revert,
     "compact": maintenance.compact,

@@ -1,4 +1,4 @@
-"""verify, log, revert, compact and gc."""
+"""verify, repair, log, revert, compact and gc."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,7 +10,7 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.cli import options as flags
 from chunkstore.cli.output import say, say_heading, say_json, say_table
-from chunkstore.display.text import counted, size_text
+from chunkstore.progress import counted, size_text
 
 Report = TypeVar("Report")
 _LISTED = 20
@@ -51,17 +51,46 @@ def verify(
     def show(report: cs.VerifyReport) -> None:
         if report.ok:
             return say(f"OK: {counted(report.samples, 'sample')}, {size_text(report.nbytes)} checked.")
-        for title, lines in (("problem", report.problems), ("damaged sample", report.damaged_keys)):
-            if lines:
-                say(f"{counted(len(lines), title)}:", *(f"  {line}" for line in lines[:_LISTED]))
-            if len(lines) > _LISTED:
-                say("  ... (--json lists them all)")
+        _say_some("problem", report.problems)
+        _say_some("damaged sample", report.damaged_keys)
 
     work = partial(cs.verify, version=version, progress=progress)
     if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
         raise cs.CorruptionError(
-            "The dataset is damaged. Copy the objects named above from a backup, or import again."
+            "The dataset is damaged. Run `chunkstore repair URL` to rebuild what can be derived. Copy any "
+            "other object named above from a backup, or import again."
         )
+
+
+def repair(
+    url: flags.Url,
+    split: flags.Split = None,
+    single_writer: flags.SingleWriter = False,
+    storage_option: flags.StorageOptions = None,
+    progress: flags.Progress = None,
+    json: flags.Json = False,
+) -> None:
+    """Rebuild the key index, the totals and an unreadable newest version."""
+
+    def show(report: cs.RepairReport) -> None:
+        _say_some("repair", report.mended)
+        _say_some("remaining problem", report.problems)
+        _say_some("lost sample", report.lost_keys)
+        if report.ok:
+            say("OK: the dataset is whole." if report.mended else "OK: there was nothing to mend.")
+
+    work = partial(cs.repair, single_writer=single_writer, progress=progress)
+    if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
+        raise cs.CorruptionError(
+            "The dataset is still damaged. Copy the objects named above from a backup, or import again."
+        )
+
+
+def _say_some(noun: str, lines: list[str]) -> None:
+    if lines:
+        say(f"{counted(len(lines), noun)}:", *(f"  {line}" for line in lines[:_LISTED]))
+    if len(lines) > _LISTED:
+        say("  ... (--json lists them all)")
 
 
 def log(

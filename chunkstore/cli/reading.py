@@ -20,13 +20,12 @@ from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, 
 from chunkstore.display.previews import media_type, read_previews
 from chunkstore.display.text import (
     FieldRow,
-    counted,
     field_rows,
     plain,
     printable,
     shortened,
-    size_text,
 )
+from chunkstore.progress import counted, size_text
 from chunkstore.viewer.downloads import download_of
 
 DEFAULT_PORT = 8765

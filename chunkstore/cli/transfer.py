@@ -14,12 +14,12 @@ import chunkstore as cs
 from chunkstore.cli import options as flags
 from chunkstore.cli.failures import when_stopped
 from chunkstore.cli.output import say, say_json, tell, writing
-from chunkstore.display.text import counted, size_text
+from chunkstore.progress import counted, size_text
 from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, files_at
 from chunkstore.transfer.exporting.targets import STDOUT
 from chunkstore.transfer.paths import name_of
-from chunkstore.transfer.sources import SHARD_NAME
+from chunkstore.transfer.shards import SHARD_NAME
 from chunkstore.transfer.trees import holds_images
 
 _RESUME = "Run the same command again to finish."

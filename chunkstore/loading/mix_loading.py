@@ -17,14 +17,13 @@ from chunkstore.loading.mix_file import MAX_BYTES, Entry, parse_mix_file
 from chunkstore.loading.mixes import Mix, MixSource, warn_of_unseen
 from chunkstore.storage import disk
 from chunkstore.storage.cache import default_cache_dir
-from chunkstore.storage.files import files_at
 from chunkstore.storage.locks import Locks
 from chunkstore.storage.names import local_path, redact, scheme_of
-from chunkstore.storage.resolve import Options, check_url
+from chunkstore.storage.resolve import Options, check_url, files_at
 from chunkstore.transfer import paths
 from chunkstore.transfer.importing import import_tars
 from chunkstore.transfer.pipes import PIPE
-from chunkstore.transfer.sources import STDIN, find_shards
+from chunkstore.transfer.shards import STDIN, find_shards
 
 
 def load_mix(

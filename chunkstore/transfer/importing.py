@@ -33,7 +33,7 @@ from chunkstore.tar.damage import TarDamage
 from chunkstore.tar.samples import parts_of_ids
 from chunkstore.transfer.jobs import Assembly, Workers
 from chunkstore.transfer.shard_streams import is_local_stream, open_shard
-from chunkstore.transfer.sources import STDIN, Found, Shard, Sources, find_shards, plain_name, with_names
+from chunkstore.transfer.shards import STDIN, Found, Shard, Sources, find_shards, plain_name, with_names
 from chunkstore.transfer.unpacking import (
     Outcome,
     Rules,

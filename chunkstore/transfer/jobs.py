@@ -31,14 +31,6 @@ _CLUSTER_TASKS = 32
 """An executor does not tell its size, so its work is cut into at least this many tasks."""
 
 
-def check_shared(storage: Storage, executor: Executor | None) -> None:
-    if storage.in_process and executor is not None and not isinstance(executor, ThreadPoolExecutor):
-        raise UsageError(
-            f"{storage} is in this process's memory, where the executor's workers cannot reach it. "
-            "Leave out executor=."
-        )
-
-
 class Workers:
     """A caller's `workers=`, `executor=` and `progress=`, checked."""
 
@@ -53,7 +45,12 @@ class Workers:
         return max(self.count, _CLUSTER_TASKS) if self.executor else self.count
 
     def check_reach(self, storage: Storage) -> None:
-        check_shared(storage, self.executor)
+        is_elsewhere = self.executor is not None and not isinstance(self.executor, ThreadPoolExecutor)
+        if storage.in_process and is_elsewhere:
+            raise UsageError(
+                f"{storage} is in this process's memory, where the executor's workers cannot reach it. "
+                "Leave out executor=."
+            )
 
     def run(
         self,

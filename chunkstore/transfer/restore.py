@@ -21,8 +21,7 @@ from chunkstore.format.names import decode_text
 from chunkstore.format.records import Damage, damage
 from chunkstore.format.residue import Frame, unpack_frames
 from chunkstore.format.sources import Source
-from chunkstore.parallel import Report, run_tasks, worker_count
-from chunkstore.progress import track
+from chunkstore.parallel import Report
 from chunkstore.read.batches import as_array, read_ahead
 from chunkstore.read.fetching import corruption
 from chunkstore.read.plans import read_blob, scatter
@@ -34,8 +33,8 @@ from chunkstore.storage.resolve import Options, check_url, files_at
 from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import TarStream
 from chunkstore.transfer import paths
-from chunkstore.transfer.jobs import check_shared
-from chunkstore.transfer.sources import plain_name
+from chunkstore.transfer.jobs import Workers
+from chunkstore.transfer.shards import plain_name
 
 _ZEROS = bytes(BLOCK)
 _JOIN_BELOW = 16 << 10
@@ -84,8 +83,8 @@ def restore_tars(
         raise UsageError(f"restore_tars takes a Dataset from chunkstore.open, not a {type(ds).__name__}.")
     selection = selection_of(ds)
     root = paths.absolute(check_url(folder, storage_options))
-    worker_count(workers, executor)
-    check_shared(selection.snapshot.storage, executor)
+    pool = Workers(workers, executor, progress)
+    pool.check_reach(selection.snapshot.storage)
     snapshot = selection.snapshot.for_one_pass()
     fields = {field.name: field for field in selection.fields}
     tasks = []
@@ -102,8 +101,7 @@ def restore_tars(
         raise UsageError(f"No sample of {ds.url} was imported from a shard. export_tars writes new ones.")
     files_at(root, storage_options).remove_leftovers([task.url for task in tasks])
     nbytes = sum(_size(task.source) for task in tasks)
-    with track("restore", nbytes, progress) as bar:
-        done = dict(run_tasks(_restore, tasks, workers=workers, executor=executor, advance=bar.advance))
+    done = dict(pool.run("restore", _restore, tasks, nbytes))
     refused += [task.source for index, task in enumerate(tasks) if not done[index]]
     if refused:
         raise _refusal(refused, sum(done.values()), ds.version)

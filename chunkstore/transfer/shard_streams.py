@@ -16,7 +16,7 @@ from chunkstore.tar.damage import TarDamage
 from chunkstore.tar.links import Links
 from chunkstore.tar.stream import TarStream
 from chunkstore.transfer.pipes import PIPE, CommandOutput
-from chunkstore.transfer.sources import STDIN, Shard
+from chunkstore.transfer.shards import STDIN, Shard
 
 _MAX_SPOOL = 4 << 30
 _PIECE = 1 << 20

@@ -17,7 +17,7 @@ from chunkstore.storage.resolve import Options, files_at
 from chunkstore.tar.samples import is_system_name
 from chunkstore.transfer import paths
 from chunkstore.transfer.pipes import PIPE
-from chunkstore.transfer.sources import SHARD_NAME, STDIN, refuse_dataset
+from chunkstore.transfer.shards import SHARD_NAME, STDIN, refuse_dataset
 
 TreeLayout = Literal["classes", "splits/classes", "classes/splits", "splits", "flat"]
 """What the folders stand for, from the top down. Deeper folders are only a part of the id."""
@@ -338,7 +338,8 @@ def _note_gaps(tree: Tree, places: dict[_Path, _Place], unplaced: list[_Path], u
             f"The split {min(unlabelled)!r} has images that are in no class folder. They have no {LABEL!r}."
         )
     filled = {place.class_folder[-1] for place in places.values() if place.class_folder}
-    if empty := [(name,) for name in tree.classes if name not in filled]:
+    empty: list[_Path] = [(name,) for name in tree.classes if name not in filled]
+    if empty:
         tree.notes.append(f"Folders with no image were counted as classes: {_some(empty)}.")
 
 

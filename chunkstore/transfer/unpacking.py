@@ -29,7 +29,7 @@ from chunkstore.tar.samples import Grouper, field_of, is_explosion, split_names
 from chunkstore.tar.scanner import Batch, Scanner
 from chunkstore.transfer.jobs import Receipt, ReceiptFolder, fingerprint_of
 from chunkstore.transfer.shard_streams import OpenShard, open_shard
-from chunkstore.transfer.sources import Shard
+from chunkstore.transfer.shards import Shard
 from chunkstore.write.layout import Layout
 from chunkstore.write.segment_writer import SegmentWriter
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,6 +49,7 @@ def test_the_main_job(run):
         "out/0.tar",
         "out/1.tar",
     ]
+    assert "nothing to mend" in run("repair data")
     run("restore data back")
     assert stored_bytes("back") == stored_bytes("in")
 
@@ -90,6 +92,8 @@ def test_failures_are_messages_with_flags_and_a_status(run, tmp_path):
     assert "s-001.tar is an HTML" in run("import in other", 1)
     (tmp_path / "data" / cs.open("data").field("cls").locate(0).chunk_names[0]).unlink()
     assert len(run("verify data --json", 1)["damaged_keys"]) == 20
+    assert "chunkstore repair" in run("verify data", 1)
+    assert len(run("repair data --json", 1)["lost_keys"]) == 20
 
 
 def test_control_characters_do_not_reach_the_terminal(run):
@@ -157,6 +161,9 @@ def test_the_layout_of_images_is_told_and_can_be_chosen(run, tmp_path):
 
 def test_errors_name_commands(run):
     assert "`chunkstore import`" in run("info nowhere", 1)
+    assert "names a shard" in run("info in/s-000.tar", 1)
+    Path("mix.ds.yml").write_text("datasets: []")
+    assert "mix file" in run("info mix.ds.yml", 1)
     run("import in data")
     assert "`chunkstore info`" in run("ls data --view none", 1)
 

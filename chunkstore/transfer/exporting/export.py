@@ -21,7 +21,6 @@ from chunkstore.api.dataset import Dataset, identity_of, selection_of
 from chunkstore.checks import check_choice, check_seed
 from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY
-from chunkstore.parallel import run_tasks, worker_count
 from chunkstore.permutation import derive_key, permute
 from chunkstore.progress import track
 from chunkstore.read.fetching import ONE_PASS_MEMORY
@@ -39,7 +38,7 @@ from chunkstore.transfer.exporting.members import (
 )
 from chunkstore.transfer.exporting.stored import ExportOrder, ExportTask, sample_sizes, write_shard
 from chunkstore.transfer.exporting.targets import Journal, Targets
-from chunkstore.transfer.jobs import check_shared
+from chunkstore.transfer.jobs import Workers
 from chunkstore.transfer.sidecars import SIDECARS, IndexedShard
 from chunkstore.write.schema import check_key
 
@@ -94,7 +93,7 @@ def export_tars(
         raise UsageError(
             f"export_tars takes a Dataset from chunkstore.open, or dicts; not a {type(samples).__name__}."
         )
-    worker_count(workers, executor)
+    pool = Workers(workers, executor, progress)
     seed = check_seed(shuffle_seed)
     shuffle_key = None if seed is None else derive_key("export", seed)
     kinds = list(dict.fromkeys([sidecars] if isinstance(sidecars, str) else sidecars))
@@ -103,7 +102,7 @@ def export_tars(
     cutter = _Cutter.of(max_count, max_size, shards, targets)
     export = _Export(targets, cutter, style, start_shard, kinds, overwrite, post)
     if isinstance(samples, Dataset):
-        return _export_dataset(export, samples, shuffle_key, workers, executor, progress)
+        return _export_dataset(export, samples, shuffle_key, pool)
     return _export_iterable(export, samples, shuffle_key, progress)
 
 
@@ -315,18 +314,11 @@ class _Export:
 # A dataset: its shards are planned first, and written in parallel.
 
 
-def _export_dataset(
-    export: _Export,
-    ds: Dataset,
-    shuffle_key: int | None,
-    workers: int | None,
-    executor: Executor | None,
-    progress: bool | None,
-) -> ExportReport:
+def _export_dataset(export: _Export, ds: Dataset, shuffle_key: int | None, workers: Workers) -> ExportReport:
     selection = selection_of(ds)
     targets = export.targets
-    check_shared(selection.snapshot.storage, executor)
-    if executor and targets.is_standard_output:
+    workers.check_reach(selection.snapshot.storage)
+    if workers.executor and targets.is_standard_output:
         raise UsageError("Standard output belongs to this process. Leave out executor=.")
     snapshot = _snapshot_to_export(selection.snapshot, is_shuffled=shuffle_key is not None)
     order = ExportOrder(selection.rows, shuffle_key)
@@ -348,20 +340,13 @@ def _export_dataset(
     members = sum(len(task.numbers) for task in tasks) * len(selection.fields)
     in_process = snapshot.storage.in_process or targets.in_process
     processes = members >= _PROCESSES_FROM and not in_process
+    nbytes = ds.nbytes * len(tasks) // max(len(parts), 1)
     try:
-        with track("export", ds.nbytes * len(tasks) // max(len(parts), 1), progress) as bar:
-            results = run_tasks(
-                write_shard,
-                tasks,
-                workers=workers,
-                executor=executor,
-                processes=processes,
-                advance=bar.advance,
-            )
-            with closing(results):
-                for index, written in results:
-                    export.after_shard(tasks[index].shard)
-                    journal.note(tasks[index].shard, written)
+        results = workers.run("export", write_shard, tasks, nbytes, processes=processes)
+        with closing(results):
+            for index, written in results:
+                export.after_shard(tasks[index].shard)
+                journal.note(tasks[index].shard, written)
     except BaseException as error:
         # A shard may be whole before it is noted, so the journal stays unless no rerun could succeed.
         with suppress(ChunkstoreError):
