@@ -32,8 +32,8 @@ _TEMPLATE_SUM = int(_TEMPLATE[148:154].tobytes(), 8)
 def header(name: bytes, size: int) -> bytes:
     """One member's header: ustar, unless its name or its size needs PAX."""
     plain = len(name) <= _MAX_NAME and size <= _MAX_SIZE
-    form = tarfile.USTAR_FORMAT if plain else tarfile.PAX_FORMAT
-    return _info(decode_text(name), size).tobuf(form, "utf-8")
+    info = _info(decode_text(name), size)
+    return info.tobuf(tarfile.USTAR_FORMAT if plain else tarfile.PAX_FORMAT, "utf-8")
 
 
 def padding(size: int) -> bytes:

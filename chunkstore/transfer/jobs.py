@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import groupby
@@ -60,7 +60,7 @@ class Workers:
         total: int | None,
         unit: str = "bytes",
         processes: bool = False,
-    ) -> Iterator[tuple[int, Result]]:
+    ) -> Generator[tuple[int, Result], None, None]:
         """Each task's index and result, as they finish, under a bar that the tasks' reports advance."""
         with track(label, total, self.progress, unit) as bar:
             results = run_tasks(

@@ -53,7 +53,7 @@ class Targets:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self.__dict__ | {"_listings": {}}
+        state: dict[str, Any] = self.__dict__ | {"_listings": {}}
         state.pop("files", None)
         return state
 
