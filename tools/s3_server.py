@@ -14,6 +14,7 @@ import os
 import secrets
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -59,14 +60,18 @@ def sign(method: str, url: str, headers: dict[str, str], body: bytes) -> dict[st
 
 
 class S3Server:
-    """A running server with one empty bucket. Its data goes in a temporary folder inside `folder`."""
+    """A running server with one empty bucket. Its data goes in a temporary folder inside `folder`.
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+    With `tls`, which needs MinIO, `authority` is the file that a client must trust.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None, *, tls: bool = False) -> None:
         minio = shutil.which("minio")
         self.kind = "minio" if minio else "moto"
         self.port = free_port()
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self._folder = Path(tempfile.mkdtemp(prefix="s3-server-", dir=folder))
+        self.authority = self._make_certificates() if tls else None
         if minio:
             command = [minio, "server", str(self._folder / "data"), "--quiet"]
             command += ["--address", f"127.0.0.1:{self.port}", "--certs-dir", str(self._folder / "certs")]
@@ -103,7 +108,11 @@ class S3Server:
 
     def request(self, method: str, target: str, body: bytes = b"") -> int:
         """Send one signed request, and return its status."""
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
+        if self.authority:
+            context = ssl.create_default_context(cafile=self.authority)
+            connection = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=30, context=context)
+        with closing(connection):
             connection.request(method, target, body, sign(method, self.endpoint + target, {}, body))
             return connection.getresponse().status
 
@@ -111,6 +120,17 @@ class S3Server:
         self._process.kill()
         self._process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _make_certificates(self) -> Path:
+        import trustme
+
+        authority = trustme.CA()
+        certificate = authority.issue_cert("127.0.0.1")
+        (self._folder / "certs").mkdir()
+        certificate.private_key_pem.write_to_path(self._folder / "certs/private.key")
+        certificate.cert_chain_pems[0].write_to_path(self._folder / "certs/public.crt")
+        authority.cert_pem.write_to_path(self._folder / "authority.pem")
+        return self._folder / "authority.pem"
 
     def _create_bucket(self) -> None:
         deadline = time.monotonic() + 60

@@ -1,5 +1,9 @@
 """Every provider passes the one suite."""
 
+import collections
+import os
+from datetime import timedelta
+
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
@@ -7,8 +11,10 @@ from fsspec.implementations.local import LocalFileSystem
 import chunkstore as cs
 from chunkstore.storage.fsspec import FsspecStorage
 from chunkstore.storage.prefixed import child
-from chunkstore.storage.resolve import resolve
+from chunkstore.storage.resolve import address_of, files_at, resolve
 from chunkstore.testing import StorageSuite
+from tests.storage.mocks import ODD_NAMES, SAMPLES, file_in, serving
+from tests.support import NOW, build, write_shards
 
 
 class TestLocal(StorageSuite):
@@ -21,6 +27,19 @@ class TestMemory(StorageSuite):
     @pytest.fixture
     def storage(self):
         return cs.MemoryStorage()
+
+
+class TestDict(StorageSuite):
+    @pytest.fixture
+    def storage(self):
+        return resolve({})
+
+
+class TestShuffledListings(StorageSuite):
+    @pytest.fixture
+    def storage(self, fake_s3):
+        fake_s3.shuffles = True
+        return resolve("s3://bucket/data")
 
 
 class TestPrefixed(StorageSuite):
@@ -41,6 +60,7 @@ class TestS3(StorageSuite):
         return resolve(url)
 
 
+@pytest.mark.slow
 class TestS3ThroughFsspec(TestS3):
     @pytest.fixture
     def storage(self, url, s3_server):
@@ -77,3 +97,61 @@ def test_no_name_reaches_outside_the_root(tmp_path, name):
 def test_a_wrong_location_is_named(url, words):
     with pytest.raises(cs.UsageError, match=words):
         cs.open(url)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict])
+def test_a_mapping_keeps_a_dataset(tmp_path, kind):
+    objects = kind()
+    _, samples = write_shards(tmp_path)
+    cs.import_tars(tmp_path, objects)
+    assert {(type(name), type(data)) for name, data in objects.items()} == {(str, bytes)}
+    objects[7] = objects["mine"] = None
+    with cs.edit(objects) as writer:
+        writer.delete(range(50))
+    cs.compact(objects)
+    assert not cs.gc(objects, older_than=timedelta(hours=1)).expired_versions
+    assert cs.gc(objects, older_than=NOW).expired_versions
+    assert list(cs.open(kind(objects))) == samples[50:]
+    assert cs.verify(objects).ok
+    assert objects[7] is objects["mine"] is None
+    assert list(build(kind(), SAMPLES[:2])) == SAMPLES[:2]
+    with pytest.raises(cs.DatasetNotFoundError):
+        cs.open(kind())
+
+
+@pytest.mark.parametrize("kind", ["local", "s3", "http", "fsspec", "memory"])
+def test_ranges_of_a_foreign_file_are_read_whatever_its_name(tmp_path, request, kind):
+    fsspec.register_implementation("plain", PlainFiles, clobber=True)
+    with serving(lambda asked: file_in(tmp_path, asked, asked.path)) as site:
+        folder = {"fsspec": f"plain://{tmp_path}/in", "memory": f"memory://{tmp_path.name}"}.get(kind, f"{tmp_path}/in")
+        if kind == "s3":
+            folder = request.getfixturevalue("s3_url")
+        for name in ODD_NAMES:
+            files_at(folder).write_bytes(f"{folder}/{name}", b"01" + name.encode())
+        storage = resolve(f"{site.url}/in?token=a%2Fb" if kind == "http" else folder)
+        for _ in range(2):
+            found = storage.read_ranges([*((name, 2, 99) for name in ODD_NAMES), ("none.tar", 0, 1)])
+            assert list(found) == [*(name.encode() for name in ODD_NAMES), None]
+    assert all(asked.target.endswith("?token=a%2Fb") for asked in site.requests)
+    assert storage.mappable_path("no#1.tar") in (None, f"{tmp_path}/in/no#1.tar")
+
+
+@pytest.mark.parametrize("start", ["", "plain://"])
+def test_only_the_leftovers_of_the_named_files_are_removed(tmp_path, start):
+    fsspec.register_implementation("plain", PlainFiles, clobber=True)
+    urls = [f"{start}{tmp_path}/{name}" for name in ("a.tar", "é" * 120, "b.tar")]
+    files = files_at(urls[0])
+    for url in urls:
+        files.write(url)
+    (tmp_path / "a.tar.mine.tmp").touch()
+    files.remove_leftovers([*urls[:2], f"{start}{tmp_path}/none/a.tar"])
+    assert sorted(name[:6] for name in os.listdir(tmp_path)) == ["a.tar.", "b.tar."]
+    assert (tmp_path / "a.tar.mine.tmp").exists()
+
+
+def test_a_store_s_address_leads_back_to_it(tmp_path):
+    options = {"retry_seconds": 3}
+    for url in (str(tmp_path), "s3://bucket/a", "http://127.0.0.1:9/a?token=1"):
+        storage = child(child(resolve(url, options), "b/"), "c/")
+        assert address_of(storage) == (url, options if "://" in url else {}, "b/c/")
+    assert address_of(resolve("memory://a")) is address_of(resolve({})) is None

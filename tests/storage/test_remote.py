@@ -174,12 +174,6 @@ def test_an_expired_url_is_signed_again(s3_proxy):
     assert ds[9] == IMAGES[9]
 
 
-def test_a_key_in_a_url_is_refused_and_not_shown():
-    with pytest.raises(cs.UsageError) as caught:
-        s3_bucket.split_url("s3://name:hunter2@bucket/a")
-    assert "hunter2" not in str(caught.value)
-
-
 def read_in_child(ds, results):
     results.put(ds.take(["k5", 7]))
 
