@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import math
 import os
 import re
@@ -126,6 +127,15 @@ def _temporary_path(path: str) -> str:
     return folder + slash + temporary_name(name)
 
 
+def _move(system: Any, source: str, target: str) -> None:
+    if glob.has_magic(source) and type(system).mv is AbstractFileSystem.mv:
+        # The default `mv` would take the name for a pattern.
+        system.cp_file(source, target)
+        system.rm_file(source)
+    else:
+        system.mv(source, target)
+
+
 def _make_parent(system: Any, path: str) -> None:
     if folder := path.rpartition("/")[0]:
         system.makedirs(folder, exist_ok=True)
@@ -206,7 +216,7 @@ class FsspecStorage(UrlStorage):
             temporary = _temporary_path(path)
             _make_parent(system, path)
             system.pipe_file(temporary, data)
-            system.mv(temporary, path)
+            _move(system, temporary, path)
 
     def create(self, name: str, data: bytes) -> None:
         path = self._root + check_name(name)
@@ -334,7 +344,7 @@ class _FsspecSink(Sink):
     def publish(self) -> None:
         with self._writing() as system:
             self._file.close()
-            system.mv(self._temporary, self._location.path)
+            _move(system, self._temporary, self._location.path)
 
     def discard(self) -> None:
         with suppress(Exception), self._writing():

@@ -52,6 +52,7 @@ _REMEDIES = {
 }
 _STREAMED_PIECE = 1 << 20
 _PAGE = 1000
+_MAX_CLIENT_CHANGES = 3
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -172,19 +173,23 @@ class Bucket(web.Site):
         return await self._with_client(lambda client: client.call(operation, Bucket=self.name, **arguments))
 
     async def _with_client(self, request: Callable[[Client], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
-        """Make a request, and once more if its refusal shows that another client would do better."""
+        """Make a request, and again while its refusal shows that another client would do better."""
         began = time.monotonic()
         client = await self._own_client()
-        try:
-            answer = await request(client)
-        except (aws.ClientError, aws.NoCredentialsError) as error:
-            better = await self._better_client(client, error, began)
-            if better is client:
-                raise
-            self._client = better
-            answer = await request(better)
-        self.policy.reached = True
-        return answer
+        changes = 0
+        while True:
+            try:
+                answer = await request(client)
+            except (aws.ClientError, aws.NoCredentialsError) as error:
+                better = await self._better_client(client, error, began)
+                if better is client or changes == _MAX_CLIENT_CHANGES:
+                    raise
+                client = better
+                self._client = better
+                changes += 1
+            else:
+                self.policy.reached = True
+                return answer
 
     async def _own_client(self) -> Client:
         if self._client is None or self._client.pid != os.getpid():

@@ -13,7 +13,15 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 SAMPLES = [{"__key__": f"k{n}", "bin": random.Random(n).randbytes(70_000)} for n in range(24)]
-ODD_NAMES = ["a b.tar", "100%.tar", "a%20b.tar", "what?.tar", "no#1.tar", "größe+[1]&'x'=@.tar", "sub/数据.tar"]
+ODD_NAMES = [
+    "a b.tar",
+    "100%.tar",
+    "a%20b.tar",
+    "what?.tar",
+    "no#1.tar",
+    "größe+[1]&'x'=@.tar",
+    "sub/数据.tar",
+]
 
 
 class Request(NamedTuple):

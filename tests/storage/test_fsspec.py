@@ -7,7 +7,6 @@ import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem

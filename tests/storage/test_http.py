@@ -34,7 +34,9 @@ def cdn(tmp_path):
 
 @pytest.fixture
 def hub(cdn):
-    with serving(lambda request: (302, {"Location": f"{cdn.url}{request.target}?{cdn.signature}"}, b"")) as server:
+    with serving(
+        lambda request: (302, {"Location": f"{cdn.url}{request.target}?{cdn.signature}"}, b"")
+    ) as server:
         yield server
 
 
@@ -59,7 +61,10 @@ def test_a_redirect_within_the_origin_keeps_the_credentials():
 
 @pytest.mark.parametrize(("location", "words"), [("/a", "circle"), ("file:///etc/hosts", "no web address")])
 def test_a_redirect_that_leads_nowhere_is_named(location, words):
-    with serving(lambda request: (302, {"Location": location}, b"")) as server, pytest.raises(cs.StorageError, match=words):
+    with (
+        serving(lambda request: (302, {"Location": location}, b"")) as server,
+        pytest.raises(cs.StorageError, match=words),
+    ):
         resolve(server.url).read("a")
 
 
@@ -112,7 +117,10 @@ def test_the_ways_to_ask_for_a_wait(headers, seconds):
 
 
 def test_a_proxy_may_lack_its_scheme_and_be_bypassed_by_port(monkeypatch):
-    with serving(lambda request: (200, {}, b"proxy")) as proxy, serving(lambda request: (200, {}, b"direct")) as site:
+    with (
+        serving(lambda request: (200, {}, b"proxy")) as proxy,
+        serving(lambda request: (200, {}, b"direct")) as site,
+    ):
         monkeypatch.setenv("http_proxy", proxy.url.removeprefix("http://"))
         monkeypatch.setenv("no_proxy", site.url.removeprefix("http://"))
         assert resolve(f"http://127.0.0.1:{free_port()}").read("a") == b"proxy"
@@ -121,7 +129,13 @@ def test_a_proxy_may_lack_its_scheme_and_be_bypassed_by_port(monkeypatch):
 
 def test_a_server_that_sends_other_bytes_than_were_asked_for_is_not_believed():
     def sending(first, last):
-        return serving(lambda request: (206, {"Content-Range": f"bytes {first}-{last}/10"}, b"0123456789"[first : last + 1]))
+        return serving(
+            lambda request: (
+                206,
+                {"Content-Range": f"bytes {first}-{last}/10"},
+                b"0123456789"[first : last + 1],
+            )
+        )
 
     with sending(2, 9) as server:
         assert resolve(server.url).read("a", 2, 5) == b"234"

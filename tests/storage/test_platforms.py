@@ -14,9 +14,9 @@ import pytest
 import chunkstore as cs
 from chunkstore.parallel import run_tasks
 from chunkstore.storage import platform
-from chunkstore.transfer.pipes import CommandInput
 from chunkstore.storage.names import local_path
 from chunkstore.storage.resolve import files_at, resolve
+from chunkstore.transfer.pipes import CommandInput
 from tests.storage.mocks import SAMPLES
 from tests.support import NOW, ROOT, Watched, build, run_python, write_shards, write_tar
 
@@ -71,7 +71,11 @@ def test_worker_processes_share_a_file_that_is_open_nowhere_else_and_then_remove
     monkeypatch.delattr(tempfile, "NamedTemporaryFile")
     amounts = []
     results = run_tasks(
-        lambda task, report: report(1) or os.getpid(), range(2), workers=2, processes=True, advance=amounts.append
+        lambda task, report: report(1) or os.getpid(),
+        range(2),
+        workers=2,
+        processes=True,
+        advance=amounts.append,
     )
     assert len({pid for _, pid in results}) == sum(amounts) == 2
     assert not list(tmp_path.glob("chunkstore-*"))
@@ -214,7 +218,7 @@ def test_a_killed_job_leaves_no_temporary_file_once_it_is_run_again(tmp_path, ca
 import os, sys, chunkstore as cs
 data, out, victim = sys.argv[1:]
 replace = os.replace
-os.replace = lambda source, target: os._exit(9) if os.path.basename(target) == victim else replace(source, target)
+os.replace = lambda old, new: os._exit(9) if os.path.basename(new) == victim else replace(old, new)
 ds = cs.open(data)
 {call}"""
     assert run_python(code, tmp_path / "data", tmp_path / "out", victim).returncode == 9

@@ -123,7 +123,9 @@ def test_a_mapping_keeps_a_dataset(tmp_path, kind):
 def test_ranges_of_a_foreign_file_are_read_whatever_its_name(tmp_path, request, kind):
     fsspec.register_implementation("plain", PlainFiles, clobber=True)
     with serving(lambda asked: file_in(tmp_path, asked, asked.path)) as site:
-        folder = {"fsspec": f"plain://{tmp_path}/in", "memory": f"memory://{tmp_path.name}"}.get(kind, f"{tmp_path}/in")
+        folder = {"fsspec": f"plain://{tmp_path}/in", "memory": f"memory://{tmp_path.name}"}.get(
+            kind, f"{tmp_path}/in"
+        )
         if kind == "s3":
             folder = request.getfixturevalue("s3_url")
         for name in ODD_NAMES:

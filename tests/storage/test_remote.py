@@ -16,7 +16,7 @@ from contextlib import contextmanager
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage import downloads, s3_bucket
+from chunkstore.storage import downloads
 from chunkstore.storage import s3 as s3_store
 from chunkstore.storage.resolve import files_at, resolve
 from tests.support import (

@@ -127,9 +127,13 @@ def test_a_session_of_the_user_s_sees_every_request(fake_s3):
     assert len(seen) == len(fake_s3.server.requests)
 
 
-@pytest.mark.parametrize("options", [{"requester_pays": True}, {"s3_additional_kwargs": {"RequestPayer": "requester"}}])
+@pytest.mark.parametrize(
+    "options", [{"requester_pays": True}, {"s3_additional_kwargs": {"RequestPayer": "requester"}}]
+)
 def test_the_requester_pays_for_reads_too(fake_s3, options):
-    fake_s3.rule = lambda request: None if request.headers["x-amz-request-payer"] else s3_error(403, "AccessDenied")
+    fake_s3.rule = lambda request: (
+        None if request.headers["x-amz-request-payer"] else s3_error(403, "AccessDenied")
+    )
     write_and_read(URL, **options)
     assert all(request.headers["x-amz-request-payer"] for request in fake_s3.server.requests)
 
@@ -225,7 +229,12 @@ def test_a_bucket_that_allows_only_get_object_opens(s3_url, s3_server):
     with cs.edit(f"s3://{bucket}/data") as writer:
         for sample in FEW[3:]:
             writer.append(sample)
-    rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": f"arn:aws:s3:::{bucket}/*"}
+    rule = {
+        "Effect": "Allow",
+        "Principal": "*",
+        "Action": "s3:GetObject",
+        "Resource": f"arn:aws:s3:::{bucket}/*",
+    }
     policy = {"Version": "2012-10-17", "Statement": [rule]}
     s3_server.request("PUT", f"/{bucket}?policy=", json.dumps(policy).encode())
     assert read(f"s3://{bucket}/data", anon=True) == FEW
