@@ -105,6 +105,10 @@ def _arguments_for_s3fs(options: Mapping[str, Any]) -> dict[str, Any]:
     has_region = client.get("region_name") or config.get("region_name")
     if not has_region and os.environ.get("AWS_REGION"):
         client["region_name"] = os.environ["AWS_REGION"]
+    if options.get("requester_pays"):
+        # Older releases of s3fs say so only in their own methods.
+        extra = options.get("s3_additional_kwargs") or {}
+        arguments["s3_additional_kwargs"] = {"RequestPayer": "requester", **extra}
     return arguments | {
         "client_kwargs": client,
         "config_kwargs": config | {"retries": {"total_max_attempts": 1}},
