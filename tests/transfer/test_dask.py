@@ -8,8 +8,7 @@ import time
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage.files import files_at
-from chunkstore.storage.resolve import resolve
+from chunkstore.storage.resolve import files_at, resolve
 from tests.support import run_python, write_shards
 
 distributed = pytest.importorskip("distributed")
