@@ -18,6 +18,7 @@ from benchmarks import report
 from benchmarks.harness import Bench, Case
 from benchmarks.results import OURS, Outcome, Results
 from benchmarks.workloads import SAMPLES
+from chunkstore.read.compiled import FORM
 
 SUITES = ("local", "s3", "edits", "scale", "training")
 PACKAGES = (
@@ -106,4 +107,5 @@ def describe_machine() -> dict[str, str]:
     return {
         "Hardware": f"{os.cpu_count()} cores of {processor}, {memory:.0f} GiB, {platform.system()}",
         "Software": ", ".join(versions),
+        "The local reader": FORM,
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from benchmarks.harness import Case
-from benchmarks.local import arrays, reads, stores, transfers
+from benchmarks.local import arrays, cold, reads, stores, transfers
 from benchmarks.workloads import SAMPLES
 
 _FOR_EACH_WORKLOAD = {
@@ -14,7 +14,9 @@ _FOR_EACH_WORKLOAD = {
     "memory": transfers.peak_memory,
     "size": stores.size_on_disk,
     **{name: partial(reads.warm_passes, access=access) for name, access in reads.ACCESSES.items()},
-    "cold": reads.cold_passes,
+    "cold-take": cold.batches,
+    "cold-position": cold.singles,
+    "cold-scan": reads.cold_scan,
 }
 
 CASES: dict[str, Case] = {

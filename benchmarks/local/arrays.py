@@ -47,7 +47,7 @@ def gather(bench: Bench) -> Iterator[Row]:
             bench.interleave({name: partial(two_passes, opener) for name, opener in openers.items()})
         )
     for kind in ("imported `npy`", "typed arrays"):
-        for which, measures, target in (("first", first, ()), ("second", second, (0.4, 0.9))):
+        for which, measures, target in (("first", first, ()), ("second", second, (0.6, 0.9))):
             rates = {OURS: measures[kind], MEMMAP: measures[MEMMAP]}
             yield rate_row(f"gather of {BATCH} tensors, {kind}, {which} pass", rates, [MEMMAP], *target)
 

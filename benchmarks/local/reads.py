@@ -1,4 +1,4 @@
-"""Reading by position, by id, in batches and in order, with a warm and a cold page cache.
+"""Reading by position, by id, in batches and in order, with a warm page cache; and a cold scan.
 
 A warm pass reads every sample once, so no contender gains from a cache of recent ones.
 """
@@ -12,15 +12,17 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks import peers
 from benchmarks.files import evict, warm
 from benchmarks.harness import Bench, drain, timed
 from benchmarks.results import OURS, Row, cost_row, rate_row, unzip
 from benchmarks.workloads import SHARDS, Sample, Workload, key_of
+from chunkstore.read import local, snapshot
 
 BATCH = 256
-COLD_READS = 1000
+UNCOMPILED = "chunkstore, uncompiled"
 PEER_CHECKS = 1000
 
 
@@ -29,9 +31,6 @@ class Access:
     title: str
     ability: str
     """The adapters' function that opens a store for it."""
-    judged_workloads: tuple[str, ...]
-    must: float
-    aim: float
 
     def positions(self, workload: Workload) -> list[int]:
         return list(range(workload.count)) if self.ability == "in_order" else workload.shuffled()
@@ -48,11 +47,23 @@ class Access:
 
 
 ACCESSES = {
-    "position": Access("`ds[i]`", "by_position", ("small", "images"), 0.7, 1.2),
-    "id": Access("`ds[id]`", "by_id", ("small", "images"), 0.7, 1.2),
-    "take": Access(f"`take` of {BATCH}", "by_batch", ("small",), 0.8, 1.5),
-    "scan": Access("full scan", "in_order", ("small",), 0.8, 1.5),
+    "position": Access("`ds[i]`", "by_position"),
+    "id": Access("`ds[id]`", "by_id"),
+    "take": Access(f"`take` of {BATCH}", "by_batch"),
+    "scan": Access("full scan", "in_order"),
 }
+
+TARGETS = {
+    ("by_position", "small"): {"first": (1.2, 2), "second": (1.2, 2)},
+    ("by_id", "small"): {"first": (1.2, 2), "second": (1.2, 2)},
+    ("by_batch", "small"): {"second": (0.8, 1.5)},
+    ("in_order", "small"): {"first": (0.8, 1.5), "second": (0.8, 1.5)},
+    ("by_position", "images"): {"first": (0.75, 1), "second": (0.7, 1.2)},
+    ("by_id", "images"): {"first": (0.75, 1), "second": (0.7, 1.2)},
+    ("by_batch", "images"): {"first": (0.75, 1)},
+}
+"""The must and the aim of each pass, against the faster of bagz and lmdb."""
+UNCOMPILED_TARGET = (0.5, 0.8)
 
 
 def warm_passes(bench: Bench, name: str, access: Access) -> Iterator[Row]:
@@ -65,34 +76,41 @@ def warm_passes(bench: Bench, name: str, access: Access) -> Iterator[Row]:
         positions = order[: max(BATCH, int(len(order) * peers.share(peer, access.ability)))]
         contenders[peer] = partial(_two_passes, _opener(bench, peer, workload, access), access, positions)
         _check(bench, peer, workload, access, positions if peer == OURS else positions[:PEER_CHECKS])
-    opening, first, second = unzip(bench.interleave(contenders))
+    is_single = access.ability in ("by_position", "by_id")
+    if is_single and name == "small":
+        open_uncompiled = partial(_uncompiled, _opener(bench, OURS, workload, access))
+        workload.check(access.prepare(order)(open_uncompiled()), order, UNCOMPILED)
+        contenders[UNCOMPILED] = partial(_two_passes, open_uncompiled, access, order)
+    opening, *passes = unzip(bench.interleave(contenders))
 
-    target = (access.must, access.aim) if name in access.judged_workloads else ()
-    # A scan is often a process's only one, so its first pass is held to the target too.
-    first_target = target if access.ability == "in_order" else ()
-    yield rate_row(f"{access.title}, {name}, first pass", first, peers.NATIVE, *first_target)
-    yield rate_row(f"{access.title}, {name}, second pass", second, peers.NATIVE, *target)
-    if access.ability in ("by_position", "by_id"):
+    targets = TARGETS.get((access.ability, name), {})
+    for which, rates in zip(("first", "second"), passes, strict=True):
+        work = f"{access.title}, {name}, {which} pass"
+        uncompiled = rates.pop(UNCOMPILED, None)
+        yield rate_row(work, rates, peers.NATIVE, *targets.get(which, ()))
+        if uncompiled:
+            yield rate_row(f"{work}, uncompiled", rates | {OURS: uncompiled}, peers.NATIVE, *UNCOMPILED_TARGET)
+    if is_single:
+        opening.pop(UNCOMPILED, None)
         yield cost_row(f"open for {access.title}, {name}", "ms", opening)
 
 
-def cold_passes(bench: Bench, name: str) -> Iterator[Row]:
-    """Open and read files that are not in the page cache. Opening is timed, so all make the same reads."""
+def cold_scan(bench: Bench, name: str) -> Iterator[Row]:
+    """Open and scan files that are not in the page cache."""
     workload = bench.workload(name)
-    for kind, count in (("position", COLD_READS), ("scan", workload.count // SHARDS)):
-        access = ACCESSES[kind]
-        positions = access.positions(workload)[:count]
-        passes = {
-            peer: partial(_cold_pass, bench, peer, workload, access, positions)
-            for peer in bench.contenders(access.ability, needed=peers.NATIVE)
-        }
-        if "webdataset" in passes:  # It has nothing to open, so a shorter scan gives the same rate.
-            passes["webdataset"] = partial(
-                _cold_pass, bench, "webdataset", workload, access, positions[: count // 4]
-            )
-        rates = bench.interleave(passes)
-        what = f"{len(positions):,} of {access.title}" if kind == "position" else "a scan of the first tenth"
-        yield rate_row(f"cold page cache: open and {what}, {name}", rates, peers.NATIVE)
+    access = ACCESSES["scan"]
+    passes = {}
+    for peer in bench.contenders(access.ability, needed=peers.NATIVE):
+        count = workload.count // SHARDS
+        if peer == "webdataset":  # It has nothing to open, so a shorter scan gives the same rate.
+            count //= 4
+        passes[peer] = partial(_cold_pass, bench, peer, workload, access, list(range(count)))
+    yield rate_row(f"cold scan of the first tenth, {name}", bench.interleave(passes), peers.NATIVE)
+
+
+def _uncompiled(open_store: Callable[[], Any]) -> Any:
+    with patch.object(snapshot, "LocalReader", local.LocalReader):
+        return open_store()
 
 
 def _opener(bench: Bench, peer: str, workload: Workload, access: Access) -> Callable[[], Any]:

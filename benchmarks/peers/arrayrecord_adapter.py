@@ -8,6 +8,7 @@ from pathlib import Path
 import msgpack
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
+from benchmarks.peers import COLD_THREADS
 from benchmarks.workloads import KEY, Sample
 
 SHARE = {"by_position": 0.25, "by_batch": 0.25, "in_order": 0.25}
@@ -31,6 +32,11 @@ def by_batch(folder: Path, fields: Sequence[str]) -> Callable[[list[int]], list[
     return lambda positions: list(map(msgpack.unpackb, read(positions)))
 
 
+def by_cold_batch(folder: Path, fields: Sequence[str]) -> Callable[[list[int]], list[Sample]]:
+    read = _open_for_random_access(folder, COLD_THREADS).read
+    return lambda positions: list(map(msgpack.unpackb, read(positions)))
+
+
 def in_order(folder: Path, fields: Sequence[str]) -> Callable[[], Iterable[Sample]]:
     reader = ArrayRecordReader(str(folder / FILE))
 
@@ -41,6 +47,6 @@ def in_order(folder: Path, fields: Sequence[str]) -> Callable[[], Iterable[Sampl
     return read
 
 
-def _open_for_random_access(folder: Path) -> ArrayRecordReader:
-    options = "readahead_buffer_size:0,max_parallelism:0"
+def _open_for_random_access(folder: Path, threads: int = 0) -> ArrayRecordReader:
+    options = f"readahead_buffer_size:0,max_parallelism:{threads}"
     return ArrayRecordReader(str(folder / FILE), options, file_reader_buffer_size=32768)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import bagz
 
+from benchmarks.peers import COLD_THREADS
 from benchmarks.workloads import KEY, Sample
 
 SCAN_BATCH = 256
@@ -49,14 +50,18 @@ def by_id(folder: Path, fields: Sequence[str]) -> Callable[[str], Sample]:
     return read
 
 
-def by_batch(folder: Path, fields: Sequence[str]) -> Callable[[list[int]], list[Sample]]:
-    keys, columns = _open(folder, fields)
+def by_batch(folder: Path, fields: Sequence[str], threads: int = 1) -> Callable[[list[int]], list[Sample]]:
+    keys, columns = _open(folder, fields, threads)
 
     def read(positions: list[int]) -> list[Sample]:
         values = [(name, column.read_indices(positions)) for name, column in columns]
         return _samples(keys.read_indices(positions), values)
 
     return read
+
+
+def by_cold_batch(folder: Path, fields: Sequence[str]) -> Callable[[list[int]], list[Sample]]:
+    return by_batch(folder, fields, COLD_THREADS)
 
 
 def in_order(folder: Path, fields: Sequence[str]) -> Callable[[], Iterable[Sample]]:
@@ -73,9 +78,9 @@ def _file(folder: Path, name: str) -> str:
     return str(folder / f"{name}.bag")
 
 
-def _open(folder: Path, fields: Sequence[str]) -> tuple[bagz.Reader, list[tuple[str, bagz.Reader]]]:
-    # With the default parallelism, starting threads takes most of the time of a batch.
-    options = bagz.Reader.Options(limits_storage=bagz.LimitsStorage.IN_MEMORY, max_parallelism=1)
+def _open(folder: Path, fields: Sequence[str], threads: int = 1) -> tuple[bagz.Reader, list[tuple[str, bagz.Reader]]]:
+    # With the default parallelism, starting threads takes most of the time of a warm batch.
+    options = bagz.Reader.Options(limits_storage=bagz.LimitsStorage.IN_MEMORY, max_parallelism=threads)
     keys = bagz.Reader(_file(folder, KEY), options)
     return keys, [(name, bagz.Reader(_file(folder, name), options)) for name in fields]
 

@@ -29,5 +29,8 @@ def by_batch(
     return cs.open(folder, **options).take
 
 
+by_cold_batch = by_batch
+
+
 def in_order(folder: Path, fields: Sequence[str]) -> Callable[[], Iterable[Sample]]:
     return cs.open(folder).__iter__

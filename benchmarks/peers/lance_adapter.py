@@ -41,6 +41,9 @@ def by_batch(
     return lambda positions: dataset.take(positions).to_pylist()
 
 
+by_cold_batch = by_batch
+
+
 def in_order(folder: Path, fields: Sequence[str]) -> Callable[[], Iterable[Sample]]:
     dataset = lance.dataset(str(folder))
     return lambda: chain.from_iterable(batch.to_pylist() for batch in dataset.to_batches())

@@ -6,11 +6,13 @@ The list of ids is held in memory, so that a position costs one look-up too.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lmdb
 import msgpack
 
+from benchmarks.peers import COLD_THREADS
 from benchmarks.workloads import KEY, Sample
 
 MAP_SIZE = 1 << 36
@@ -45,6 +47,24 @@ def by_id(folder: Path, fields: Sequence[str]) -> Callable[[str], Sample]:
 def by_batch(folder: Path, fields: Sequence[str]) -> Callable[[list[int]], list[Sample]]:
     get, unpack, keys = _begin(folder).get, msgpack.unpackb, _keys(folder)
     return lambda positions: [unpack(get(keys[position])) for position in positions]
+
+
+def by_cold_batch(folder: Path, fields: Sequence[str]) -> Callable[[list[int]], list[Sample]]:
+    """A transaction for each thread. lmdb lets go of the interpreter's lock while it waits for the disk."""
+    environment = lmdb.open(str(folder), readonly=True, lock=False, readahead=False)
+    keys = _keys(folder)
+    pool = ThreadPoolExecutor(COLD_THREADS)
+
+    def read_part(positions: list[int]) -> list[Sample]:
+        with environment.begin(buffers=True) as transaction:
+            return [msgpack.unpackb(transaction.get(keys[position])) for position in positions]
+
+    def read(positions: list[int]) -> list[Sample]:
+        size = -(-len(positions) // COLD_THREADS)
+        parts = [positions[start : start + size] for start in range(0, len(positions), size)]
+        return [sample for part in pool.map(read_part, parts) for sample in part]
+
+    return read
 
 
 def in_order(folder: Path, fields: Sequence[str]) -> Callable[[], Iterable[Sample]]:

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.peers import COLD_THREADS
 from benchmarks.workloads import KEY, Sample
 
 SHARE = {"by_position": 0.05, "in_order": 0.05}
@@ -31,6 +33,12 @@ def write(samples: Iterable[Sample], fields: Sequence[str], folder: Path) -> Non
 
 def by_position(folder: Path, fields: Sequence[str]) -> Callable[[int], Sample]:
     return LocalDataset(str(folder)).get_item
+
+
+def by_cold_batch(folder: Path, fields: Sequence[str]) -> Callable[[list[int]], list[Sample]]:
+    read = by_position(folder, fields)
+    pool = ThreadPoolExecutor(COLD_THREADS)
+    return lambda positions: list(pool.map(read, positions))
 
 
 def in_order(folder: Path, fields: Sequence[str]) -> Callable[[], Iterable[Sample]]:
