@@ -38,6 +38,8 @@ URING = "lance, io_uring"
 RATE_TARGETS = {"images": (0.6, 0.9), "tensors": (0.3, 0.6)}
 BYTES_TARGETS = {"images": (1.3, 1.1), "tensors": (6, 3)}
 
+_open_stores: list[Any] = []
+
 Piece = tuple[str, int, int]
 """A file, and the start and the size of some of its bytes."""
 Cost = tuple[float, float]
@@ -179,17 +181,27 @@ def _in_batches(items: list[Any]) -> list[list[Any]]:
     return [items[start : start + BATCH] for start in range(0, len(items), BATCH)]
 
 
+def _kept_open(store: Any) -> Any:
+    """No contender is timed on closing its files."""
+    _open_stores.append(store)
+    return store
+
+
 def _read_each(adapter: Any, folder: Path, fields: Sequence[str], positions: list[int]) -> Iterable[Sample]:
-    return map(adapter.by_position(folder, fields), positions)
+    return map(_kept_open(adapter.by_position(folder, fields)), positions)
 
 
 def _take(adapter: Any, folder: Path | str, fields: Sequence[str], positions: list[int]) -> Iterable[Sample]:
-    return chain.from_iterable(map(adapter.by_cold_batch(folder, fields), _in_batches(positions)))
+    read = _kept_open(adapter.by_cold_batch(folder, fields))
+    return chain.from_iterable(map(read, _in_batches(positions)))
 
 
-def _take_by_uring(adapter: Any, folder: Path, fields: Sequence[str], positions: list[int]) -> Iterable[Sample]:
+def _take_by_uring(
+    adapter: Any, folder: Path, fields: Sequence[str], positions: list[int]
+) -> Iterable[Sample]:
     return _take(adapter, f"file+uring://{folder}", fields, positions)
 
 
 def _load(adapter: Any, folder: Path, fields: Sequence[str], positions: list[int]) -> Iterable[Sample]:
-    return chain.from_iterable(cs.Loader(cs.open(folder).subset(positions), BATCH, shuffle=True))
+    dataset = _kept_open(cs.open(folder))
+    return chain.from_iterable(cs.Loader(dataset.subset(positions), BATCH, shuffle=True))

@@ -89,7 +89,9 @@ def warm_passes(bench: Bench, name: str, access: Access) -> Iterator[Row]:
         uncompiled = rates.pop(UNCOMPILED, None)
         yield rate_row(work, rates, peers.NATIVE, *targets.get(which, ()))
         if uncompiled:
-            yield rate_row(f"{work}, uncompiled", rates | {OURS: uncompiled}, peers.NATIVE, *UNCOMPILED_TARGET)
+            yield rate_row(
+                f"{work}, uncompiled", rates | {OURS: uncompiled}, peers.NATIVE, *UNCOMPILED_TARGET
+            )
     if is_single:
         opening.pop(UNCOMPILED, None)
         yield cost_row(f"open for {access.title}, {name}", "ms", opening)

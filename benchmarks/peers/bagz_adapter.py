@@ -78,7 +78,9 @@ def _file(folder: Path, name: str) -> str:
     return str(folder / f"{name}.bag")
 
 
-def _open(folder: Path, fields: Sequence[str], threads: int = 1) -> tuple[bagz.Reader, list[tuple[str, bagz.Reader]]]:
+def _open(
+    folder: Path, fields: Sequence[str], threads: int = 1
+) -> tuple[bagz.Reader, list[tuple[str, bagz.Reader]]]:
     # With the default parallelism, starting threads takes most of the time of a warm batch.
     options = bagz.Reader.Options(limits_storage=bagz.LimitsStorage.IN_MEMORY, max_parallelism=threads)
     keys = bagz.Reader(_file(folder, KEY), options)

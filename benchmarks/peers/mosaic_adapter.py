@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.peers import COLD_THREADS

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,8 @@ from chunkstore.read.plans import Plan, groups, read_page, together
 
 _BUCKETS_AT_ONCE = 1024
 
-# What a bucket and an entry take in memory, the local reader's share included.
-_BUCKET_BYTES = 8192
+# What a bucket and an entry take in memory.
+_BUCKET_BYTES = 1024
 _ENTRY_BYTES = 16
 
 
@@ -29,7 +29,7 @@ def read_bucket(run: Run, bucket: int) -> Plan[tuple[Hashes, Ints]]:
     return run.parse_bucket(page, name)
 
 
-def read_buckets(run: Run, buckets: range) -> Plan[list[tuple[Hashes, Ints]]]:
+def read_buckets(run: Run, buckets: Iterable[int]) -> Plan[list[tuple[Hashes, Ints]]]:
     return together(read_bucket(run, bucket) for bucket in buckets)
 
 
@@ -69,26 +69,20 @@ class KeyIndex:
     """The key index of one version. Its buckets are kept in the fetcher's index cache."""
 
     def __init__(self, runs: Sequence[Run], fetcher: Fetcher) -> None:
-        self.runs = runs
+        self._runs = runs
         self._fetcher = fetcher
 
-    def cache_key(self, run_place: int, number: int) -> Hashable:
-        return "bucket", run_place, number
-
-    def bucket(self, run_place: int, number: int) -> Plan[tuple[Hashes, Ints]]:
-        key = self.cache_key(run_place, number)
+    def _bucket(self, run_place: int, number: int) -> Plan[tuple[Hashes, Ints]]:
+        key = ("bucket", run_place, number)
         bucket = self._fetcher.indexes.get(key)
         if bucket is not None:
             return bucket
-        hashes, numbers = yield from read_bucket(self.runs[run_place], number)
+        hashes, numbers = yield from read_bucket(self._runs[run_place], number)
         return self._fetcher.indexes.add(key, (hashes, numbers), _BUCKET_BYTES + _ENTRY_BYTES * len(hashes))
-
-    def buckets(self, wanted: Iterable[tuple[int, int]]) -> Plan[list[tuple[Hashes, Ints]]]:
-        return together(self.bucket(run_place, number) for run_place, number in wanted)
 
     def prefetch(self) -> None:
         """Bring every bucket into the disk cache."""
-        for run in self.runs:
+        for run in self._runs:
             numbers = range(run.buckets)
             for start in numbers[::_BUCKETS_AT_ONCE]:
                 self._fetcher.run(read_buckets, run, numbers[start : start + _BUCKETS_AT_ONCE])
@@ -97,7 +91,7 @@ class KeyIndex:
         """Pairs of a place among `digests` and a row number under that hash."""
         wanted = [
             (run_place, number, where)
-            for run_place, run in enumerate(self.runs)
+            for run_place, run in enumerate(self._runs)
             for number, where in groups(bucket_of(digests, run.buckets))
         ]
         all_places = np.arange(len(digests))
@@ -105,7 +99,7 @@ class KeyIndex:
         found_numbers = [np.empty(0, np.int64)]
         for start in range(0, len(wanted), _BUCKETS_AT_ONCE):
             batch = wanted[start : start + _BUCKETS_AT_ONCE]
-            buckets = yield from self.buckets((run_place, number) for run_place, number, _ in batch)
+            buckets = yield from together(self._bucket(run_place, number) for run_place, number, _ in batch)
             for (_, _, where), (hashes, numbers) in zip(batch, buckets, strict=True):
                 firsts = hashes.searchsorted(digests[where])
                 ends = hashes.searchsorted(digests[where], "right")

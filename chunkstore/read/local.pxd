@@ -1,14 +1,15 @@
 # The types with which Cython compiles local.py. Every index is still checked, and so is every None.
 
 cimport cython
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 cimport chunkstore.read.primitives as primitives
 
 ctypedef const int64_t[::1] Numbers
 ctypedef uint8_t[::1] Bytes
 
-cdef int _PAGE_BITS, _CELL_BITS
+cdef int _PAGE_BITS, _CELL_BITS, _CELL_SHIFT, _PREFETCHED_AHEAD
+cdef bint _PREFETCHES
 cdef int64_t _PAGE_MASK, _CELL_MASK, _LOOK_EVERY, _KEYS_AT_ONCE, _VIEWED_FROM
 cdef const uint8_t[::1] _ALL_CHECKED
 
@@ -18,13 +19,14 @@ cdef class LocalField:
     cdef object id, convert
     cdef str name
     cdef Py_ssize_t slot
-    cdef bint is_key
+    cdef bint is_key, is_bytes
 
 
 @cython.final
 cdef class LocalPage:
     cdef object files, view
-    cdef bint is_covered
+    cdef bytearray marks
+    cdef bint is_covered, all_checked
     cdef const uint8_t[::1] data, source
     cdef Numbers starts, ends, block_starts, offsets, bounds
     cdef const uint64_t[::1] checksums
@@ -61,8 +63,9 @@ cdef class LocalColumn:
     @cython.locals(page=LocalPage, at=Py_ssize_t, start=int64_t, end=int64_t)
     cdef object read_raw(self, int64_t entry)
 
-    @cython.locals(data=bytes)
     cdef object value(self, int64_t entry, LocalField field)
+
+    cdef object convert(self, bytes data, int64_t entry, LocalField field)
 
     @cython.locals(page=LocalPage)
     cdef object ask(self, int64_t entry, list unmapped)
@@ -110,7 +113,7 @@ cdef class LocalSegment:
     cdef bint may_map
     cdef int64_t start, end, base, span
     cdef LocalRuns kept, numbered
-    cdef list stacks
+    cdef list stacks, plain_pages
 
     cdef int64_t row_at(self, int64_t position) except? -2
 
@@ -122,25 +125,32 @@ cdef class LocalSegment:
 
     @cython.locals(
         row=int64_t, number=Py_ssize_t, at=Py_ssize_t, sample=dict,
-        field=LocalField, stack=LocalStack, page=LocalPage, data=bytes,
+        field=LocalField, pages=list, page=LocalPage, data=bytes,
     )
     cdef dict sample(self, int64_t position, tuple fields)
+
+    @cython.locals(row=int64_t, at=Py_ssize_t, field=LocalField, page=LocalPage)
+    cdef object prefetch(self, int64_t position, tuple fields)
+
+    @cython.locals(row=int64_t, field=LocalField, page=LocalPage)
+    cdef object prefetch_places(self, int64_t position, tuple fields)
+
+    @cython.locals(pages=list)
+    cdef LocalPage plain_page(self, int64_t row, LocalField field)
 
 
 @cython.final
 cdef class LocalBucket:
-    cdef const uint32_t[::1] cells
-    cdef const uint64_t[::1] hashes
-    cdef Numbers numbers
+    cdef Numbers items
 
 
 @cython.final
 cdef class LocalKeyRun:
-    cdef object place
-    cdef uint64_t bucket_count
+    cdef object run
+    cdef readonly uint64_t bucket_count, tag_mask
+    cdef int64_t number_mask
+    cdef readonly int number_bits
     cdef dict buckets
-
-    cdef int64_t cell_of(self, uint64_t digest) noexcept
 
 
 @cython.final
@@ -155,16 +165,23 @@ cdef class SegmentTable:
 
 @cython.final
 cdef class LocalReader:
-    cdef object catalog, key_index, fetcher
+    cdef object catalog, fetcher
     cdef bint may_map, is_cold
     cdef dict slots, known_fields
     cdef list key_runs
+    cdef set asked_ahead
+    cdef tuple fields_asked_ahead
     cdef SegmentTable table
     cdef int64_t until_look, next_in_order
 
     cpdef dict sample(self, int64_t position, tuple fields)
 
-    @cython.locals(digest=uint64_t, positions=list, sample=dict, key_field=LocalField)
+    cdef dict sample_of(self, LocalSegment segment, int64_t position, tuple fields)
+
+    @cython.locals(
+        digest=uint64_t, number=int64_t, segment=LocalSegment, owner=LocalSegment,
+        position=int64_t, found=int64_t, sample=dict,
+    )
     cpdef dict sample_by_id(self, object key, tuple fields)
 
     @cython.locals(wanted=Numbers, samples=list, place=Py_ssize_t, position=int64_t)
@@ -202,7 +219,7 @@ cdef class LocalReader:
     cdef LocalSegment segment_at(self, int64_t position)
 
     @cython.locals(table=SegmentTable, place=Py_ssize_t, segment=LocalSegment)
-    cdef int64_t position_of(self, int64_t number) except? -2
+    cdef LocalSegment segment_covering(self, int64_t number)
 
     @cython.locals(segment=LocalSegment, table=SegmentTable)
     cdef LocalSegment keep(self, object reader)
@@ -210,15 +227,19 @@ cdef class LocalReader:
     @cython.locals(table=SegmentTable)
     cpdef object forget(self, int64_t base)
 
-    @cython.locals(
-        positions=list, run=LocalKeyRun, cell=int64_t, bucket=LocalBucket, at=Py_ssize_t, position=int64_t
-    )
+    @cython.locals(positions=list, number=int64_t, segment=LocalSegment, position=int64_t)
     cdef list positions_under(self, uint64_t digest)
 
-    cdef LocalBucket keep_bucket(self, LocalKeyRun run, object number)
+    @cython.locals(
+        numbers=list, run=LocalKeyRun, cell=int64_t, bucket=LocalBucket, tag=int64_t, at=Py_ssize_t, item=int64_t
+    )
+    cdef list numbers_under(self, uint64_t digest)
 
     @cython.locals(run=LocalKeyRun, digest=uint64_t)
-    cdef object load_buckets(self, list digests)
+    cdef object load_buckets_of(self, list digests)
+
+    @cython.locals(bucket=LocalBucket)
+    cdef list load_buckets(self, LocalKeyRun run, list wanted)
 
 
 @cython.final

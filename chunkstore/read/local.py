@@ -20,15 +20,15 @@ import chunkstore.read.primitives as primitives
 from chunkstore.errors import CorruptionError
 from chunkstore.format.byte_ranges import Range
 from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
-from chunkstore.format.key_runs import Run
-from chunkstore.format.manifest import KEY_FIELD, Field
+from chunkstore.format.key_runs import Hashes, Run
+from chunkstore.format.manifest import KEY, KEY_FIELD, Field, Manifest
 from chunkstore.format.records import Damage, checksum
 from chunkstore.format.rows import Entry, Ints, Position, RowMap
 from chunkstore.format.segment import PAGE_BITS
 from chunkstore.read.catalog import Catalog
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import Fetcher, corruption
-from chunkstore.read.key_index import KeyIndex
+from chunkstore.read.key_index import read_buckets
 from chunkstore.read.mapped import MappedFiles, can_map, map_column
 from chunkstore.read.plans import together
 from chunkstore.read.segments import SegmentReader
@@ -38,9 +38,14 @@ from chunkstore.storage.hints import will_need, will_read
 
 _PAGE_BITS = PAGE_BITS
 _PAGE_MASK = PAGE_ENTRIES - 1
-_CELL_BITS = 10
-"""A bucket of the key index is divided into two to this power of cells, of about one hash each."""
+_CELL_BITS = 11
+"""A bucket of the key index has two to this power of cells, which is about two for each hash."""
 _CELL_MASK = (1 << _CELL_BITS) - 1
+_CELL_SHIFT = 32 - _CELL_BITS
+_BUCKET_OVERHEAD = 2048
+_PREFETCHES = primitives.can_prefetch()
+_PREFETCHED_AHEAD = 2
+_MAX_ASKED_AHEAD = 1 << 15
 _LOOK_EVERY = 128
 """Samples between looks at whether reads are cold."""
 _KEYS_AT_ONCE = 1024
@@ -60,7 +65,8 @@ class LocalField:
         self.name = field.name
         self.slot = slot
         self.is_key = field.id == KEY_FIELD.id
-        self.convert = None if self.is_key else converter(field)
+        self.convert: Any = converter(field)
+        self.is_bytes = self.convert is None
 
 
 class LocalPage:
@@ -84,7 +90,9 @@ class LocalPage:
         self.offsets = reader.offsets[index.first : index.last + 1]
         self.bounds = index.bounds
         self.checksums = index.checksums
-        self.checked = memoryview(bytearray(index.last - index.first))
+        self.marks = bytearray(index.last - index.first)
+        self.checked = memoryview(self.marks)
+        self.all_checked = False
 
     def read(self, at: int) -> bytes | None:
         if self.checked[at]:
@@ -126,6 +134,7 @@ class LocalPage:
         first = primitives.count_up_to(self.offsets, self.bounds[first_block] - 1)
         last = primitives.count_up_to(self.offsets, self.bounds[block]) - 1
         primitives.copy(self.checked, first, _ALL_CHECKED, 0, last - first)
+        self.all_checked = 0 not in self.marks
         return True
 
     def cover(self, start: int, end: int) -> bool:
@@ -204,11 +213,13 @@ class LocalColumn:
         return self.read(entry)
 
     def value(self, entry: int, field: LocalField) -> Any:
-        data = self.read(entry)
+        return self.convert(self.read(entry), entry, field)
+
+    def convert(self, data: bytes, entry: int, field: LocalField) -> Any:
+        if field.is_bytes:
+            return data
         if field.is_key:
             return data.decode("utf-8", "surrogateescape")
-        if field.convert is None:
-            return data
         try:
             return field.convert(self.reader, Entry(entry), data)
         except Damage as error:
@@ -304,6 +315,8 @@ class LocalSegment:
         self.kept = None if reader.kept is None else LocalRuns(reader.kept)
         self.numbered = None if reader.numbered is None else LocalRuns(reader.numbered)
         self.stacks: list[LocalStack | None] = [None] * slots
+        self.plain_pages: list[list[LocalPage | None] | None] = [None] * slots
+        """For each stack that is one plain column, that column's `pages`."""
 
     def row_at(self, position: int) -> int:
         if self.kept is None:
@@ -329,53 +342,90 @@ class LocalSegment:
         if stack is None:
             stack = LocalStack(self.fetcher.run(self.reader.stack, field.id), self.fetcher, self.may_map)
             self.stacks[field.slot] = stack
+            if stack.only is not None:
+                self.plain_pages[field.slot] = stack.only.pages
         return stack
 
     def sample(self, position: int, fields: tuple[LocalField, ...]) -> dict[str, Any]:
-        row = self.row_at(position)
+        # The usual case is spelled out, since uncompiled each call costs as much as a value.
+        row = position - self.start
+        if self.kept is not None:
+            row = self.kept.row_at(row)
         number = row >> _PAGE_BITS
         at = row & _PAGE_MASK
         sample: dict[str, Any] = {}
         for field in fields:
-            # The usual case is spelled out, since uncompiled each call costs as much as the value.
-            stack = self.stacks[field.slot]
-            if stack is not None and stack.only is not None and field.convert is None:
-                page = stack.only.pages[number]
-                if page is not None and page.checked[at]:
-                    data = primitives.cut(page.data, page.starts[at], page.ends[at])
-                    if field.is_key:
-                        sample[field.name] = data.decode("utf-8", "surrogateescape")
-                    else:
-                        sample[field.name] = data
-                    continue
-            value = self.stack(field).value(row, field)
-            if value is not None:
-                sample[field.name] = value
+            pages = self.plain_pages[field.slot]
+            page = None if pages is None else pages[number]
+            if page is None or not (page.all_checked or page.checked[at]):
+                value = self.stack(field).value(row, field)
+                if value is not None:
+                    sample[field.name] = value
+                continue
+            data = primitives.cut(page.data, page.starts[at], page.ends[at])
+            if field.is_bytes:
+                sample[field.name] = data
+            elif field.is_key:
+                sample[field.name] = data.decode("utf-8", "surrogateescape")
+            else:
+                sample[field.name] = self.stack(field).column_of(0).convert(data, row, field)
         return sample
+
+    def prefetch(self, position: int, fields: tuple[LocalField, ...]) -> None:
+        """Have the processor fetch a sample's values side by side, where `sample` would wait for each."""
+        row = self.row_at(position)
+        at = row & _PAGE_MASK
+        for field in fields:
+            page = self.plain_page(row, field)
+            if page is not None:
+                primitives.prefetch(page.data, page.starts[at], page.ends[at])
+
+    def prefetch_places(self, position: int, fields: tuple[LocalField, ...]) -> None:
+        """The same for the places of its values, which `prefetch` needs first."""
+        row = self.row_at(position)
+        for field in fields:
+            page = self.plain_page(row, field)
+            if page is not None:
+                primitives.prefetch_item(page.starts, row & _PAGE_MASK)
+
+    def plain_page(self, row: int, field: LocalField) -> LocalPage | None:
+        pages = self.plain_pages[field.slot]
+        if pages is None:
+            return None
+        return pages[row >> _PAGE_BITS]
 
 
 class LocalBucket:
-    """A bucket of the key index. The hashes of cell `c` are those from `cells[c]` up to `cells[c + 1]`."""
+    """A bucket of the key index, as a hash table in which a look-up touches one line of memory.
 
-    def __init__(self, hashes: Any, numbers: Ints, bucket: int, buckets: int) -> None:
-        own_cells = (hashes >> np.uint64(32)).astype(np.int64) * buckets >> (32 - _CELL_BITS)
-        wanted = np.arange(bucket << _CELL_BITS, (bucket + 1 << _CELL_BITS) + 1)
-        self.cells = own_cells.searchsorted(wanted).astype(np.uint32).data
-        self.hashes = hashes.data
-        self.numbers = _view(numbers)
+    An item packs the low bits of a hash above a row number, or is -1. It is in its hash's cell or, with no
+    empty item between, in a later one.
+    """
+
+    def __init__(self, hashes: Hashes, numbers: Ints, bucket: int, run: LocalKeyRun) -> None:
+        high_bits = (hashes >> np.uint64(32)).astype(np.int64)
+        cells = high_bits * run.bucket_count >> _CELL_SHIFT
+        # A malformed bucket may hold the hashes of others.
+        cells = np.clip(cells - (bucket << _CELL_BITS), 0, _CELL_MASK)
+        counted = np.arange(len(cells))
+        places = np.maximum.accumulate(cells - counted) + counted
+        items = np.full(places.max(initial=_CELL_MASK) + 2, -1, np.int64)
+        tags = hashes.view(np.int64) & run.tag_mask
+        items[places] = tags << run.number_bits | numbers
+        self.items = items.data
 
 
 class LocalKeyRun:
     """A run of the key index, with those of its buckets that have been read."""
 
-    def __init__(self, run: Run, place: int) -> None:
-        self.place = place
+    def __init__(self, run: Run) -> None:
+        self.run = run
         self.bucket_count = run.buckets
         self.buckets: dict[int, LocalBucket] = {}
-
-    def cell_of(self, digest: int) -> int:
-        """The cell of a hash, counted through all the buckets."""
-        return (digest >> 32) * self.bucket_count >> (32 - _CELL_BITS)
+        number_bits = (run.base + run.span).bit_length()
+        self.number_bits = number_bits
+        self.number_mask = (1 << number_bits) - 1
+        self.tag_mask = (1 << (63 - number_bits)) - 1
 
 
 class SegmentTable:
@@ -408,21 +458,21 @@ class LocalReader:
     All that it keeps hangs on an item of the fetcher's index cache, and goes when that is evicted.
     """
 
-    def __init__(
-        self, schema: Sequence[Field], catalog: Catalog, key_index: KeyIndex, fetcher: Fetcher, may_map: bool
-    ) -> None:
+    def __init__(self, manifest: Manifest, catalog: Catalog, fetcher: Fetcher, may_map: bool) -> None:
         self.catalog = catalog
-        self.key_index = key_index
         self.fetcher = fetcher
         self.may_map = may_map
         self.known_fields: dict[int, LocalField] = {}
-        self.slots = {field.id: slot for slot, field in enumerate((KEY_FIELD, *schema))}
-        self.key_runs = [LocalKeyRun(run, place) for place, run in enumerate(key_index.runs)]
+        self.slots = {field.id: slot for slot, field in enumerate((KEY_FIELD, *manifest.schema))}
+        self.key_runs = [LocalKeyRun(run) for run in manifest.runs]
         starts, bases = catalog.group_bounds()
         self.table = SegmentTable(starts, bases, np.arange(len(starts)), [None] * len(starts))
         self.is_cold = True
         self.until_look = _LOOK_EVERY
         self.next_in_order = -1
+        self.asked_ahead: set[int] = set()
+        """The positions that `ask_ahead` has asked for, and that their reads need not ask for again."""
+        self.fields_asked_ahead: tuple[LocalField, ...] = ()
 
     def fields(self, fields: Sequence[Field]) -> tuple[LocalField, ...]:
         """The form in which the other methods take fields."""
@@ -434,32 +484,54 @@ class LocalReader:
         return tuple(found)
 
     def sample(self, position: int, fields: tuple[LocalField, ...]) -> dict[str, Any]:
-        self.until_look -= 1
-        if (self.is_cold or self.until_look <= 0) and position != self.next_in_order:
-            self.ask_if_cold(_view([position]), fields)
-        self.next_in_order = position + 1
-        return self.segment_at(position).sample(position, fields)
+        return self.sample_of(self.segment_at(position), position, fields)
 
     def sample_by_id(self, key: str, fields: tuple[LocalField, ...]) -> dict[str, Any] | None:
-        """The sample, in the plain case that just one has this id's hash, and that it has the id."""
+        """The sample, in the plain case that just one may have this id, and that it does."""
         try:
             digest = hash_key(key.encode())
         except UnicodeError:
             return None
-        positions = self.positions_under(digest)
-        if len(positions) != 1:
+        owner = None
+        found = -1
+        for number in self.numbers_under(digest):
+            segment = self.segment_covering(number)
+            if segment is None:
+                continue
+            position = segment.position_of(number)
+            if position < 0:
+                continue
+            if owner is not None:
+                return None
+            owner = segment
+            found = position
+        if owner is None:
             return None
-        sample = self.sample(positions[0], fields)
-        key_field = fields[0]
-        if sample[key_field.name] != key:
-            return None
-        return sample
+        sample = self.sample_of(owner, found, fields)
+        return sample if sample[KEY] == key else None
+
+    def sample_of(
+        self, segment: LocalSegment, position: int, fields: tuple[LocalField, ...]
+    ) -> dict[str, Any]:
+        self.until_look -= 1
+        if (self.is_cold or self.until_look <= 0) and position != self.next_in_order:
+            self.ask_if_cold(_view([position]), fields)
+        self.next_in_order = position + 1
+        if _PREFETCHES:
+            segment.prefetch_places(position, fields)
+            segment.prefetch(position, fields)
+        return segment.sample(position, fields)
 
     def take(self, positions: Ints, fields: tuple[LocalField, ...]) -> list[dict[str, Any]]:
         wanted = _view(positions)
         self.announce(wanted, fields)
         samples = []
         for place in range(len(wanted)):
+            if _PREFETCHES and place + 2 * _PREFETCHED_AHEAD < len(wanted):
+                position = wanted[place + 2 * _PREFETCHED_AHEAD]
+                self.segment_at(position).prefetch_places(position, fields)
+                position = wanted[place + _PREFETCHED_AHEAD]
+                self.segment_at(position).prefetch(position, fields)
             position = wanted[place]
             samples.append(self.segment_at(position).sample(position, fields))
         return samples
@@ -528,7 +600,7 @@ class LocalReader:
         for first in range(0, len(keys), _KEYS_AT_ONCE):
             digests = list(map(hash_key, keys[first : first + _KEYS_AT_ONCE]))
             if len(digests) > 1 and self.is_cold:
-                self.load_buckets(digests)
+                self.load_buckets_of(digests)
             for digest in digests:
                 found.append(self.positions_under(digest))
         return found
@@ -536,6 +608,11 @@ class LocalReader:
     def ask_ahead(self, positions: Ints, fields: tuple[LocalField, ...]) -> None:
         """Have the disk start on samples that will be read soon, if reads are cold."""
         self.announce(_view(positions), fields)
+        if fields is not self.fields_asked_ahead or len(self.asked_ahead) > _MAX_ASKED_AHEAD:
+            self.asked_ahead.clear()
+            self.fields_asked_ahead = fields
+        if self.is_cold:
+            self.asked_ahead.update(positions.tolist())
 
     def announce(self, positions: Any, fields: tuple[LocalField, ...]) -> None:
         count = len(positions)
@@ -567,6 +644,9 @@ class LocalReader:
         unmapped: list[Range] = []
         unindexed = []
         for place in range(len(positions)):
+            if fields is self.fields_asked_ahead and positions[place] in self.asked_ahead:
+                self.asked_ahead.discard(positions[place])
+                continue
             segment = self.segment_at(positions[place])
             row = segment.row_at(positions[place])
             for field in fields:
@@ -601,19 +681,19 @@ class LocalReader:
             return self.keep(self.fetcher.run(self.catalog.at, Position(position)))
         return segment
 
-    def position_of(self, number: int) -> int:
-        """The position of the sample with this row number, or -1 if it is gone."""
+    def segment_covering(self, number: int) -> LocalSegment | None:
+        """The last segment that starts at this row number or before, unless the number is in none."""
         table = self.table
         place = primitives.count_up_to(table.bases, number) - 1
         if place < 0:
-            return -1
+            return None
         segment = table.segments[place]
-        if segment is None:
-            reader = self.fetcher.run(self.catalog.covering, number)
-            if reader is None:
-                return -1
-            segment = self.keep(reader)
-        return segment.position_of(number)
+        if segment is not None:
+            return segment
+        reader = self.fetcher.run(self.catalog.covering, number)
+        if reader is None:
+            return None
+        return self.keep(reader)
 
     def keep(self, reader: SegmentReader) -> LocalSegment:
         segment = LocalSegment(reader, self.fetcher, len(self.slots), self.may_map)
@@ -629,37 +709,54 @@ class LocalReader:
         table.segments[primitives.count_up_to(table.bases, base) - 1] = None
 
     def positions_under(self, digest: int) -> list[int]:
+        """The positions of the samples whose ids may have this hash."""
         positions = []
-        for run in self.key_runs:
-            cell = run.cell_of(digest)
-            bucket = run.buckets.get(cell >> _CELL_BITS)
-            if bucket is None:
-                bucket = self.keep_bucket(run, cell >> _CELL_BITS)
-            cell &= _CELL_MASK
-            for at in range(bucket.cells[cell], bucket.cells[cell + 1]):
-                if bucket.hashes[at] == digest:
-                    position = self.position_of(bucket.numbers[at])
-                    if position >= 0:
-                        positions.append(position)
+        for number in self.numbers_under(digest):
+            segment = self.segment_covering(number)
+            position = -1 if segment is None else segment.position_of(number)
+            if position >= 0:
+                positions.append(position)
         return positions
 
-    def keep_bucket(self, run: LocalKeyRun, number: int) -> LocalBucket:
-        hashes, numbers = self.fetcher.run(self.key_index.bucket, run.place, number)
-        bucket = LocalBucket(hashes, numbers, number, run.bucket_count)
-        run.buckets[number] = bucket
-        key = self.key_index.cache_key(run.place, number)
-        self.fetcher.indexes.on_eviction(key, partial(run.buckets.pop, number, None))
-        return bucket
-
-    def load_buckets(self, digests: list[int]) -> None:
-        """Read the buckets of these hashes side by side."""
-        missing = set()
+    def numbers_under(self, digest: int) -> list[int]:
+        numbers = []
         for run in self.key_runs:
+            cell = (digest >> 32) * run.bucket_count >> _CELL_SHIFT
+            bucket = run.buckets.get(cell >> _CELL_BITS)
+            if bucket is None:
+                bucket = self.load_buckets(run, [cell >> _CELL_BITS])[0]
+            tag = digest & run.tag_mask
+            at = cell & _CELL_MASK
+            item = bucket.items[at]
+            while item >= 0:
+                if item >> run.number_bits == tag:
+                    numbers.append(item & run.number_mask)
+                at += 1
+                item = bucket.items[at]
+        return numbers
+
+    def load_buckets_of(self, digests: list[int]) -> None:
+        for run in self.key_runs:
+            missing = set()
             for digest in digests:
-                number = run.cell_of(digest) >> _CELL_BITS
+                number = (digest >> 32) * run.bucket_count >> 32
                 if number not in run.buckets:
-                    missing.add((run.place, number))
-        self.fetcher.run(self.key_index.buckets, sorted(missing))
+                    missing.add(number)
+            if missing:
+                self.load_buckets(run, sorted(missing))
+
+    def load_buckets(self, run: LocalKeyRun, wanted: list[int]) -> list[LocalBucket]:
+        """Read these buckets side by side, and keep them."""
+        indexes = self.fetcher.indexes
+        found = self.fetcher.run(read_buckets, run.run, wanted)
+        buckets = []
+        for number, (hashes, numbers) in zip(wanted, found, strict=True):
+            bucket = LocalBucket(hashes, numbers, number, run)
+            buckets.append(bucket)
+            run.buckets[number] = bucket
+            indexes.add((run, number), bucket, 8 * len(bucket.items) + _BUCKET_OVERHEAD)
+            indexes.on_eviction((run, number), partial(run.buckets.pop, number, None))
+        return buckets
 
 
 class SampleIterator:

@@ -4,6 +4,16 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    #define prefetch_line(address) __builtin_prefetch(address)
+    #else
+    #define prefetch_line(address) ((void) 0)
+    #endif
+    """
+    void prefetch_line(const void* address) noexcept
+
 
 cdef inline Py_ssize_t count_up_to(const int64_t[::1] numbers, int64_t value) noexcept:
     cdef const int64_t* items = <const int64_t*> numbers._data
@@ -33,3 +43,23 @@ cdef inline int copy(
         raise IndexError("a copy lies outside its buffers")
     memcpy(<char*> target._data + at, <const char*> source._data + start, size)
     return 0
+
+
+cdef inline bint can_prefetch() noexcept:
+    return True
+
+
+cdef inline void prefetch(const uint8_t[::1] data, int64_t start, int64_t end) noexcept:
+    if not 0 <= start <= end <= data.shape[0]:
+        return
+    # The processor follows a longer value by itself.
+    end = min(end, start + 512)
+    start -= start & 63
+    while start < end:
+        prefetch_line(<const char*> data._data + start)
+        start += 64
+
+
+cdef inline void prefetch_item(const int64_t[::1] numbers, Py_ssize_t at) noexcept:
+    if 0 <= at < numbers.shape[0]:
+        prefetch_line(<const int64_t*> numbers._data + at)

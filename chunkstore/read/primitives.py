@@ -1,4 +1,4 @@
-"""The local reader's three operations on buffers.
+"""The local reader's few operations on buffers.
 
 Python can do them only through objects, so `primitives.pxd` gives the compiled reader a twin of each,
 which checks its bounds and then works on the memory itself.
@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import Any
 
-__all__ = ["copy", "count_up_to", "cut"]
+__all__ = ["can_prefetch", "copy", "count_up_to", "cut", "prefetch", "prefetch_item"]
 
 count_up_to = bisect_right
 """How many of some sorted numbers are no greater than a given one."""
@@ -23,3 +23,15 @@ def cut(data: Any, start: int, end: int) -> bytes:
 def copy(target: Any, at: int, source: Any, start: int, size: int) -> None:
     """Copy `size` bytes from one view to another."""
     target[at : at + size] = source[start : start + size]
+
+
+def can_prefetch() -> bool:
+    return False
+
+
+def prefetch(data: Any, start: int, end: int) -> None:
+    """Start to bring the first bytes of a value into the processor's cache, which Python cannot."""
+
+
+def prefetch_item(numbers: Any, at: int) -> None:
+    """The same for one of some numbers."""
