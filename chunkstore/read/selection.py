@@ -79,10 +79,6 @@ class Selection:
     def whole(cls, snapshot: Snapshot) -> Selection:
         return cls(snapshot, range(len(snapshot)), snapshot.manifest.schema)
 
-    @property
-    def single(self) -> bool:
-        return self.snapshot.local is not None
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Selection, tuple(self._arguments().values())
 
