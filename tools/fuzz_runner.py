@@ -5,6 +5,7 @@ import random
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import atheris
 import msgpack
 
 with atheris.instrument_imports(include=["chunkstore"]):
-    from tools.fuzz_targets import TARGETS, format_seeds
+    from tools.fuzz_targets import TARGETS
 
 
 _NUMBERS = [
@@ -61,13 +62,12 @@ def _changed(value: Any, chance: random.Random) -> Any:
     )
 
 
-def mutate_format(data: bytes, limit: int, seed: int) -> bytes:
+def mutate_format(seeds: list[bytes], data: bytes, limit: int, seed: int) -> bytes:
     """Changed bytes seldom parse, so records are most often changed as records."""
     chance = random.Random(seed)
     if chance.random() < 0.6:
         # Every sound seed covers the same code, so the corpus keeps only the shortest of them.
-        seeds = format_seeds()
-        (data,) = chance.choices(seeds, list(map(len, seeds)))
+        (data,) = chance.choices(seeds, [min(len(each), 2000) for each in seeds])
     if chance.random() < 0.8:
         with suppress(ValueError, TypeError, OverflowError):
             return (data[:2] + msgpack.packb(_changed(msgpack.unpackb(data[2:]), chance)))[:limit]
@@ -91,9 +91,9 @@ def main() -> None:
         "-timeout=20",
         "-rss_limit_mb=4096",
         "-malloc_limit_mb=1024",
-        "-max_len=20000",
+        "-max_len=70000",
     ]
-    mutator = {"custom_mutator": mutate_format} if arguments.target == "format" else {}
+    mutator = {} if arguments.target == "tar" else {"custom_mutator": partial(mutate_format, seeds())}
     atheris.Setup(
         [sys.argv[0], *limits, f"-artifact_prefix={findings}/{arguments.target}-", str(corpus)],
         target,

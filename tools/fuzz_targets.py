@@ -9,13 +9,14 @@ import bz2
 import gzip
 import io
 import lzma
+import sys
 import tarfile
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ import zstandard
 
 import chunkstore as cs
 from chunkstore.format import column_encoder, index_map, records, tables
+from chunkstore.read.compiled import LocalReader
 from chunkstore.storage.memory import MemoryStorage
 from chunkstore.tar import headers, scanner
 from chunkstore.write import thresholds
@@ -95,7 +97,7 @@ def tar_target(data: bytes) -> None:
 def _without_checksums() -> Iterator[None]:
     """Every checksum is 0, so that changed bytes reach the parsers, as those of a forged dataset would."""
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
-        for module in (records, tables, index_map, column_encoder):
+        for module in (records, tables, index_map, column_encoder, sys.modules[LocalReader.__module__]):
             stack.enter_context(patch.object(module, "checksum", lambda *_: 0))
         yield
 
@@ -171,4 +173,74 @@ def _actions(store: MemoryStorage) -> Iterator[Callable[[], object]]:
     yield lambda: cs.restore_tars(ds, _SHARD.parent / "back", overwrite=True, workers=1)
 
 
-TARGETS = {"tar": (tar_target, tar_seeds), "format": (format_target, format_seeds)}
+_MAPPED = Path(_SCRATCH.name, "mapped")
+_MAPPED_ROWS = 4100
+
+
+@cache
+def _indexes() -> dict[Path, bytes]:
+    """All but the chunks of a dataset on disk, with two index pages, overlays, deletes and gaps."""
+    ids = (bytes([n]) * 12 for n in range(1, 256))
+    rows = range(_MAPPED_ROWS)
+    with (
+        _without_checksums(),
+        patch("chunkstore.format.names.new_id", lambda: next(ids)),
+        patch("time.time", lambda: 1.0),
+        patch.object(thresholds, "INLINE_ROW_RUNS", 1),
+    ):
+        with cs.create(_MAPPED, chunk_size=4096) as writer:
+            sizes = [9000 if row == 4097 else 3 for row in rows]
+            writer.extend({"__key__": [f"{row:04}" for row in rows], "b": list(map(bytes, sizes)), "n": rows})
+        with cs.edit(_MAPPED) as writer:
+            writer.delete(["0001", "0003"])
+        cs.compact(_MAPPED)
+        with cs.edit(_MAPPED) as writer:
+            arrays = {"a": [np.ones((n % 2, 2), "u1") for n in range(4)], "m": np.ones((4, 2), "f2")}
+            writer.extend({"__key__": list("wxyz"), "b": [b"", b"1", bytes(5000), b""], **arrays})
+            writer.update_many([0, 2], {"n": [7, None]})
+            writer.delete(["0006", "0008"])
+        cs.gc(_MAPPED, keep_versions=1, older_than=timedelta(0))
+    (_MAPPED / "versions/latest.msgpack").unlink()
+    files = sorted(path for path in _MAPPED.rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if not path.parent.name.isdigit()}
+
+
+def index_seeds() -> list[bytes]:
+    return [bytes([number, 0]) + data for number, data in enumerate(_indexes().values())]
+
+
+def index_target(data: bytes) -> None:
+    """Reads mapped files by a forged index. The first byte picks the object that all but two replace."""
+    if len(data) < 2:
+        return
+    indexes = _indexes()
+    path = list(indexes)[data[0] % len(indexes)]
+    path.write_bytes(data[2:])
+    try:
+        with _without_checksums(), suppress(cs.ChunkstoreError), cs.open(_MAPPED) as ds:
+            for read in _local_reads(ds):
+                with suppress(cs.ChunkstoreError):
+                    read()
+    finally:
+        path.write_bytes(indexes[path])
+
+
+def _local_reads(ds: cs.Dataset) -> Iterator[Callable[[], object]]:
+    picks = [n for n in (0, 2, 5, 2000, *range(4090, 4100), 1) if n < len(ds)]
+    for position in picks:
+        yield partial(ds.__getitem__, position)
+    for key in ("0000", "0003", "0006", "4097", "y", "none"):
+        yield partial(ds.__getitem__, key)
+    yield lambda: ds.take(picks)
+    yield lambda: ds.take(["0002", "4099", "w"], missing="none")
+    yield lambda: list(ds[-8:])
+    for name in ds.field_names:
+        yield lambda name=name: ds.field(name)[picks[:4]]
+        yield lambda name=name: ds.field(name)[-3:]
+
+
+TARGETS = {
+    "tar": (tar_target, tar_seeds),
+    "format": (format_target, format_seeds),
+    "index": (index_target, index_seeds),
+}

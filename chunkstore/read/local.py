@@ -48,6 +48,7 @@ _PREFETCHED_AHEAD = 2
 _MAX_ASKED_AHEAD = 1 << 15
 _LOOK_EVERY = 128
 """Samples between looks at whether reads are cold."""
+_BATCH_WEIGHT = 4
 _KEYS_AT_ONCE = 1024
 _VIEWED_FROM = 2048
 """Below this size, a copy of a value costs less than a view of it."""
@@ -607,6 +608,7 @@ class LocalReader:
 
     def ask_ahead(self, positions: Ints, fields: tuple[LocalField, ...]) -> None:
         """Have the disk start on samples that will be read soon, if reads are cold."""
+        self.until_look = 0
         self.announce(_view(positions), fields)
         if fields is not self.fields_asked_ahead or len(self.asked_ahead) > _MAX_ASKED_AHEAD:
             self.asked_ahead.clear()
@@ -618,7 +620,8 @@ class LocalReader:
         count = len(positions)
         if count == 0:
             return
-        self.until_look -= count
+        # A batch of a few dozen is always worth a look, since it could be made to wait for each page.
+        self.until_look -= _BATCH_WEIGHT * count
         if self.is_cold or self.until_look <= 0:
             # Asking for exact ranges would keep the kernel from reading ahead of a scan.
             goes_on = count > 1 or positions[0] == self.next_in_order
