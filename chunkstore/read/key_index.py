@@ -69,7 +69,7 @@ class KeyIndex:
     """The key index of one version. Its buckets are kept in the fetcher's index cache."""
 
     def __init__(self, runs: Sequence[Run], fetcher: Fetcher) -> None:
-        self._runs = runs
+        self.runs = runs
         self._fetcher = fetcher
 
     def _bucket(self, run_place: int, number: int) -> Plan[tuple[Hashes, Ints]]:
@@ -77,12 +77,12 @@ class KeyIndex:
         bucket = self._fetcher.indexes.get(key)
         if bucket is not None:
             return bucket
-        hashes, numbers = yield from read_bucket(self._runs[run_place], number)
+        hashes, numbers = yield from read_bucket(self.runs[run_place], number)
         return self._fetcher.indexes.add(key, (hashes, numbers), _BUCKET_BYTES + _ENTRY_BYTES * len(hashes))
 
     def prefetch(self) -> None:
         """Bring every bucket into the disk cache."""
-        for run in self._runs:
+        for run in self.runs:
             numbers = range(run.buckets)
             for start in numbers[::_BUCKETS_AT_ONCE]:
                 self._fetcher.run(read_buckets, run, numbers[start : start + _BUCKETS_AT_ONCE])
@@ -91,7 +91,7 @@ class KeyIndex:
         """Pairs of a place among `digests` and a row number under that hash."""
         wanted = [
             (run_place, number, where)
-            for run_place, run in enumerate(self._runs)
+            for run_place, run in enumerate(self.runs)
             for number, where in groups(bucket_of(digests, run.buckets))
         ]
         all_places = np.arange(len(digests))

@@ -41,6 +41,9 @@ cdef class LocalPage:
     )
     cdef bint check(self, Py_ssize_t at) except -1
 
+    @cython.locals(at=Py_ssize_t)
+    cdef bint check_all(self, Py_ssize_t first, Py_ssize_t count) except -1
+
     cdef bint cover(self, int64_t start, int64_t end) except -1
 
     @cython.locals(start=int64_t, end=int64_t, first_block=Py_ssize_t, last_block=Py_ssize_t)
@@ -60,8 +63,8 @@ cdef class LocalColumn:
     @cython.locals(page=LocalPage, data=bytes)
     cdef bytes read(self, int64_t entry)
 
-    @cython.locals(page=LocalPage, at=Py_ssize_t, start=int64_t, end=int64_t)
-    cdef object read_raw(self, int64_t entry)
+    @cython.locals(page=LocalPage, first=Py_ssize_t, at=Py_ssize_t, start=int64_t, end=int64_t, data=bytes)
+    cdef object extend(self, list values, int64_t entry, Py_ssize_t count, LocalField field, bint raw)
 
     cdef object value(self, int64_t entry, LocalField field)
 
@@ -188,7 +191,7 @@ cdef class LocalReader:
     cpdef list take(self, object positions, tuple fields)
 
     @cython.locals(
-        wanted=Numbers, field=LocalField, values=list, place=Py_ssize_t,
+        wanted=Numbers, is_run=bint, field=LocalField, values=list, position=int64_t, count=Py_ssize_t,
         segment=LocalSegment, row=int64_t, stack=LocalStack, run=Py_ssize_t,
     )
     cpdef list columns(self, object positions, tuple fields, bint raw)

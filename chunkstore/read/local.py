@@ -21,14 +21,14 @@ from chunkstore.errors import CorruptionError
 from chunkstore.format.byte_ranges import Range
 from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
 from chunkstore.format.key_runs import Hashes, Run
-from chunkstore.format.manifest import KEY, KEY_FIELD, Field, Manifest
+from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.records import Damage, checksum
 from chunkstore.format.rows import Entry, Ints, Position, RowMap
 from chunkstore.format.segment import PAGE_BITS
 from chunkstore.read.catalog import Catalog
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import Fetcher, corruption
-from chunkstore.read.key_index import read_buckets
+from chunkstore.read.key_index import KeyIndex, read_buckets
 from chunkstore.read.mapped import MappedFiles, can_map, map_column
 from chunkstore.read.plans import together
 from chunkstore.read.segments import SegmentReader
@@ -138,6 +138,13 @@ class LocalPage:
         self.all_checked = 0 not in self.marks
         return True
 
+    def check_all(self, first: int, count: int) -> bool:
+        """Check consecutive values, as far as the page goes."""
+        for at in range(first, min(first + count, len(self.checked))):
+            if not self.checked[at] and not self.check(at):
+                return False
+        return True
+
     def cover(self, start: int, end: int) -> bool:
         if self.is_covered:
             return True
@@ -202,16 +209,26 @@ class LocalColumn:
                 return data
         return self.reader.get(Entry(entry))
 
-    def read_raw(self, entry: int) -> Any:
-        """The stored bytes, as a view of the mapping if they are many."""
+    def extend(self, values: list[Any], entry: int, count: int, field: LocalField, raw: bool) -> None:
+        """Append the values of up to `count` consecutive entries: at least one, and no more than a page has.
+
+        With `raw` they are the stored bytes, and a large one is a view of the mapping.
+        """
         page = self.page(entry)
-        if page is not None:
-            at = entry & _PAGE_MASK
+        first = entry & _PAGE_MASK
+        if page is None or not page.check_all(first, count):
+            data = self.reader.get(Entry(entry))
+            values.append(data if raw else self.convert(data, entry, field))
+            return
+        for at in range(first, min(first + count, len(page.checked))):
             start = page.starts[at]
             end = page.ends[at]
-            if end - start >= _VIEWED_FROM and (page.checked[at] or page.check(at)):
-                return page.view[start:end]
-        return self.read(entry)
+            if not raw:
+                values.append(self.convert(primitives.cut(page.data, start, end), entry + at - first, field))
+            elif end - start < _VIEWED_FROM:
+                values.append(primitives.cut(page.data, start, end))
+            else:
+                values.append(page.view[start:end])
 
     def value(self, entry: int, field: LocalField) -> Any:
         return self.convert(self.read(entry), entry, field)
@@ -459,13 +476,15 @@ class LocalReader:
     All that it keeps hangs on an item of the fetcher's index cache, and goes when that is evicted.
     """
 
-    def __init__(self, manifest: Manifest, catalog: Catalog, fetcher: Fetcher, may_map: bool) -> None:
+    def __init__(
+        self, schema: Sequence[Field], catalog: Catalog, key_index: KeyIndex, fetcher: Fetcher, may_map: bool
+    ) -> None:
         self.catalog = catalog
         self.fetcher = fetcher
         self.may_map = may_map
         self.known_fields: dict[int, LocalField] = {}
-        self.slots = {field.id: slot for slot, field in enumerate((KEY_FIELD, *manifest.schema))}
-        self.key_runs = [LocalKeyRun(run) for run in manifest.runs]
+        self.slots = {field.id: slot for slot, field in enumerate((KEY_FIELD, *schema))}
+        self.key_runs = [LocalKeyRun(run) for run in key_index.runs]
         starts, bases = catalog.group_bounds()
         self.table = SegmentTable(starts, bases, np.arange(len(starts)), [None] * len(starts))
         self.is_cold = True
@@ -547,20 +566,23 @@ class LocalReader:
         """Each field's values, `None` where absent. With `raw`, their stored bytes, perhaps as views."""
         wanted = _view(positions)
         self.announce(wanted, fields)
+        is_run = len(wanted) > 0 and _are_consecutive(wanted)
         columns = []
         for field in fields:
             values: list[Any] = []
-            for place in range(len(wanted)):
-                segment = self.segment_at(wanted[place])
-                row = segment.row_at(wanted[place])
+            while len(values) < len(wanted):
+                position = wanted[len(values)]
+                segment = self.segment_at(position)
+                row = segment.row_at(position)
                 stack = segment.stack(field)
                 run = stack.run_of(row)
                 if run < 0:
                     values.append(None)
-                elif raw:
-                    values.append(stack.column_of(run).read_raw(stack.entry_of(run, row)))
-                else:
-                    values.append(stack.column_of(run).value(stack.entry_of(run, row), field))
+                    continue
+                count = 1
+                if is_run and stack.only is not None and segment.kept is None:
+                    count = min(len(wanted) - len(values), segment.end - position)
+                stack.column_of(run).extend(values, stack.entry_of(run, row), count, field, raw)
             columns.append(values)
         return columns
 

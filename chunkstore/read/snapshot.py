@@ -76,7 +76,7 @@ class Snapshot:
         self.local = None
         if not storage.remote:
             may_map = self.why_unmapped is None
-            self.local = LocalReader(manifest, self.catalog, self.fetcher, may_map)
+            self.local = LocalReader(manifest.schema, self.catalog, self.key_index, self.fetcher, may_map)
         # What the fetcher keeps refers back to it, and would otherwise wait for the cycle collector.
         weakref.finalize(self, self.fetcher.release).atexit = False
 
