@@ -17,7 +17,7 @@ COMMANDS = {
     "run": "run the chosen cases, saving each row as it finishes (the default)",
     "prepare": "generate the workloads and the peers' stores, which `run` otherwise does as it goes",
     "list": "name the chosen cases",
-    "report": "write the saved results as Markdown tables and a chart",
+    "report": "print the saved results beside their targets, or write the manual's tables and chart",
 }
 
 
@@ -39,7 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--scale", type=float, default=1.0, help="shrinks every workload; the targets hold at 1, the default")
     add("--work", type=Path, default=ROOT / ".bench", help="holds the data, up to 50 GB; default: .bench")
     add("--results", type=Path, help="the JSON file to add to; default: results.json in the work folder")
-    add("--markdown", type=Path, help="where `report` puts the tables; default: standard output")
+    add("--with-results", type=Path, nargs="+", default=[], help="more results for `report`; later ones win")
+    add("--markdown", type=Path, help="the page whose tables `report` replaces")
     add("--chart", type=Path, help="where `report` puts the chart (.svg or .png)")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.scale <= 0:
@@ -47,14 +48,16 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def write_report(results_file: Path, markdown: Path | None, chart_file: Path | None) -> None:
-    if not results_file.exists():
-        sys.exit(f"There are no results in {results_file}. Run the benchmarks first, or pass --results.")
-    results = Results.load(results_file)
+def write_report(results_files: list[Path], markdown: Path | None, chart_file: Path | None) -> None:
+    results = Results()
+    for path in results_files:
+        if not path.exists():
+            sys.exit(f"There are no results in {path}. Run the benchmarks first, or pass --results.")
+        results.add(Results.load(path))
     if markdown:
         report.write_page(results, markdown)
     else:
-        print(report.tables(results))
+        print(report.scorecard(results))
     if chart_file:
         from benchmarks import chart
 
@@ -66,7 +69,7 @@ def main() -> int:
     kept = arguments.work.resolve() / f"scale-{arguments.scale:g}"
     results_file = arguments.results or kept / "results.json"
     if arguments.command == "report":
-        write_report(results_file, arguments.markdown, arguments.chart)
+        write_report([results_file, *arguments.with_results], arguments.markdown, arguments.chart)
         return 0
 
     cases = runner.choose(runner.load_cases(arguments.suites), arguments.workloads, arguments.rows)

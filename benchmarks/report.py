@@ -1,15 +1,33 @@
-"""Results as text: Markdown tables for the docs, and a few lines for each row during a run."""
+"""Results as text: a few lines for each row during a run, the scorecard, and the manual's tables."""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
 
+from benchmarks import peers
 from benchmarks.results import OURS, RATE, Results, Row
 
-START, END = "<!-- benchmark tables -->", "<!-- end of benchmark tables -->"
+END = "<!-- end of benchmark tables -->"
+RIVALS = (*(name for name in peers.MODULES if name != OURS), "np.memmap")
+"""How the names of contenders begin that a user could choose, as a floor is not."""
+CLEAR_LEAD = 1.05
+
+SECTIONS = {
+    "cold": r"local/cold-",
+    "first pass": r"local/.*: .*first pass",
+    "later passes": r"local/.*: (.*second pass|open for)",
+    "segments": r"scale/(small-segments|descriptors)",
+    "transfers": r"local/(import|export|memory)/",
+}
+"""A row goes in the first section that matches `case: work`, or else in one that is named for its suite."""
+
+
+def start_marker(section: str) -> str:
+    return f"<!-- benchmark tables: {section} -->"
 
 
 def number(value: float) -> str:
@@ -37,37 +55,92 @@ def progress_lines(row: Row) -> str:
     return text
 
 
-def tables(results: Results) -> str:
-    rows = [row for outcome in results.cases.values() for row in outcome.rows]
+def scorecard(results: Results) -> str:
+    """Every row that has a target, with its verdict."""
+    rows = [row for outcome in results.cases.values() for row in outcome.rows if row.must is not None]
+    return f"{_conditions(results)}\n\n{_targets(rows)}"
+
+
+def write_page(results: Results, path: Path) -> None:
+    """Replace the tables of each section that has results. One that the page lacks is added at its end."""
+    page = path.read_text() if path.exists() else ""
+    for section, text in _sections(results).items():
+        start = start_marker(section)
+        if start not in page:
+            page += f"\n## {section.capitalize()}\n\n{start}\n{END}\n"
+        before, _, rest = page.partition(start)
+        page = f"{before}{start}\n\n{text}\n\n{END}{rest.partition(END)[2]}"
+    path.write_text(page)
+
+
+def _sections(results: Results) -> dict[str, str]:
+    grouped: dict[str, list[Row]] = defaultdict(list)
+    for name, outcome in results.cases.items():
+        for row in outcome.rows:
+            grouped[_section_of(name, row)].append(row)
+    sections = {section: _tables(rows) for section, rows in grouped.items()}
+    sections["peers win"] = _losses([row for rows in grouped.values() for row in rows])
+    sections["conditions"] = _conditions(results)
+    return sections
+
+
+def _section_of(case: str, row: Row) -> str:
+    for section, pattern in SECTIONS.items():
+        if re.match(pattern, f"{case}: {row.work}"):
+            return section
+    return case.partition("/")[0]
+
+
+def _conditions(results: Results) -> str:
     parts = ["\n".join(f"- {name}: {text}" for name, text in results.machine.items())]
     for name, outcome in results.cases.items():
         if outcome.error:
             parts.append(f"**`{name}` failed:** {outcome.error}")
-    if scales := sorted({outcome.scale for outcome in results.cases.values()} - {1}):
+    scales = sorted({outcome.scale for outcome in results.cases.values()} - {1})
+    if scales:
         parts.append(f"**Not at full size:** some cases ran at scale {', '.join(map(number, scales))}.")
-    parts += ["### Targets", _targets([row for row in rows if row.must is not None])]
-
-    compared: dict[str, list[Row]] = defaultdict(list)
-    for row in rows:
-        if len(row.measures) > 1 and OURS in row.measures:
-            compared[row.measure_unit].append(row)
-    shown = {id(row) for group in compared.values() for row in group}
-    if others := [row for row in rows if row.must is None and id(row) not in shown]:
-        cells = [(row.work, f"{number(row.figure)} {row.unit}", spread(row)) for row in others]
-        parts += ["### Other figures", _table(("Work", "Median", "Range"), cells)]
-    if compared:
-        parts += ["### Beside the peers", "Medians. The best of each row is in bold."]
-    for unit, group in compared.items():
-        parts.append(_comparison(unit, group))
     return "\n\n".join(parts)
 
 
-def write_page(results: Results, path: Path) -> None:
-    """Replace what lies between the page's two markers. A page without them gains them at its end."""
-    page = path.read_text() if path.exists() else ""
-    before, _, rest = page.partition(START)
-    after = rest.partition(END)[2] if END in rest else rest
-    path.write_text(f"{before}{START}\n\n{tables(results)}\n\n{END}{after or chr(10)}")
+def _tables(rows: list[Row]) -> str:
+    """The figures, and then every contender's own measurements."""
+    figures = []
+    compared: dict[str, dict[str, Row]] = defaultdict(dict)
+    for row in rows:
+        if _has_rivals(row):
+            compared[row.measure_unit].setdefault(row.work, row)
+        if not _has_rivals(row) or row.unit != row.measure_unit:
+            figures.append((row.work, f"{number(row.figure)} {row.unit}", spread(row)))
+    parts = [_table(("Work", "Median", "Range"), figures)] if figures else []
+    parts += [_comparison(unit, list(by_work.values())) for unit, by_work in compared.items()]
+    return "\n\n".join(parts)
+
+
+def _has_rivals(row: Row) -> bool:
+    return len(row.measures) > 1 and OURS in row.measures
+
+
+def _losses(rows: list[Row]) -> str:
+    """The rows in which a peer is clearly ahead."""
+    cells = []
+    for row in filter(_has_rivals, rows):
+        medians = {name: median(values) for name, values in row.measures.items()}
+        rivals = [name for name in medians if name.startswith(RIVALS)]
+        if not rivals:
+            continue
+        if row.measure_unit.endswith("/s"):
+            best = max(rivals, key=medians.__getitem__)
+            is_ahead = medians[best] > CLEAR_LEAD * medians[OURS]
+        else:
+            best = min(rivals, key=medians.__getitem__)
+            is_ahead = CLEAR_LEAD * medians[best] < medians[OURS]
+        if is_ahead:
+            cells.append(
+                (row.work, row.measure_unit, number(medians[OURS]), f"{best}: {number(medians[best])}")
+            )
+    if not cells:
+        return "No peer was clearly ahead in any row."
+    return _table(("Work", "Unit", OURS, "The best peer"), dict.fromkeys(cells))
 
 
 def _targets(rows: list[Row]) -> str:

@@ -127,6 +127,11 @@ class Results:
         }
         return cls(saved["machine"], cases)
 
+    def add(self, later: Results) -> None:
+        """Take in the cases of another run, in place of any with the same names."""
+        self.machine |= later.machine
+        self.cases |= later.cases
+
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(".tmp")

@@ -35,25 +35,41 @@ def test_numbers_keep_three_digits_and_have_no_exponent():
     assert list(map(report.number, values)) == ["0", "0.0000123", "0.5", "10", "100", "100", "1,234,568"]
 
 
-def test_the_page_shows_saved_misses_failures_and_winning_peers(tmp_path):
-    rows = [
-        rate_row("reads", RATES, ["bagz"], 1, 2),
-        cost_row("take", "requests", {OURS: [5], "lance": [7]}, 6),
-    ]
-    results = Results({"Hardware": "a box"}, {"a": Outcome(rows), "b": Outcome(scale=0.1, error="no disk")})
+ROWS = [
+    rate_row("reads", RATES, ["bagz"], 1, 2),
+    cost_row("take", "requests", {OURS: [5], "lance": [7], "a floor": [1]}, 6),
+]
+
+
+def test_the_scorecard_shows_saved_misses_and_failures_of_several_runs(tmp_path):
+    results = Results(
+        {"Hardware": "a box"}, {"a": Outcome(error="stale"), "b": Outcome(scale=0.1, error="no disk")}
+    )
     results.save(tmp_path / "results.json")
     assert Results.load(tmp_path / "results.json") == results
+    results.add(Results(cases={"a": Outcome(ROWS)}))
     assert results.cases["a"].failed
 
-    page = tmp_path / "page.md"
-    page.write_text(f"Before\n{report.START}\nstale\n{report.END}\nAfter\n")
-    report.write_page(results, page)
-    lines = page.read_text().splitlines()
-    assert (lines[0], lines[-1]) == ("Before", "After")
-    assert "stale" not in lines
+    lines = report.scorecard(results).splitlines()
     assert "| reads | 0.9 times the rate of bagz | 0.5 to 1.2 | ≥ 1 | ≥ 2 | **missed** |" in lines
     assert "| take | 5 requests |  | ≤ 6 |  | must met |" in lines
-    assert "| reads | 2 | **2.5** | 2 |" in lines
-    assert "| take | **5** | 7 |" in lines
-    assert "**`b` failed:** no disk" in lines
+    assert [line for line in lines if "failed" in line] == ["**`b` failed:** no disk"]
     assert "**Not at full size:** some cases ran at scale 0.1." in lines
+
+
+def test_the_page_gets_figures_and_winning_peers_and_keeps_its_other_sections(tmp_path):
+    page = tmp_path / "page.md"
+    sections = [f"{report.start_marker(name)}\nold {name}\n{report.END}\n" for name in ("cold", "s3")]
+    page.write_text(f"Before\n{''.join(sections)}After\n")
+    report.write_page(Results(cases={"local/cold-take/images": Outcome(ROWS)}), page)
+    text = page.read_text()
+    lines = text.splitlines()
+    assert {"Before", "old s3", "After"} <= set(lines)
+    assert "old cold" not in lines
+    assert "| reads | 0.9 times the rate of bagz | 0.5 to 1.2 |" in lines
+    assert "| reads | 2 | **2.5** | 2 |" in lines
+    assert "| take | 5 | 7 | **1** |" in lines
+    losses = text.partition(report.start_marker("peers win"))[2]
+    assert "| reads | samples/s | 2,000 | bagz: 2,500 |" in losses
+    assert "take" not in losses
+    assert "must" not in text.lower()
