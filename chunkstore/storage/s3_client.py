@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import io
 import os
 import re
 import time
@@ -171,6 +172,14 @@ def _note_final_url(http_response: Any, parsed: dict[str, Any], **_: Any) -> Non
     parsed.setdefault("ResponseMetadata", {})["FinalUrl"] = str(http_response.url)
 
 
+class _Body(io.BytesIO):
+    """An upload's bytes, uncopied. Closing it lets go of them, though their request may live on."""
+
+    def getbuffer(self) -> memoryview:
+        # aiohttp calls this only for the size, and a plain BytesIO would copy its bytes to be writable.
+        return memoryview(self.getvalue())
+
+
 class Client:
     """One s3fs file system, which makes one try for each call. It belongs to its process's event loop."""
 
@@ -211,10 +220,13 @@ class Client:
 
     async def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
         """Raises botocore's own errors, which say more than what s3fs makes of them."""
-        try:
-            return await self._system._call_s3(operation, **arguments)
-        except OSError as error:
-            raise (error.__cause__ or error) from None
+        with _Body(arguments.get("Body", b"")) as body:
+            if "Body" in arguments:
+                arguments["Body"] = body
+            try:
+                return await self._system._call_s3(operation, **arguments)
+            except OSError as error:
+                raise (error.__cause__ or error) from None
 
     async def get_object(self, bucket: str, key: str, **arguments: Any) -> dict[str, Any]:
         sent = _SentRead()
