@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import Any
+from weakref import WeakValueDictionary
 
 from fsspec.core import url_to_fs
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
@@ -51,7 +52,17 @@ _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "
 _SERVER_OPTIONS = ("account_name", "endpoint_url", "endpoint", "host")
 
 _server_locks: dict[str, threading.RLock] = {}
-platform.after_fork(_server_locks.clear)
+_live_systems: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_inherited_systems: list[Any] = []
+
+
+def _after_fork() -> None:
+    _server_locks.clear()
+    # Freeing a parent's client would close a session that the parent still uses.
+    _inherited_systems.extend(_live_systems.values())
+
+
+platform.after_fork(_after_fork)
 
 
 class _Location:
@@ -74,6 +85,7 @@ class _Location:
             raise UsageError(f"Cannot use {redact(url)}: {redact(str(error))}") from None
         except Exception as error:
             raise StorageError(f"Cannot open {redact(url)}: {redact(repr(error))}. Check the URL.") from None
+        _live_systems[id(self.system)] = self.system
         self.is_thread_safe = self.system.async_impl or scheme in _THREAD_SAFE
         self._lock: AbstractContextManager[Any] = nullcontext() if self.is_thread_safe else lock
 

@@ -15,7 +15,7 @@ import chunkstore as cs
 from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import resolve
 from tests.storage.mocks import SAMPLES
-from tests.support import NOW, build, write_shards
+from tests.support import NOW, build, run_python, write_shards
 
 
 @pytest.fixture
@@ -148,3 +148,19 @@ def test_sftp_serves_the_main_job_from_many_threads(sftp, tmp_path):
     assert sorted(os.listdir(tmp_path / "out")) == ["0.tar", "1.tar"]
     assert cs.verify(f"{url}/data", storage_options=options).ok
     assert "dummy" not in ds.url
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+def test_a_forked_child_leaves_its_parent_s_sftp_session_alone(sftp, tmp_path):
+    url, options = sftp
+    build(tmp_path / "data", SAMPLES[:4])
+    code = f"""
+import gc, os, chunkstore
+ds = chunkstore.open("{url}/data", cache_dir=None, storage_options={options})
+if not os.fork():
+    right = ds[1]["__key__"] == "k1"
+    gc.collect()
+    os._exit(not right)
+print(os.wait()[1], ds[3]["__key__"])"""
+    assert run_python(code).stdout == "0 k3\n"
