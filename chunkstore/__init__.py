@@ -2,6 +2,7 @@
 
 from chunkstore.api.arrays import read_array, write_array
 from chunkstore.api.changing import create, edit, revert
+from chunkstore.api.comparing import Diff, diff
 from chunkstore.api.dataset import Dataset, _load_dataset  # noqa: F401
 from chunkstore.api.fields import FieldInfo, FieldReader, Location, _load_field  # noqa: F401
 from chunkstore.api.opening import VersionInfo, delete_view, history, open, saved_views, splits
@@ -26,6 +27,7 @@ from chunkstore.loading.mix_loading import load_mix
 from chunkstore.loading.mixes import Mix, mix
 from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.memory import MemoryStorage
+from chunkstore.transfer.copying import copy
 from chunkstore.transfer.exporting.export import ExportReport, ShardWriter, export_tars
 from chunkstore.transfer.folders import import_folder
 from chunkstore.transfer.importing import ImportReport, import_tars
@@ -47,6 +49,7 @@ __all__ = [
     "DatasetExistsError",
     "DatasetNotFoundError",
     "DecodeError",
+    "Diff",
     "ExportReport",
     "FieldInfo",
     "FieldReader",
@@ -71,8 +74,10 @@ __all__ = [
     "VersionInfo",
     "Writer",
     "compact",
+    "copy",
     "create",
     "delete_view",
+    "diff",
     "edit",
     "export_tars",
     "gc",

@@ -65,6 +65,16 @@ def write_shards(folder, shards=3, each=20):
     return paths, samples
 
 
+def write_image_shards(folder, shards=3, each=20, format=tarfile.USTAR_FORMAT):
+    """The same, with a field that is large enough to stay in a shard that is indexed in place."""
+    samples = make_samples(shards * each)
+    for n, sample in enumerate(samples):
+        sample["jpg"] = random.Random(n).randbytes(2500 + 97 * (n % 13))
+    parts = [samples[n * each :][:each] for n in range(shards)]
+    paths = [write_tar(folder / f"s-{n:03d}.tar", members_of(part), format) for n, part in enumerate(parts)]
+    return paths, samples
+
+
 def read_with_webdataset(paths, decode=False):
     import webdataset
 

@@ -80,7 +80,7 @@ def test_the_public_functions_are_documented_and_take_options_by_keyword():
                 for p in inspect.signature(thing).parameters.values()
                 if p.default is not p.empty and p.kind != p.KEYWORD_ONLY
             ]
-            assert loose == (["weights"] if name == "mix" else [])
+            assert loose == {"mix": ["weights"], "repair": ["source"]}.get(name, [])
 
 
 @pytest.mark.parametrize(

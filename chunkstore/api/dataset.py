@@ -19,9 +19,10 @@ from chunkstore.format.manifest import KEY, KEY_FIELD
 from chunkstore.read import lookup
 from chunkstore.read.batches import cut_batches, read_ahead
 from chunkstore.read.lookup import Ids
+from chunkstore.read.matching import carry_over
 from chunkstore.read.selection import Sample, Selection, unknown_field
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.read.versions import newest, not_found, remember
+from chunkstore.read.versions import check_version, newest, not_found, read_version, remember
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -99,7 +100,7 @@ class Dataset:
     @property
     def remote(self) -> bool:
         """Whether reads go over a network."""
-        return self._selection.snapshot.storage.remote
+        return self._selection.snapshot.remote
 
     @property
     def cache_size(self) -> int | None:
@@ -161,7 +162,7 @@ class Dataset:
         """The ids, in order."""
         snapshot = self._selection.snapshot
         batches = cut_batches(snapshot, self._selection.rows, [KEY_FIELD])
-        return chain.from_iterable(read_ahead(snapshot.keys, batches, snapshot.storage.remote))
+        return chain.from_iterable(read_ahead(snapshot.keys, batches, snapshot.remote))
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and bool(lookup.find(self._selection, key))
@@ -249,11 +250,22 @@ class Dataset:
 
     def latest(self) -> Dataset:
         """The whole of the dataset's newest version."""
-        old = self._selection.snapshot
-        if (manifest := newest(old.storage)) is None:
-            raise not_found(old.storage, None)
-        remember(old.storage, manifest, old.cache)
-        return Dataset(Selection.whole(Snapshot(old.storage, manifest, old.cache, old.memory_map)))
+        return Dataset(Selection.whole(self._version(None)))
+
+    def at(self, version: int | None = None) -> Dataset:
+        """This view's samples in another version, by default the newest, less those that it does not have.
+
+        A view of all fields has those of that version.
+        """
+        return Dataset(carry_over(self._selection, self._version(version)))
+
+    def _version(self, version: int | None) -> Snapshot:
+        storage = self._selection.snapshot.storage
+        manifest = newest(storage) if version is None else read_version(storage, check_version(version))
+        if manifest is None:
+            raise not_found(storage, None)
+        remember(storage, manifest, self._selection.snapshot.cache)
+        return self._selection.snapshot.of_version(manifest)
 
     def prefetch(self, ids: Ids | None = None) -> None:
         """Bring these samples of a remote dataset into the disk cache; or all, and the index of ids."""

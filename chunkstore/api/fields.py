@@ -106,7 +106,7 @@ class FieldReader:
 
     def __iter__(self) -> Iterator[Any]:
         batches = cut_batches(self._snapshot, self._selection.rows, [self._field])
-        for values in read_ahead(self._read, batches, self._snapshot.storage.remote):
+        for values in read_ahead(self._read, batches, self._snapshot.remote):
             yield from values
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -19,6 +19,7 @@ from chunkstore.read import versions
 from chunkstore.read.fetching import corruption
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.tar_locations import TarAccess
 from chunkstore.storage.base import Storage
 from chunkstore.storage.cache import DEFAULT_CACHE_SIZE, DiskCache, default_cache_dir
 from chunkstore.storage.resolve import Options, Url, resolve
@@ -41,12 +42,18 @@ def open(
     cache_size: int = DEFAULT_CACHE_SIZE,
     memory_map: bool = True,
     storage_options: Options = None,
+    source_root: str | os.PathLike[str] | None = None,
+    source_options: Options = None,
 ) -> Dataset:
     """Open the newest version of a dataset, an older one, or a saved view.
 
     Remote data is cached on disk, within `cache_size` bytes; `cache_dir=None` turns that off.
     `memory_map=False` reads local files with plain reads, and checks them on every read.
+
+    A dataset that was indexed in place follows its tars unasked only within its own store. `source_root` is
+    the folder that has them, if they are elsewhere or have moved, and `source_options` are for its store.
     """
+    access = TarAccess.of(source_root, source_options)
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)
     if isinstance(cache_dir, Default):
@@ -61,7 +68,7 @@ def open(
         raise
     manifest = versions.require_dataset(root, split, found)
     versions.remember(storage, manifest, cache)
-    whole = Selection.whole(Snapshot(storage, manifest, cache, memory_map))
+    whole = Selection.whole(Snapshot(storage, manifest, cache, memory_map, access=access))
     if saved is None:
         return Dataset(whole)
     try:

@@ -14,6 +14,7 @@ from chunkstore.codecs.decoding import Decoder
 from chunkstore.read.batches import Positions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.tar_locations import TarAccess
 from chunkstore.read.versions import reopen
 from chunkstore.storage.cache import DiskCache
 from chunkstore.storage.prefixed import PrefixedStorage, child
@@ -41,6 +42,8 @@ def to_plain_values(selection: Selection) -> PlainValues:
         "commit": snapshot.manifest.commit,
         "cache": (os.path.dirname(cache.folder), cache.size) if cache else None,
         "memory_map": snapshot.memory_map,
+        "source_root": snapshot.access.root,
+        "source_options": snapshot.access.options,
         "positions": _pack_positions(selection.rows),
         "fields": [field.name for field in selection.fields],
         "decode": selection.decoder.options if selection.decoder else None,
@@ -52,8 +55,9 @@ def from_plain_values(values: PlainValues) -> Selection:
     storage = child(resolve(values["url"], values["storage_options"]), values["prefix"])
     cache = DiskCache(*values["cache"]) if values["cache"] else None
     manifest = reopen(storage, values["version"], values["commit"], cache)
+    access = TarAccess(values["source_root"], values["source_options"])
     return Selection(
-        Snapshot(storage, manifest, cache, values["memory_map"]),
+        Snapshot(storage, manifest, cache, values["memory_map"], access=access),
         _unpack_positions(values["positions"]),
         tuple(manifest.fields[name] for name in values["fields"]),
         None if values["decode"] is None else Decoder(**values["decode"]),

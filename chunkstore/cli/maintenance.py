@@ -1,4 +1,4 @@
-"""verify, repair, log, revert, compact and gc."""
+"""verify, repair, log, diff, revert, compact and gc."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -43,6 +43,8 @@ def verify(
     version: flags.Version = None,
     split: flags.Split = None,
     storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
@@ -54,23 +56,33 @@ def verify(
         _say_some("problem", report.problems)
         _say_some("damaged sample", report.damaged_keys)
 
-    work = partial(cs.verify, version=version, progress=progress)
+    work = partial(
+        cs.verify, version=version, progress=progress, **flags.tar_options(source_root, source_option)
+    )
     if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
         raise cs.CorruptionError(
-            "The dataset is damaged. Run `chunkstore repair URL` to rebuild what can be derived. Copy any "
-            "other object named above from a backup, or import again."
+            "The dataset is damaged. `chunkstore repair URL` rebuilds its key index and its totals. To mend "
+            "values too, add a copy of the dataset, or the tars that it imported: "
+            "`chunkstore repair URL SOURCE`."
         )
 
 
 def repair(
     url: flags.Url,
+    sources: Annotated[
+        list[str] | None,
+        Argument(metavar="[SOURCE]...", help="A copy of the dataset, or the tars that it imported."),
+    ] = None,
+    source: Annotated[list[str] | None, Option(metavar="SOURCE", help="The same, as a flag.")] = None,
     split: flags.Split = None,
     single_writer: flags.SingleWriter = False,
     storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
-    """Rebuild the key index, the totals and an unreadable newest version."""
+    """Mend what verify finds: from the dataset itself, and its values from a source."""
 
     def show(report: cs.RepairReport) -> None:
         _say_some("repair", report.mended)
@@ -79,10 +91,19 @@ def repair(
         if report.ok:
             say("OK: the dataset is whole." if report.mended else "OK: there was nothing to mend.")
 
-    work = partial(cs.repair, single_writer=single_writer, progress=progress)
+    given = (sources or []) + (source or [])
+    work = partial(
+        cs.repair,
+        source=given[0] if len(given) == 1 else given or None,
+        single_writer=single_writer,
+        progress=progress,
+        **flags.tar_options(source_root, source_option),
+    )
     if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
         raise cs.CorruptionError(
-            "The dataset is still damaged. Copy the objects named above from a backup, or import again."
+            "The dataset is still damaged. Name a copy of it, or the tars that it imported: "
+            "`chunkstore repair URL SOURCE`. If no sample is lost, the damage is in older versions, which "
+            "`chunkstore gc` expires."
         )
 
 
@@ -117,6 +138,40 @@ def log(
         )
 
     _for_splits(url, split, storage_option, json, cs.history, show)
+
+
+def diff(
+    url: flags.Url,
+    old: Annotated[
+        int | None, Argument(min=1, metavar="[OLD]", help="A version. [default: the one before NEW]")
+    ] = None,
+    new: Annotated[
+        int | None, Argument(min=1, metavar="[NEW]", help="Another. [default: the newest]")
+    ] = None,
+    split: flags.Split = None,
+    storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
+    json: flags.Json = False,
+) -> None:
+    """Show which samples and fields differ between two versions."""
+    tars = flags.tar_options(source_root, source_option)
+    open_version = partial(cs.open, url, split=split, storage_options=flags.pairs(storage_option), **tars)
+    after = open_version(version=new)
+    if old is None and after.version == 1:
+        raise cs.UsageError(f"Version 1 of {after.url} has none before it. Name two versions.")
+    before = open_version(version=old or after.version - 1)
+    found = cs.diff(before, after)
+    if json:
+        return say_json(found)
+    if not found:
+        return say(f"Versions {before.version} and {after.version} hold the same samples.")
+    _say_some("added sample", found.added)
+    _say_some("removed sample", found.removed)
+    for name, keys in found.changed.items():
+        _say_some(f"changed {name} value", keys)
+    _say_some("added field", found.added_fields)
+    _say_some("dropped field", found.dropped_fields)
 
 
 def revert(

@@ -58,6 +58,10 @@ Json = Annotated[bool, Option("--json", help="Give the result as JSON.")]
 StorageOptions = Annotated[
     list[str] | None, pairs_option("--storage-option", "-o", help="An option for the dataset's store.")
 ]
+SourceRoot = Annotated[
+    str | None, Option(metavar="FOLDER", help="Where the tars of a dataset that was indexed in place are.")
+]
+SourceOptions = Annotated[list[str] | None, pairs_option(help="An option for the store of the sources.")]
 CacheDir = Annotated[str | None, Option(metavar="FOLDER", help="Where to cache remote data.")]
 CacheSize = Annotated[int | None, size_option("The most that the cache may hold.")]
 NoCache = Annotated[bool, Option("--no-cache", help="Do not cache remote data on disk.")]
@@ -100,6 +104,10 @@ def pairs(values: list[str] | None, flag: str = "--storage-option") -> dict[str,
 
 def cache_options(cache_dir: str | None, cache_size: int | None, no_cache: bool) -> dict[str, Any]:
     return {"cache_dir": None} if no_cache else given(cache_dir=cache_dir, cache_size=cache_size)
+
+
+def tar_options(source_root: str | None, source_option: list[str] | None) -> dict[str, Any]:
+    return given(source_root=source_root, source_options=pairs(source_option, "--source-option"))
 
 
 def splits_meant(url: str, split: str | None, storage_options: dict[str, Any] | None) -> list[str | None]:

@@ -38,6 +38,8 @@ def info(
     split: flags.Split = None,
     view: flags.SavedView = None,
     storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
     cache_dir: flags.CacheDir = None,
     no_cache: flags.NoCache = False,
     json: flags.Json = False,
@@ -45,12 +47,11 @@ def info(
     """Show a dataset's size, fields and metadata."""
     storage_options = flags.pairs(storage_option)
     splits = flags.splits_meant(url, split, storage_options)
+    reading = flags.cache_options(cache_dir, None, no_cache) | flags.tar_options(source_root, source_option)
     results = {}
     for name in splits:
         where: dict[str, Any] = {"split": name, "storage_options": storage_options}
-        ds = cs.open(
-            url, version=version, view=view, **where, **flags.cache_options(cache_dir, None, no_cache)
-        )
+        ds = cs.open(url, version=version, view=view, **where, **reading)
         results[name] = {
             "url": ds.url,
             "version": ds.version,
@@ -62,6 +63,7 @@ def info(
             "attrs": dict(ds.attrs),
             "saved_views": cs.saved_views(url, **where),
             "read": selection_of(ds).snapshot.describe_reading(),
+            "in_place": _tars_of(ds),
         }
         if not json:
             if name != splits[0]:
@@ -71,12 +73,33 @@ def info(
         say_json(results.get(split) or {"splits": results})
 
 
+def _tars_of(ds: cs.Dataset) -> dict[str, Any] | None:
+    """What the version keeps in tars, and where those are."""
+    snapshot = selection_of(ds).snapshot
+    columns = list(snapshot.columns_in_tars())
+    if not columns or not snapshot.fetcher.tars:
+        return None
+    locations = {tar.location for _, tar, _ in columns}
+    addresses = [str(snapshot.fetcher.tars.locator.address(location) or location) for location in locations]
+    fields = {field.id for field, _, _ in columns}
+    return {
+        "shards": len(locations),
+        "folder": os.path.commonprefix(addresses).rpartition("/")[0] + "/",  # noqa: RUF071
+        "fields": [field.name for field in snapshot.manifest.schema if field.id in fields],
+        "nbytes": sum(nbytes for _, _, nbytes in columns),
+    }
+
+
 def _say_info(ds: cs.Dataset, facts: dict[str, Any]) -> None:
     chosen = [f"{name} {facts[name]}" for name in ("split", "version", "view") if facts[name] is not None]
     say_heading(ds.url)
     about = "about " if facts["view"] else ""
     say(f"{counted(len(ds), 'sample')}, {about}{size_text(ds.nbytes)}; {', '.join(chosen)}")
     say(f"read {facts['read']}")
+    tars = facts["in_place"]
+    if tars:
+        kept = f"{size_text(tars['nbytes'])} of {', '.join(tars['fields'])}"
+        say(f"in place: {kept} stay in {counted(tars['shards'], 'tar')} under {tars['folder']}")
     if ds.field_names:
         say("")
         say_table(FieldRow._fields, field_rows(ds), numeric=("values", "size", "mean", "stored"))
@@ -134,14 +157,16 @@ def get(
     split: flags.Split = None,
     view: flags.SavedView = None,
     storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
     cache_dir: flags.CacheDir = None,
     no_cache: flags.NoCache = False,
     json: flags.Json = False,
 ) -> None:
     """Show one sample, or write out one of its values."""
-    cache = flags.cache_options(cache_dir, None, no_cache)
+    reading = flags.cache_options(cache_dir, None, no_cache) | flags.tar_options(source_root, source_option)
     ds = cs.open(
-        url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **cache
+        url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **reading
     )
     row = _row_at(ds, key) if position else _row_of(ds, key)
     if json and field is None:
@@ -235,6 +260,8 @@ def view(
     split: flags.Split = None,
     view: flags.SavedView = None,
     storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
     cache_dir: flags.CacheDir = None,
     cache_size: flags.CacheSize = None,
     no_cache: flags.NoCache = False,
@@ -244,7 +271,8 @@ def view(
     from chunkstore.viewer.server import ViewServer
 
     cache = flags.cache_options(cache_dir, cache_size, no_cache)
-    catalog = Catalog(url, storage_options=flags.pairs(storage_option), **cache)
+    tars = flags.tar_options(source_root, source_option)
+    catalog = Catalog(url, storage_options=flags.pairs(storage_option), **cache, **tars)
     choice = Choice(split, version, view)
     # What cannot be opened should fail here, not in the browser.
     catalog.describe(choice)

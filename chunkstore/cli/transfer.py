@@ -1,4 +1,4 @@
-"""import, export and restore."""
+"""import, export, restore and copy."""
 
 import os
 import shlex
@@ -47,6 +47,11 @@ class OnDuplicate(StrEnum):
     prefix = "prefix"
 
 
+class OnCopiedDuplicate(StrEnum):
+    error = "error"
+    keep = "keep"
+
+
 class FolderLayout(StrEnum):
     classes = "classes"
     splits_classes = "splits/classes"
@@ -59,6 +64,11 @@ KeySplitFlag = Annotated[
     KeySplit | None, Option(help="Which dot of a file's name ends the id. [default: first]")
 ]
 ShuffleSeed = Annotated[int | None, Option(metavar="N", help="Shuffle the samples, with this seed.")]
+Append = Annotated[bool, Option("--append", help="Add to a dataset that exists.")]
+ChunkSize = Annotated[int | None, flags.size_option("The size of the stored chunks.")]
+CompressionFlag = Annotated[
+    list[str] | None, Option(metavar="[FIELD=]zstd", help="Compress every field, or those named. Repeatable.")
+]
 
 
 def import_(
@@ -70,7 +80,10 @@ def import_(
         ),
     ],
     url: flags.Url,
-    append: Annotated[bool, Option("--append", help="Add to a dataset that exists.")] = False,
+    in_place: Annotated[
+        bool, Option("--in-place", help="Leave large values in the shards, and only index them.")
+    ] = False,
+    append: Append = False,
     split: Annotated[str | None, Option(metavar="NAME", help="Import into this split.")] = None,
     fields: flags.Fields = None,
     on_error: Annotated[
@@ -94,19 +107,14 @@ def import_(
     shuffle_seed: Annotated[
         int | None, Option(metavar="N", help="Shuffle a folder of images, with this seed.")
     ] = None,
-    chunk_size: Annotated[int | None, flags.size_option("The size of the stored chunks.")] = None,
-    compression: Annotated[
-        list[str] | None,
-        Option(metavar="[FIELD=]zstd", help="Compress every field, or those named. Repeatable."),
-    ] = None,
+    chunk_size: ChunkSize = None,
+    compression: CompressionFlag = None,
     attr: Annotated[list[str] | None, flags.pairs_option(help="Metadata to keep with the dataset.")] = None,
     workers: flags.Workers = None,
     scheduler: flags.Scheduler = None,
     single_writer: flags.SingleWriter = False,
     storage_option: flags.StorageOptions = None,
-    source_option: Annotated[
-        list[str] | None, flags.pairs_option(help="An option for the sources' store.")
-    ] = None,
+    source_option: flags.SourceOptions = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
@@ -123,6 +131,7 @@ def import_(
         source_options=source_options,
     )
     for_tars = flags.given(
+        in_place=in_place,
         append=append,
         split=split,
         fields=flags.listed(fields),
@@ -151,7 +160,7 @@ def import_(
 
     if json:
         return say_json(report)
-    _say_imported(report, redact(url), started)
+    _say_imported(report, redact(url), started, in_place)
 
 
 def _check_destination(url: str, options: Options) -> None:
@@ -160,10 +169,11 @@ def _check_destination(url: str, options: Options) -> None:
         raise cs.UsageError(f"The last argument is where the dataset goes, but {redact(url)} names a shard.")
 
 
-def _say_imported(report: cs.ImportReport, place: str, started: float) -> None:
+def _say_imported(report: cs.ImportReport, place: str, started: float, in_place: bool) -> None:
     samples = counted(report.samples, "sample")
     if report.unchanged:
-        return say(f"Nothing to do: {place} has these {samples} already.")
+        say(f"Nothing to do: {place} has these {samples} already.")
+        return _say_source_root(report)
     origin = "" if report.layout else f" from {counted(report.shards, 'shard')}"
     say(f"Imported {samples}{origin} into {place} ({_pace(report.nbytes, started)}).")
     if report.layout:
@@ -175,6 +185,15 @@ def _say_imported(report: cs.ImportReport, place: str, started: float) -> None:
         say(f"  repeated ids: {report.duplicates:,}")
     if report.errors:
         say(f"  left out, wholly or in part: {counted(len(report.errors), 'shard')}")
+    if in_place:
+        say("  large values stay in the shards, which must be kept")
+    _say_source_root(report)
+
+
+def _say_source_root(report: cs.ImportReport) -> None:
+    if report.source_root:
+        root = report.source_root
+        say(f"  to read it, pass --source-root {shlex.quote(root)}; in Python, source_root={root!r}")
 
 
 def _compression(items: list[str] | None) -> str | dict[str, str] | None:
@@ -233,6 +252,8 @@ def export(
     workers: flags.Workers = None,
     scheduler: flags.Scheduler = None,
     storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
     target_option: Annotated[
         list[str] | None, flags.pairs_option(help="An option for the shards' store.")
     ] = None,
@@ -245,8 +266,10 @@ def export(
     """Write a dataset as new WebDataset shards."""
     started = time.monotonic()
     storage_options = flags.pairs(storage_option)
-    cache = flags.cache_options(cache_dir, cache_size, no_cache)
-    ds = cs.open(url, version=version, split=split, view=view, storage_options=storage_options, **cache)
+    reading = flags.cache_options(cache_dir, cache_size, no_cache) | flags.tar_options(
+        source_root, source_option
+    )
+    ds = cs.open(url, version=version, split=split, view=view, storage_options=storage_options, **reading)
     if names := flags.listed(fields):
         ds = ds.select(*names)
     options = flags.given(
@@ -300,6 +323,8 @@ def restore(
     overwrite: flags.Overwrite = False,
     workers: flags.Workers = None,
     storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
     target_option: Annotated[
         list[str] | None, flags.pairs_option(help="An option for the shards' store.")
     ] = None,
@@ -309,7 +334,8 @@ def restore(
     """Write the imported shards again, byte for byte."""
     started = time.monotonic()
     storage_options = flags.pairs(storage_option)
-    ds = cs.open(url, version=version, split=split, storage_options=storage_options, cache_dir=None)
+    tars = flags.tar_options(source_root, source_option)
+    ds = cs.open(url, version=version, split=split, storage_options=storage_options, cache_dir=None, **tars)
     with when_stopped(_RESUME):
         report = cs.restore_tars(
             ds,
@@ -325,3 +351,68 @@ def restore(
         f"Restored {counted(len(report.paths), 'shard')} ({_pace(report.nbytes, started)}).",
         *_span(report.paths),
     )
+
+
+def copy(
+    urls: Annotated[list[str], Argument(metavar="URL...", help="The datasets to copy, in order.")],
+    target: Annotated[str, Argument(metavar="TARGET", help="Where the copy goes.")],
+    version: flags.Version = None,
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="Only this split, as a plain dataset. [default: each one]")
+    ] = None,
+    view: flags.SavedView = None,
+    fields: flags.Fields = None,
+    append: Append = False,
+    on_duplicate: Annotated[
+        OnCopiedDuplicate | None, Option(help="What to do with a repeated id. [default: error]")
+    ] = None,
+    chunk_size: ChunkSize = None,
+    compression: CompressionFlag = None,
+    workers: flags.Workers = None,
+    scheduler: flags.Scheduler = None,
+    single_writer: flags.SingleWriter = False,
+    storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
+    target_option: Annotated[
+        list[str] | None, flags.pairs_option(help="An option for the copy's store.")
+    ] = None,
+    progress: flags.Progress = None,
+    json: flags.Json = False,
+) -> None:
+    """Write datasets, or parts of them, as one that stands alone."""
+    storage_options = flags.pairs(storage_option)
+    reading = flags.tar_options(source_root, source_option)
+    reading["storage_options"] = storage_options
+    writing_options = flags.given(
+        append=append,
+        on_duplicate=on_duplicate and on_duplicate.value,
+        chunk_size=chunk_size,
+        compression=_compression(flags.listed(compression)),
+        workers=workers,
+        single_writer=single_writer,
+        storage_options=flags.pairs(target_option, "--target-option") or storage_options,
+    )
+    parts: dict[str | None, list[cs.Dataset]] = {}
+    for url in urls:
+        for name in flags.splits_meant(url, split, storage_options):
+            ds = cs.open(url, version=version, split=name, view=view, cache_dir=None, **reading)
+            if fields:
+                ds = ds.select(*flags.listed(fields) or ())
+            parts.setdefault(None if split else name, []).append(ds)
+    if None in parts and len(parts) > 1:
+        raise cs.UsageError("Only some of the datasets have splits. Copy them one at a time, with --append.")
+    reports = {}
+    with when_stopped(_RESUME), flags.cluster(scheduler) as executor:
+        for name, views in parts.items():
+            started = time.monotonic()
+            report = cs.copy(
+                views, target, split=name, executor=executor, progress=progress, **writing_options
+            )
+            reports[name] = report
+            if not json:
+                place = redact(target) if name is None else f"split {name} of {redact(target)}"
+                samples = counted(report.samples, "sample")
+                say(f"Copied {samples} to {place} ({_pace(report.nbytes, started)}).")
+    if json:
+        say_json(reports.get(None) or {"splits": reports})

@@ -18,7 +18,14 @@ from chunkstore.commit.paging import regroup, store_page
 from chunkstore.errors import CorruptionError
 from chunkstore.format import names
 from chunkstore.format.key_runs import Run
-from chunkstore.format.manifest import KEY_FIELD, Field, Manifest, decode_manifest, encode_manifest
+from chunkstore.format.manifest import (
+    KEY_FIELD,
+    TARS_IN_PLACE,
+    Field,
+    Manifest,
+    decode_manifest,
+    encode_manifest,
+)
 from chunkstore.format.records import Blob, Damage, damage
 from chunkstore.format.rows import Ints, RowMap
 from chunkstore.format.segment import Layer, Segment
@@ -28,11 +35,11 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage
 from chunkstore.storage.uploads import Uploader
 from chunkstore.write import key_merging, thresholds
-from chunkstore.write.copying import sizes_in_rows
 from chunkstore.write.folder_writer import FolderWriter
 from chunkstore.write.pending import SegmentEdit
 from chunkstore.write.schema import add_totals, blank, check_field_count, widen
 from chunkstore.write.segment_writer import Draft
+from chunkstore.write.stored_values import sizes_in_rows
 
 
 def apply(
@@ -172,8 +179,12 @@ class _Application:
         for field_id, correction in change.corrections.items():
             self._count(field_id, correction)
         self._folder.finish()
+        features = self._manifest.reader_features
+        if TARS_IN_PLACE not in features and any(segment.tars for segment in added):
+            features += (TARS_IN_PLACE,)
         return replace(
             self._manifest,
+            reader_features=features,
             schema=tuple(self._fields.values()),
             next_field=self._next_field,
             next_row=self._next_row,
@@ -204,7 +215,7 @@ class _Application:
         for sign, layers in ((1, gained), (-1, lost)):
             for layer in layers:
                 if layer.column:
-                    self._count(layer.field, Totals(stored_nbytes=sign * layer.column.stored))
+                    self._count(layer.field, Totals(stored_nbytes=sign * layer.column.own_bytes))
 
     def _place(self, draft: Draft) -> Segment:
         """Give a draft its row numbers, and the dataset's ids for its fields."""

@@ -19,8 +19,8 @@ from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage
 from chunkstore.write import thresholds
-from chunkstore.write.copying import shapes_in_rows, sizes_in_rows, values_in_rows
 from chunkstore.write.schema import type_of_field
+from chunkstore.write.stored_values import shapes_in_rows, sizes_in_rows, values_in_rows
 
 
 def conflict(storage: Storage, cause: str) -> ConflictError:
@@ -197,6 +197,8 @@ def _changed_rows(
         touched |= current.run(now.layer_rows, layer).entries(rows) >= 0
     if shared == len(old_layers):
         return rows[touched]
+    if any(layer.column and layer.column.tar for layer in old_layers[shared:]) and touched.any():
+        raise conflict(current.storage, "compacted samples that this one changes")
     # Layers were folded or compacted, which moves values that nobody has changed.
     return _differing_rows(current, before, now, field, rows[touched])
 

@@ -11,8 +11,8 @@ from chunkstore.format.segment import Layer
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.write import thresholds
-from chunkstore.write.copying import shapes_in_rows, values_in_rows
 from chunkstore.write.folder_writer import FolderWriter
+from chunkstore.write.stored_values import shapes_in_rows, values_in_rows
 
 _ROW_WEIGHT = 64
 """What a row costs to fold beyond its value, in bytes."""
@@ -46,7 +46,8 @@ def _small_tail(layers: Sequence[Layer]) -> Sequence[Layer]:
     for layer in reversed(layers):
         weight = _ROW_WEIGHT * layer.rows.count + (layer.column.nbytes if layer.column else 0)
         is_small = count < thresholds.FOLDED_LAYERS // 2 or weight <= max(2 * total, thresholds.SMALL_OVERLAY)
-        if not is_small or total + weight > thresholds.LARGE_OVERLAY:
+        is_in_tar = layer.column is not None and layer.column.tar is not None
+        if is_in_tar or not is_small or total + weight > thresholds.LARGE_OVERLAY:
             break
         count += 1
         total += weight

@@ -17,6 +17,8 @@ from chunkstore.format.segment import Compression
 
 Shapes = Sequence[tuple[int, ...]]
 
+ZSTD_LEVEL = 3
+
 _BLOCK = 4 << 10
 _COMPRESSED_BLOCK = 32 << 10
 _JOIN_BELOW = 16 << 10
@@ -25,11 +27,12 @@ _JOIN_BELOW = 16 << 10
 def block_bounds(sizes: Ints, target: int) -> list[int]:
     """Where to cut values into blocks: small ones share one, a large one has its own, a huge one several."""
     ends = np.cumsum(sizes)
-    cut = np.diff(ends // target, prepend=0) != 0
-    cut[:-1] |= sizes[1:] >= target
-    cut[-1] = True
-    inner = [np.arange(ends[i] - sizes[i], ends[i], MAX_BLOCK) for i in np.flatnonzero(sizes > MAX_BLOCK)]
-    bounds = np.concatenate(([0], ends[cut], *inner))
+    ends_a_block = np.diff(ends // target, prepend=0) != 0
+    ends_a_block[:-1] |= sizes[1:] >= target
+    ends_a_block[-1] = True
+    huge = np.flatnonzero(sizes > MAX_BLOCK)
+    inner = [np.arange(ends[index] - sizes[index], ends[index], MAX_BLOCK) for index in huge]
+    bounds = np.concatenate(([0], ends[ends_a_block], *inner))
     if inner:
         bounds.sort()
     return bounds[np.diff(bounds, prepend=-1) > 0].tolist()
@@ -39,12 +42,14 @@ class ColumnEncoder:
     """Each method returns the buffers that continue the stored stream. They may be views of its input."""
 
     def __init__(self, compression: Compression) -> None:
-        self.count = self.nbytes = self.stored = 0
+        self.count = 0
+        self.nbytes = 0
+        self.stored = 0
         self.sizes: set[int] = set()
         """The distinct sizes, or enough of them to show that there are several."""
         self.shapes: set[tuple[int, ...]] = set()
         """Likewise."""
-        self._compress = zstandard.ZstdCompressor(level=3).compress if compression else None
+        self._compress = zstandard.ZstdCompressor(level=ZSTD_LEVEL).compress if compression else None
         self._pages: list[bytes] = []
         self._start_page()
 
@@ -62,7 +67,8 @@ class ColumnEncoder:
             data = b"".join(data)
         joined = None if isinstance(data, list | tuple) else memoryview(data).cast("B")  # type: ignore[arg-type]
         out: list[Buffer] = []
-        done = offset = 0
+        done = 0
+        offset = 0
         while done < len(sizes):
             part = slice(done, done + PAGE_ENTRIES - self.count % PAGE_ENTRIES)
             if joined is None:
@@ -86,7 +92,8 @@ class ColumnEncoder:
         out: Sequence[Buffer] = [data]
         if self._compress:
             # A block that does not shrink is stored as it is, which its unchanged size tells a reader.
-            out = blocks = [min(block, self._compress(block), key=len) for block in blocks]
+            blocks = [min(block, self._compress(block), key=len) for block in blocks]
+            out = blocks
             self._stored_sizes += map(len, blocks)
         self._checksums += map(checksum, blocks)
         self.nbytes += len(data)

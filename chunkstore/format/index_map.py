@@ -30,17 +30,24 @@ def encode_page(
     block_sizes: Sequence[int],
     stored_sizes: Sequence[int],
     checksums: Sequence[int],
+    places: Sequence[int] = (),
 ) -> bytes:
     """`shapes` has a row for each value: its rank, then its axes, then zeros.
 
-    `stored_sizes` is empty unless the column is compressed.
+    `stored_sizes` is empty unless the column is compressed, and `places` unless it is in a tar.
     """
     sizes = _narrow(sizes)
     shapes = np.empty((0, 0), np.uint8) if shapes is None else _narrow(shapes)
     counts = (len(checksums), len(sizes), len(shapes), sizes.itemsize, shapes.itemsize, shapes.shape[1])
-    arrays = (np.array(checksums, "<u8"), np.array(block_sizes, "<u4"), np.array(stored_sizes, "<u4"))
-    parts = (array.tobytes() for array in (*arrays, sizes, shapes))
-    return _HEADER.pack(start, stored_start, *counts) + b"".join(parts)
+    arrays = (
+        np.array(checksums, "<u8"),
+        np.array(block_sizes, "<u4"),
+        np.array(stored_sizes, "<u4"),
+        sizes,
+        shapes,
+        np.array(places, "<u8"),
+    )
+    return _HEADER.pack(start, stored_start, *counts) + b"".join(array.tobytes() for array in arrays)
 
 
 def _narrow(values: np.ndarray) -> np.ndarray:
@@ -51,60 +58,77 @@ def _narrow(values: np.ndarray) -> np.ndarray:
 
 
 class IndexPage:
-    """A parsed page. Block `b` holds the stream's bytes from `bounds[b]` up to `bounds[b + 1]`."""
+    """A parsed page. Block `b` holds the stream's bytes from `bounds[b]` up to `bounds[b + 1]`.
 
-    __slots__ = ("bounds", "checksums", "column", "first", "last", "shapes", "stored", "touches")
+    `stored` is the same after compression. In a tar, the block starts at byte `places[b]`.
+    """
+
+    __slots__ = ("bounds", "checksums", "column", "first", "last", "places", "shapes", "stored")
 
     def __init__(self, column: Column, number: int, data: Buffer, offsets: Ints) -> None:
         """Fills `offsets`, which has room for the start of each of the page's values, and the last's end."""
         self.column = column
         self.first = number << PAGE_BITS
         self.last = self.first + len(offsets) - 1
-        self.touches = 0
         try:
             self._parse(data, offsets)
         except (ValueError, TypeError, OverflowError, struct.error):
             raise damage(index_name(column.folder), "holds a malformed index map") from None
 
     def _parse(self, data: Buffer, offsets: Ints) -> None:
-        column, count, at = self.column, len(offsets) - 1, _HEADER.size
+        column = self.column
+        parsed = _HEADER.size
 
         def take(items: int, width: int) -> np.ndarray:
-            nonlocal at
-            array = np.frombuffer(data, f"<u{width}", items, at)
-            at += array.nbytes
+            nonlocal parsed
+            array = np.frombuffer(data, f"<u{width}", items, parsed)
+            parsed += array.nbytes
             return array
 
         start, stored_start, blocks, listed, shaped, width, shape_width, items = _HEADER.unpack_from(data)
         self.checksums = take(blocks, 8).astype(np.uint64).data
         block_sizes = take(blocks, 4)
-        self.bounds = self.stored = _running(start, block_sizes)
-        if column.compression:
-            self.stored = _running(stored_start, take(blocks, 4))
+        self.bounds = _running(start, block_sizes)
+        self.stored = _running(stored_start, take(blocks, 4)) if column.compression else self.bounds
         sizes = take(listed, width)
         shapes = take(shaped * items, shape_width).reshape(shaped, items)
         self.shapes = shapes.copy() if shaped else None
-        if (
-            listed not in (1, count)
-            or shaped not in (0, 1, count)
-            or (shaped and not (0 < items <= MAX_RANK + 1 and shapes[:, 0].max() < items))
-            or (column.size is not None and (listed, sizes[0], start) != self._uniform(column.size))
-            or (width == 8 and sizes.max() > column.nbytes)
-            or (blocks and not 0 < block_sizes.min() <= block_sizes.max() <= MAX_BLOCK)
-            or start > column.nbytes
-            or self.bounds[-1] > column.nbytes
-            or not 0 <= self.stored[0] <= self.stored[-1] <= column.stored
-        ):
-            raise ValueError
-        ends = np.arange(1, count + 1) * int(sizes[0]) if listed == 1 else sizes.cumsum(dtype=np.int64)
-        if start + ends[-1] != self.bounds[-1]:
-            raise ValueError
-        # Other threads may be reading these offsets, so only final values are written to them.
+        places = take(blocks if column.tar else 0, 8)
+        self.places = places.astype(np.int64).data
+        self._check_blocks(start, block_sizes, places)
+        self._check_shapes(shapes)
+        self._fill_offsets(start, sizes, offsets)
+
+    def _check_blocks(self, start: int, sizes: np.ndarray, places: np.ndarray) -> None:
+        column = self.column
+        _require(start <= column.nbytes and self.bounds[-1] <= column.nbytes)
+        _require(0 <= self.stored[0] <= self.stored[-1] <= column.stored)
+        if len(sizes):
+            _require(0 < sizes.min() <= sizes.max() <= MAX_BLOCK)
+        if column.tar and len(sizes):
+            _require(places.max() < column.tar.size and (places + sizes).max() <= column.tar.size)
+
+    def _check_shapes(self, shapes: np.ndarray) -> None:
+        listed, items = shapes.shape
+        _require(listed in (0, 1, self.last - self.first))
+        if listed:
+            _require(0 < items <= MAX_RANK + 1 and shapes[:, 0].max() < items)
+
+    def _fill_offsets(self, start: int, sizes: np.ndarray, offsets: Ints) -> None:
+        column = self.column
+        count = self.last - self.first
+        _require(len(sizes) in (1, count))
+        _require(sizes.itemsize < 8 or sizes.max() <= column.nbytes)
+        if column.size is not None:
+            _require(len(sizes) == 1 and sizes[0] == column.size and start == self.first * column.size)
+        if len(sizes) == 1:
+            _require(count * int(sizes[0]) <= column.nbytes)
+            ends = np.arange(1, count + 1) * int(sizes[0])
+        else:
+            ends = sizes.cumsum(dtype=np.int64)
+        _require(start + ends[-1] == self.bounds[-1] and (sizes.itemsize < 8 or ends.min() >= 0))
         offsets[0] = start
         np.add(ends, start, out=offsets[1:])
-
-    def _uniform(self, size: int) -> tuple[int, int, int]:
-        return 1, size, self.first * size
 
     def shape(self, entry: int) -> tuple[int, ...]:
         if self.shapes is None:
@@ -118,39 +142,49 @@ class IndexPage:
             return range(0)
         return range(bisect_right(self.bounds, start) - 1, bisect_left(self.bounds, end))
 
-    def bad_blocks(self, blocks: range, data: Buffer, origin: int) -> list[int]:
-        """Those that fail their checksums. `data` is the stored stream from byte `origin` on."""
-        view, stored, sums = memoryview(data), self.stored, self.checksums
-        return [b for b in blocks if checksum(view[stored[b] - origin : stored[b + 1] - origin]) != sums[b]]
-
-    def open_blocks(self, blocks: range, data: bytes) -> bytes:
+    def open_blocks(self, blocks: range, data: Buffer) -> bytes:
         """Check the stored bytes of these blocks, and return them as they were before compression."""
-        origin = self.stored[blocks.start]
-        for block in self.bad_blocks(blocks, data, origin):
-            raise self.damage(block, "fails its checksum")
-        if not self.column.compression:
-            return data
-        view, parts = memoryview(data), []
+        stored = self.stored
+        origin = stored[blocks.start]
+        whole = memoryview(data)
+        parts: list[Buffer] = []
         for block in blocks:
-            part: Buffer = view[self.stored[block] - origin : self.stored[block + 1] - origin]
-            size = self.bounds[block + 1] - self.bounds[block]
-            if len(part) != size:
-                part = inflate(part, size, self.column.chunk_name(origin // self.column.chunk_size))
-            if len(part) != size:
-                raise self.damage(block, "decompresses to the wrong size")
-            parts.append(part)
-        return b"".join(parts)
+            part = whole[stored[block] - origin : stored[block + 1] - origin]
+            if checksum(part) != self.checksums[block]:
+                raise self.damage(block, "fails its checksum")
+            if self.column.compression:
+                parts.append(self._inflated(block, part))
+        return b"".join(parts) if self.column.compression else bytes(data)
+
+    def _inflated(self, block: int, part: Buffer) -> Buffer:
+        size = self.bounds[block + 1] - self.bounds[block]
+        if len(part) != size:
+            part = inflate(part, size, self.column.chunk_name(self.stored[block] // self.column.chunk_size))
+        if len(part) != size:
+            raise self.damage(block, "decompresses to the wrong size")
+        return part
 
     def damage(self, block: int, cause: str) -> Damage:
         start = self.stored[block]
         ranges = list(self.column.ranges(start, max(self.stored[block + 1], start + 1)))
-        where = ranges[0][0] if len(ranges) == 1 else f"{ranges[0][0]} (or a chunk up to {ranges[-1][0]})"
-        return Damage(f"{where} {cause} at byte {ranges[0][1]:,}", *(name for name, _, _ in ranges))
+        chunks = [name for name, _, _ in ranges]
+        if self.column.tar:
+            return Damage(
+                f"the shard {self.column.tar.location} {cause} at byte {self.places[block]:,}", *chunks
+            )
+        where = chunks[0] if len(chunks) == 1 else f"{chunks[0]} (or a chunk up to {chunks[-1]})"
+        return Damage(f"{where} {cause} at byte {ranges[0][1]:,}", *chunks)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
 
 
 def _running(start: int, sizes: np.ndarray) -> memoryview:
     bounds = np.empty(len(sizes) + 1, np.int64)
-    bounds[0], bounds[1:] = start, sizes
+    bounds[0] = start
+    bounds[1:] = sizes
     return bounds.cumsum().data
 
 

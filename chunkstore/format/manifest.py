@@ -14,7 +14,8 @@ from chunkstore.format.records import Blob, Count, Id, Record, damage, decode, e
 from chunkstore.format.segment import ChunkSize, Compression, Segment, Shape
 
 FORMAT = 1
-FEATURES: frozenset[str] = frozenset()
+TARS_IN_PLACE = "tars-in-place"
+FEATURES = frozenset({TARS_IN_PLACE})
 """The additions to the format that this release knows."""
 
 KEY = "__key__"

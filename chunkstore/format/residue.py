@@ -6,6 +6,7 @@ columns that vary.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, NamedTuple
 
@@ -53,6 +54,15 @@ class Frame(NamedTuple):
     padding: bytes | None
     """All the values' padding, or `None` for zeros. Where it is empty, the next frame starts with it."""
     tail: bytes
+
+
+def is_tar_header(block: bytes) -> bool:
+    """Whether the block holds the sum of its own bytes, as a tar's headers do."""
+    digits = block[148:156].partition(b"\0")[0].strip()
+    if len(block) != BLOCK or not re.fullmatch(rb"[0-7]+", digits):
+        return False
+    blanked = block[:148] + b" " * 8 + block[156:]
+    return int(digits, 8) in (sum(blanked), sum(memoryview(blanked).cast("b")))
 
 
 def _block_classes(ends: Ints, gaps: Ints) -> Iterator[Ints]:

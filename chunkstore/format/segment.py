@@ -31,7 +31,20 @@ class Rows(Record, frozen=True):
     blob: Blob | None = None
 
 
-class Column(Record, frozen=True):
+class Tar(Record, frozen=True, cache_hash=True):
+    """A shard that was indexed in place, and what tells it from other files."""
+
+    stored_location: Annotated[bytes, msgspec.Meta(min_length=1, max_length=1 << 14)]
+    size: Annotated[int, msgspec.Meta(ge=512, le=1 << 56)]
+    header: int
+    """The checksum of its first 512 bytes."""
+
+    @property
+    def location(self) -> str:
+        return names.decode_text(self.stored_location)
+
+
+class Column(Record, frozen=True, omit_defaults=True):
     """The values of one layer: a byte stream cut into chunks, and its index map."""
 
     folder: Id
@@ -42,14 +55,23 @@ class Column(Record, frozen=True):
     chunk_size: ChunkSize
     compression: Compression
     index: Table
-    size: Count | None = None
+    size: Count | None
     """The size of every value, if they all have the same."""
-    shape: Shape | None = None
+    shape: Shape | None
     """The shape of every value, if they are arrays and all have the same."""
+    tar: Tar | None = None
+    """Where its blocks are, if not in its chunks. The chunks' names then serve only the disk cache."""
 
     def __post_init__(self) -> None:
         if (self.count - 1 >> PAGE_BITS) * self.index.stride >= self.index.size:
             raise ValueError("a column has more values than its index map has room for")
+        if self.tar and (self.compression or self.stored != self.nbytes):
+            raise ValueError("a column in a tar is compressed")
+
+    @property
+    def own_bytes(self) -> int:
+        """What the dataset itself stores of it."""
+        return 0 if self.tar else self.stored
 
     @property
     def chunks(self) -> int:
@@ -100,3 +122,9 @@ class Segment(Record, frozen=True):
     @property
     def live(self) -> int:
         return self.rows - (self.deleted.count if self.deleted else 0)
+
+    @property
+    def tars(self) -> list[Tar]:
+        """Those that it keeps values in."""
+        columns = (layer.column for layer in self.layers if layer.column)
+        return list(dict.fromkeys(column.tar for column in columns if column.tar))

@@ -55,7 +55,7 @@ def cut_by_size(sizes: Ints, budget: int, most: int) -> Iterator[slice]:
 
 def cut_batches(snapshot: Snapshot, rows: Positions, fields: Sequence[Field]) -> Iterator[Ints]:
     """The positions, in batches whose values of these fields suit one read from the store."""
-    if snapshot.storage.remote:
+    if snapshot.remote:
         budget = _REMOTE_BYTES
         most = _MAX_WINDOW
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -11,10 +12,10 @@ from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
 from chunkstore.format.names import index_name
 from chunkstore.format.records import damage
 from chunkstore.format.rows import Entry, Ints
-from chunkstore.format.segment import PAGE_BITS, Column
+from chunkstore.format.segment import PAGE_BITS, Column, Tar
 from chunkstore.read.fetching import Fetcher
 from chunkstore.read.index_cache import Charge, no_charge
-from chunkstore.read.plans import Plan, Request, Wide, groups, read_page, scatter, together
+from chunkstore.read.plans import InTar, Plan, Request, Wide, groups, read_page, scatter, together
 from chunkstore.storage.mapping import zeros
 
 _SMALL_VALUE = 2 << 10
@@ -28,7 +29,7 @@ _OWN_REQUEST = 64 << 10
 _COLUMN_BYTES = 4096
 _PAGE_BYTES = 6144
 _ENTRY_BYTES = 9
-_BLOCK_BYTES = 24
+_BLOCK_BYTES = 32
 
 BlockRun = tuple[Ints, IndexPage, range]
 """Places among some entries, in the order of their values, and the consecutive blocks that hold those."""
@@ -48,7 +49,7 @@ class ColumnReader:
         self._offsets = zeros(column.count + 1, np.int64)
         self.offsets = self._offsets.data
         self._pages: dict[int, IndexPage] = {}
-        self._piece = _piece_size(column) if fetcher.storage.remote else 0
+        self._piece = _piece_size(column) if fetcher.storage.remote and not column.tar else 0
         charge(_COLUMN_BYTES)
 
     def has_page_of(self, entry: int) -> bool:
@@ -89,7 +90,9 @@ class ColumnReader:
         return self._pages[entry >> PAGE_BITS].shape(entry)
 
     def block_ranges(self, entry: Entry) -> Plan[list[Range]]:
-        """Where the blocks that hold a value are stored."""
+        """Where the blocks that hold a value are among the dataset's own objects."""
+        if self.column.tar:
+            return []
         page = yield from self.page(entry >> PAGE_BITS)
         blocks = page.blocks_of(self.offsets[entry], self.offsets[entry + 1])
         return list(self.column.ranges(page.stored[blocks.start], page.stored[blocks.stop]))
@@ -98,7 +101,11 @@ class ColumnReader:
         """Where a value is stored or, in a compressed column, its blocks."""
         if self.column.compression:
             return (yield from self.block_ranges(entry))
-        yield from self.page(entry >> PAGE_BITS)
+        page = yield from self.page(entry >> PAGE_BITS)
+        size = self.offsets[entry + 1] - self.offsets[entry]
+        if self.column.tar and size:
+            place = page.places[page.blocks_of(self.offsets[entry], self.offsets[entry + 1]).start]
+            return [(self.column.tar.location, place, place + size)]
         return list(self.column.ranges(self.offsets[entry], self.offsets[entry + 1]))
 
     def get(self, entry: Entry) -> bytes:
@@ -119,7 +126,10 @@ class ColumnReader:
 
     def read_blocks(self, page: IndexPage, blocks: range) -> Plan[bytes]:
         """The bytes of consecutive blocks, checked and decompressed."""
-        replies = yield self._requests(page.stored[blocks.start], page.stored[blocks.stop])
+        if self.column.tar:
+            replies = yield list(self._requests_to_tar(page, blocks, self.column.tar))
+        else:
+            replies = yield self._requests(page.stored[blocks.start], page.stored[blocks.stop])
         return page.open_blocks(blocks, b"".join(replies))
 
     def read(self, entries: Ints) -> Plan[list[bytes]]:
@@ -166,6 +176,20 @@ class ColumnReader:
             Wide(*part, self._piece, self.column.chunk_length(chunk))
             for chunk, part in enumerate(ranges, first_chunk)
         ]
+
+    def _requests_to_tar(self, page: IndexPage, blocks: range, tar: Tar) -> Iterator[InTar]:
+        """One for each stretch of blocks that have no gap between them, within one chunk."""
+        first = blocks.start
+        for block in blocks:
+            start = page.bounds[first]
+            end = page.bounds[block + 1]
+            place = page.places[first]
+            if block + 1 < blocks.stop and page.places[block + 1] == place + end - start:
+                continue
+            for name, low, high in self.column.ranges(start, end):
+                yield InTar(name, low, high, tar, place)
+                place += high - low
+            first = block + 1
 
     def _block_runs(self, entries: Ints) -> list[BlockRun]:
         """Group the values that are not empty by the blocks that hold them."""

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from chunkstore.errors import CorruptionError
 from chunkstore.format.byte_ranges import Range
 from chunkstore.format.records import Damage, damage
 from chunkstore.read.coldness import Coldness
 from chunkstore.read.index_cache import IndexCache
-from chunkstore.read.plans import Plan, Request, Wide
+from chunkstore.read.plans import InTar, Plan, Request, Wide
+from chunkstore.read.tar_files import TarFiles, TarSpan
 from chunkstore.storage.base import Storage
 from chunkstore.storage.cache import DiskCache
 from chunkstore.storage.hints import will_read
@@ -33,7 +35,7 @@ _KEPT_PIECES = 1024
 def corruption(storage: Storage, error: Damage) -> CorruptionError:
     return CorruptionError(
         f"The dataset at {storage} is damaged: {error}. `chunkstore verify` lists the samples that this "
-        "affects; restore the object from a copy. If gc has expired this version, open the newest."
+        "affects, and `chunkstore repair` mends it. If gc has expired this version, open the newest."
     )
 
 
@@ -49,9 +51,12 @@ class Fetcher:
         cache: DiskCache | None = None,
         memory_map: bool = True,
         memory: int = INDEX_MEMORY,
+        tars: TarFiles | None = None,
     ) -> None:
+        """`tars` is for a version that keeps values in some."""
         self.storage = storage
-        self.cache = cache if storage.remote else None
+        self.tars = tars
+        self.cache = cache if storage.remote or tars else None
         self.memory_map = memory_map
         self.indexes = IndexCache(memory)
         self.coldness = Coldness()
@@ -61,6 +66,8 @@ class Fetcher:
         """Give back all that is kept. Later reads fetch it again."""
         self.indexes.clear()
         self._pieces.clear()
+        if self.tars:
+            self.tars.release()
 
     def run(self, plan: Callable[P, Plan[T]], *arguments: P.args, **options: P.kwargs) -> T:
         """The result of `plan(*arguments)`."""
@@ -74,7 +81,7 @@ class Fetcher:
         try:
             return self._drive(plan(*arguments, **options), self.cache)
         except Damage as error:
-            if not self.storage.remote:
+            if not self.storage.remote and not self.tars:
                 raise
             # The fault may be in a cached copy, or have arisen on the way. The store has the last word.
             self._pieces.clear()
@@ -91,6 +98,39 @@ class Fetcher:
             return stop.value
 
     def _fetch(self, requests: Sequence[Request], cache: DiskCache | None) -> list[bytes]:
+        in_tars = [request for request in requests if type(request) is InTar]
+        if not in_tars:
+            return self._fetch_own(requests, cache)
+        own = [request for request in requests if type(request) is not InTar]
+        from_own = iter(self._fetch_own(own, cache) if own else ())
+        from_tars = iter(self._fetch_from_tars(in_tars, cache))
+        return [next(from_tars if type(request) is InTar else from_own) for request in requests]
+
+    def _fetch_from_tars(self, requests: list[InTar], cache: DiskCache | None) -> Sequence[Any]:
+        """The cache keeps them as parts of the column's own stream, where neighbours have no gap."""
+        tars = self.tars
+        if tars is None:
+            raise damage(requests[0].name, "is in a tar, which its manifest does not announce")
+        if not (cache and all(map(tars.is_remote, {request.tar for request in requests}))):
+            spans = [(tar, place, place + end - start) for _, start, end, tar, place in requests]
+            return tars.read(spans, ask_first=len(spans) > 1)
+        ordered = sorted(requests, key=lambda request: request[:3])
+        starts = [request[:2] for request in ordered]
+
+        def span_of(wanted: Range) -> TarSpan:
+            name, start, end = wanted
+            turn = bisect_right(starts, (name, start)) - 1
+            while ordered[turn].end < end:
+                turn -= 1
+            place = ordered[turn].place + start - ordered[turn].start
+            return ordered[turn].tar, place, place + end - start
+
+        def fetch(ranges: Sequence[Range]) -> list[bytes]:
+            return tars.read(list(map(span_of, ranges)), ask_first=False)
+
+        return cache.read(self.storage, [request[:3] for request in requests], fetch)
+
+    def _fetch_own(self, requests: Sequence[Request], cache: DiskCache | None) -> list[bytes]:
         if self.storage.remote:
             replies = self._fetch_remote(requests, cache)
         else:
@@ -121,7 +161,7 @@ class Fetcher:
                 for piece in request.pieces():
                     found[piece] = self._pieces.get(piece)
             else:
-                exact[request] = None
+                exact[request[:3]] = None
         new_pieces = [piece for piece, data in found.items() if data is None]
         wanted = [*new_pieces, *exact]
         found.update(zip(wanted, self._read_remote(wanted, cache), strict=True))
@@ -146,7 +186,7 @@ class Fetcher:
 
 def _reply(request: Request, found: Mapping[Range, bytes | None]) -> bytes | None:
     if not isinstance(request, Wide):
-        return found[request]
+        return found[request[:3]]
     pieces = request.pieces()
     if found[pieces[0]] is None:
         return None

@@ -53,7 +53,7 @@ cdef class LocalPage:
 @cython.final
 cdef class LocalColumn:
     cdef object __weakref__
-    cdef object reader, fetcher, files, gathered_layout
+    cdef object reader, fetcher, in_tar, files, gathered_layout
     cdef bint may_map
     cdef list pages
 

@@ -33,6 +33,7 @@ from chunkstore.read.mapped import MappedFiles, can_map, map_column
 from chunkstore.read.plans import together
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.stacks import Stack
+from chunkstore.read.tar_column import TarColumn
 from chunkstore.read.typed import converter
 from chunkstore.storage.hints import will_need, will_read
 
@@ -176,6 +177,7 @@ class LocalColumn:
         self.reader = reader
         self.fetcher = fetcher
         self.may_map = may_map and can_map(reader)
+        self.in_tar = TarColumn(reader, fetcher) if reader.column.tar else None
         self.files: MappedFiles | None = None
         self.pages: list[LocalPage | None] = [None] * reader.page_count
         self.gathered_layout = None
@@ -207,6 +209,10 @@ class LocalColumn:
             data = page.read(entry & _PAGE_MASK)
             if data is not None:
                 return data
+        elif self.in_tar is not None:
+            data = self.in_tar.read(entry)
+            if data is not None:
+                return data
         return self.reader.get(Entry(entry))
 
     def extend(self, values: list[Any], entry: int, count: int, field: LocalField, raw: bool) -> None:
@@ -217,7 +223,7 @@ class LocalColumn:
         page = self.page(entry)
         first = entry & _PAGE_MASK
         if page is None or not page.check_all(first, count):
-            data = self.reader.get(Entry(entry))
+            data = self.read(entry)
             values.append(data if raw else self.convert(data, entry, field))
             return
         for at in range(first, min(first + count, len(page.checked))):
@@ -245,6 +251,9 @@ class LocalColumn:
 
     def ask(self, entry: int, unmapped: list[Range]) -> None:
         """Ask for a value's bytes, or else add their ranges to `unmapped`."""
+        if self.in_tar is not None:
+            self.in_tar.ask(entry)
+            return
         page = self.page(entry)
         if page is None or not page.ask(entry & _PAGE_MASK):
             unmapped.extend(self.fetcher.run(self.reader.block_ranges, Entry(entry)))

@@ -94,7 +94,7 @@ def why_field_is_unmapped(field: Field) -> str | None:
 def can_map(reader: ColumnReader) -> bool:
     """Whether a column can be mapped, if its store can."""
     column = reader.column
-    if column.compression:
+    if column.compression or column.tar:
         return False
     return column.chunks <= 1 or column.chunk_size % mmap.PAGESIZE == 0
 

@@ -14,7 +14,7 @@ import numpy as np
 from chunkstore.format.byte_ranges import Range
 from chunkstore.format.records import Blob
 from chunkstore.format.rows import Ints, RowMap, inflate_deltas
-from chunkstore.format.segment import Rows
+from chunkstore.format.segment import Rows, Tar
 from chunkstore.format.tables import Table
 
 T = TypeVar("T")
@@ -35,7 +35,17 @@ class Wide(NamedTuple):
         return [(self.name, start, min(start + self.piece, self.limit)) for start in starts]
 
 
-Request = Range | Wide
+class InTar(NamedTuple):
+    """A range of a column's chunk, whose bytes are in a tar, from byte `place` on."""
+
+    name: str
+    start: int
+    end: int
+    tar: Tar
+    place: int
+
+
+Request = Range | Wide | InTar
 Plan = Generator[Sequence[Request], Sequence[bytes], T]
 Where = Ints | slice
 """Some places in a batch."""

@@ -193,7 +193,7 @@ class Selection:
 
     def _planned_batches(self) -> Iterator[tuple[Iterable[Sample], Positions]]:
         batches = cut_batches(self.snapshot, self.rows, self.fields)
-        return read_ahead(lambda batch: (self.read(batch), batch), batches, self.snapshot.storage.remote)
+        return read_ahead(lambda batch: (self.read(batch), batch), batches, self.snapshot.remote)
 
     def _with_sources(self, samples: Iterable[Sample], positions: Sequence[int] | Ints) -> Iterator[Sample]:
         names = self.snapshot.source_names(np.asarray(positions, np.int64))

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chunkstore.codecs.values import unpack_plain
+from chunkstore.errors import ChunkstoreError
 from chunkstore.format.key_runs import hash_keys
-from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
+from chunkstore.format.manifest import KEY_FIELD, TARS_IN_PLACE, Field, Manifest
 from chunkstore.format.records import Blob, Damage, damage
 from chunkstore.format.rows import Entry, Ints, Position
+from chunkstore.format.segment import Tar
 from chunkstore.format.sources import Source
 from chunkstore.read.catalog import Catalog
 from chunkstore.read.columns import ColumnReader
@@ -23,6 +26,8 @@ from chunkstore.read.key_index import KeyIndex
 from chunkstore.read.mapped import why_field_is_unmapped, why_unmapped
 from chunkstore.read.plans import Plan, Where, read_blob, scatter, together, within
 from chunkstore.read.segments import SegmentReader
+from chunkstore.read.tar_files import TarFiles
+from chunkstore.read.tar_locations import OWN_STORE, TarAccess, real_address
 from chunkstore.read.typed import convert_all
 from chunkstore.read.versions import reopen
 from chunkstore.storage.base import Storage
@@ -34,6 +39,7 @@ Spread = list[tuple[SegmentReader, Where]]
 """The segments of a batch, each with its places in the batch."""
 
 _PIECE = 8 << 20
+_SEGMENTS_SAMPLED = 16
 
 
 class PlacedShard(NamedTuple):
@@ -57,6 +63,7 @@ class Snapshot:
         cache: DiskCache | None = None,
         memory_map: bool = True,
         memory: int = INDEX_MEMORY,
+        access: TarAccess = OWN_STORE,
     ) -> None:
         self.storage = storage
         self.manifest = manifest
@@ -65,24 +72,61 @@ class Snapshot:
         self._memory = memory
         self._length = manifest.samples
         self._packed_attrs: bytes | Blob = manifest.attrs
-        self.fetcher = Fetcher(storage, cache, memory_map, memory)
+        self.access = access
+        tars = TarFiles(storage, access) if TARS_IN_PLACE in manifest.reader_features else None
+        self.fetcher = Fetcher(storage, cache, memory_map, memory, tars)
         self.run = self.fetcher.run
         try:
             self.catalog = Catalog(manifest, self.fetcher)
         except Damage as error:
             raise corruption(storage, error) from None
         self.key_index = KeyIndex(manifest.runs, self.fetcher)
-        self.why_unmapped = why_unmapped(self.fetcher)
+        self.remote = storage.remote or self._has_remote_tars()
+        """Whether values come over a network, so that reads should be large, made ahead and cached."""
+        if not self.remote:
+            self.fetcher.cache = None
+        self.why_unmapped = "its tars are remote" if self.remote else why_unmapped(self.fetcher)
         self.local = None
-        if not storage.remote:
+        if not self.remote:
             may_map = self.why_unmapped is None
             self.local = LocalReader(manifest.schema, self.catalog, self.key_index, self.fetcher, may_map)
         # What the fetcher keeps refers back to it, and would otherwise wait for the cycle collector.
         weakref.finalize(self, self.fetcher.release).atexit = False
 
-    def for_one_pass(self) -> Snapshot:
-        """The same version, keeping little of what it has read."""
-        return Snapshot(self.storage, self.manifest, self.cache, self.memory_map, ONE_PASS_MEMORY)
+    def _has_remote_tars(self) -> bool:
+        """The first tar stands for all. A wrong guess makes reads slower, and no less right."""
+        if self.fetcher.tars:
+            with suppress(ChunkstoreError):
+                for reader in islice(self.catalog, _SEGMENTS_SAMPLED):
+                    for tar in reader.segment.tars:
+                        return self.fetcher.tars.is_remote(tar)
+        return False
+
+    def of_version(self, manifest: Manifest) -> Snapshot:
+        """Another version of the dataset, read in the same way."""
+        return Snapshot(self.storage, manifest, self.cache, self.memory_map, self._memory, self.access)
+
+    def for_one_pass(self, cached: bool = True, memory: int = ONE_PASS_MEMORY) -> Snapshot:
+        """The same version, keeping little of what it has read; without `cached`, nothing on disk either."""
+        cache = self.cache if cached else None
+        return Snapshot(self.storage, self.manifest, cache, self.memory_map, memory, self.access)
+
+    def tars_among(self, urls: Iterable[str]) -> list[str]:
+        """Those of these files that may be its own tars, which nothing is to write to."""
+        if not self.fetcher.tars:
+            return []
+        locator = self.fetcher.tars.locator
+        tars = (tar for reader in self.catalog for tar in reader.segment.tars)
+        own = {address for tar in tars for address in locator.all_addresses(tar.location)}
+        return [url for url in urls if real_address(url) in own]
+
+    def columns_in_tars(self) -> Iterator[tuple[Field, Tar, int]]:
+        """Each column that is in a tar: its field, the tar, and its bytes, those of dead values too."""
+        fields = {field.id: field for field in self.manifest.schema}
+        for reader in self.catalog if self.fetcher.tars else ():
+            for layer in reader.segment.layers:
+                if layer.column and layer.column.tar and layer.field in fields:
+                    yield fields[layer.field], layer.column.tar, layer.column.nbytes
 
     def maps(self, field: Field) -> bool:
         """Whether the field's values are cut out of mapped files, so that one by one is as quick as any."""
@@ -90,7 +134,7 @@ class Snapshot:
 
     def describe_reading(self) -> str:
         """How the data is read and, where that is not the quickest way, why."""
-        if self.storage.remote:
+        if self.remote:
             return "by range requests"
         if self.why_unmapped:
             return f"by plain reads, since {self.why_unmapped}; the reader is {FORM}"
@@ -99,6 +143,8 @@ class Snapshot:
             cause = why_field_is_unmapped(field)
             if cause:
                 notes.append(f"{field.name!r} by plain reads, since {cause}")
+        if self.fetcher.tars:
+            notes.append("its tars by plain reads, checked each time, since other programs may change them")
         notes.append(f"the reader is {FORM}")
         return "; ".join(notes)
 
@@ -111,6 +157,7 @@ class Snapshot:
             self.cache,
             self.memory_map,
             self._memory,
+            self.access,
         )
 
     def __len__(self) -> int:
@@ -263,6 +310,12 @@ def _names_at(sources: list[Source], numbers: Ints) -> Iterator[str | None]:
 
 
 def _restore(
-    storage: Storage, version: int, commit: bytes, cache: DiskCache | None, memory_map: bool, memory: int
+    storage: Storage,
+    version: int,
+    commit: bytes,
+    cache: DiskCache | None,
+    memory_map: bool,
+    memory: int,
+    access: TarAccess = OWN_STORE,
 ) -> Snapshot:
-    return Snapshot(storage, reopen(storage, version, commit, cache), cache, memory_map, memory)
+    return Snapshot(storage, reopen(storage, version, commit, cache), cache, memory_map, memory, access)

@@ -24,8 +24,8 @@ from chunkstore.storage.resolve import Options, Url, resolve
 T = TypeVar("T")
 
 _READ_AT_ONCE = 64
-_LISTED_AT_OPEN = 900
-"""Fewer than a page of S3's listing, so that finding the newest version takes one request for it."""
+_LISTED_AT_OPEN = 30
+"""Fewer than the first page of a listing on S3. Past these, the newest version is found by probing."""
 
 
 def check_label(label: object, what: str) -> str:

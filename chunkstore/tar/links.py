@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 from chunkstore.storage.disk import read_at
 from chunkstore.tar.damage import TarDamage
 from chunkstore.tar.headers import BLOCK, FILE, HARD_LINK, SYMLINK, Member, expand_sparse
-from chunkstore.tar.scanner import Batch, Scanner
+from chunkstore.tar.scanner import MemberBatch, Scanner
 from chunkstore.tar.stream import ReadInto, TarStream
 
 MAX_HOPS = 40
@@ -23,7 +23,7 @@ class _Link(NamedTuple):
     hard: bool
 
 
-def links_in(batch: Batch) -> Iterator[tuple[int, bytes, bool]]:
+def links_in(batch: MemberBatch) -> Iterator[tuple[int, bytes, bool]]:
     """Each link that may lead to a member: its index in the batch, the path, and whether it is hard."""
     members = batch.members
     for header, target in batch.targets.items():
@@ -54,7 +54,7 @@ class Links:
         for batch in self._batches():
             self._note_targets(batch, wanted)
 
-    def _note_targets(self, batch: Batch, wanted: set[bytes]) -> None:
+    def _note_targets(self, batch: MemberBatch, wanted: set[bytes]) -> None:
         columns = (column.tolist() for column in batch.members)
         for name, kind, header, size, _ in zip(*columns, strict=True):
             path = posixpath.normpath(name)
@@ -104,7 +104,7 @@ class Links:
                 raise TarDamage(f"ends at byte {at + len(piece):,}, inside a member that a link leads to")
             yield memoryview(piece)
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[MemberBatch]:
         # The import meets the same damage later, and knows what to do about it.
         with suppress(TarDamage):
             yield from Scanner(TarStream(self.reader()))

@@ -35,7 +35,7 @@ _OTHER_FILES = {
 
 
 @dataclass
-class Batch:
+class MemberBatch:
     """The bytes of the tar from `offset` on, and the members in them.
 
     A member that is large or sparse is `streamed`: it is alone in its batch, `data` ends with its headers,
@@ -66,7 +66,7 @@ class Scanner:
         self._inside = "a header"
         """What the window ends in, for the message if the tar ends there too."""
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[MemberBatch]:
         try:
             yield from self._batches()
         except TarDamage as damage:
@@ -81,7 +81,7 @@ class Scanner:
             damage.cause += f" (counting after {self._stream.compression} is undone)"
         return self._stream.failure or damage
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[MemberBatch]:
         size = min(_FIRST_WINDOW, self._window)
         ended = False
         while not ended:
@@ -104,7 +104,7 @@ class Scanner:
             )
         yield from self._flush(self._stream.size, _BatchMembers(None), self._offset)
 
-    def _walk(self) -> Iterator[Batch]:
+    def _walk(self) -> Iterator[MemberBatch]:
         """Yield the members that lie whole in the window, and a large one that starts in it."""
         data = self._rest
         base = self._offset
@@ -157,13 +157,13 @@ class Scanner:
             raise TarDamage(f"has a damaged header at byte {offset - BLOCK:,}: it is all zeros")
         return 0
 
-    def _flush(self, end: int, found: _BatchMembers, base: int) -> Iterator[Batch]:
+    def _flush(self, end: int, found: _BatchMembers, base: int) -> Iterator[MemberBatch]:
         if end > self._offset:
             offset = self._offset
             shift = offset - base
-            yield Batch(offset, self._take(end - offset), *found.columns(shift))
+            yield MemberBatch(offset, self._take(end - offset), *found.columns(shift))
 
-    def _alone(self, member: Member, base: int, streams: bool) -> Iterator[Batch]:
+    def _alone(self, member: Member, base: int, streams: bool) -> Iterator[MemberBatch]:
         found = _BatchMembers(None)
         found.add(member)
         if not streams:
@@ -177,7 +177,7 @@ class Scanner:
         offset = self._offset
         padding = b"".join(self._body(padded(member.size) - member.size, member.name))
         if padding:
-            yield Batch(offset, np.frombuffer(padding, np.uint8), *_BatchMembers(None).columns(0))
+            yield MemberBatch(offset, np.frombuffer(padding, np.uint8), *_BatchMembers(None).columns(0))
 
     def _body(self, size: int, name: bytes) -> Iterator[memoryview]:
         while size:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,10 +26,12 @@ from chunkstore.errors import (
     UsageError,
 )
 from chunkstore.format.manifest import Manifest
-from chunkstore.format.names import decode_text
+from chunkstore.format.names import decode_text, is_collectable, split_folder_of
 from chunkstore.format.sources import Source
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.tar_locations import home_of, real_address
 from chunkstore.storage.base import Storage
+from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.tar.damage import TarDamage
 from chunkstore.tar.samples import parts_of_ids
@@ -38,6 +42,7 @@ from chunkstore.transfer.unpacking import (
     Outcome,
     Rules,
     UnpackTask,
+    cannot_stay,
     details_of,
     outcomes_in,
     shard_fingerprint,
@@ -78,12 +83,15 @@ class ImportReport:
     """The samples of each split, if there are splits."""
     layout: str | None = None
     """How `import_folder` read the tree: one of the values of its `layout`."""
+    source_root: str | None = None
+    """What to pass to `open`, where shards that were indexed in place are outside the dataset's own store."""
 
 
 def import_tars(
     sources: Sources,
     url: Url,
     *,
+    in_place: bool = False,
     workers: int | None = None,
     executor: Executor | None = None,
     append: bool = False,
@@ -105,11 +113,14 @@ def import_tars(
 
     The same call again finishes an interrupted import, and does nothing after a finished one.
     `source_options` are for the shards' store; by default they are `storage_options`.
+
+    With `in_place`, large values stay in the shards, which must then be kept, and only their places and
+    checksums are stored. Ids and small fields are copied.
     """
     check_choice("on_error", on_error, ("raise", "skip", "salvage"))
     check_choice("on_duplicate", on_duplicate, ("keep", "error", "prefix"))
     check_choice("key_split", key_split, ("first", "last"))
-    rules = Rules(key_split, _check_fields(fields), on_duplicate == "prefix", on_error)
+    rules = Rules(key_split, _check_fields(fields), on_duplicate == "prefix", on_error, bool(in_place))
     crew = Workers(workers, executor, progress)
     root = resolve(url, storage_options)
     crew.check_reach(root)
@@ -124,6 +135,8 @@ def import_tars(
     if source_options is None:
         source_options = storage_options
     found = find_shards(sources, source_options, missing_ok=on_error != "raise")
+    if in_place:
+        _check_can_stay(found.shards, root)
     request = _Request(root, rules, source_options, append, change)
     with ExitStack() as stack:
         imports = [_SplitImport(request, name, shards) for name, shards in _by_split(found, split).items()]
@@ -136,6 +149,8 @@ def import_tars(
             for one in imports:
                 one.commit(crew)
     report = _report(imports, found)
+    if in_place:
+        report = replace(report, source_root=_root_to_name(imports))
     for remark in _remarks(imports, found, rules, report):
         warnings.warn(remark, stacklevel=2)
     return report
@@ -149,6 +164,39 @@ def _check_fields(fields: Iterable[str] | None) -> tuple[str, ...] | None:
     if not names or not all(isinstance(name, str) for name in names):
         raise UsageError(f"fields must be a list of names such as ['jpg', 'cls'], not {fields!r:.60}.")
     return tuple(sorted({name.lower().removeprefix(".") for name in names}))
+
+
+def _check_can_stay(shards: Sequence[Shard], root: Storage) -> None:
+    """What shows without reading. A worker finds a compressed shard whose name does not tell."""
+    home = home_of(root)
+    for shard in shards:
+        if shard.stat is None:
+            continue
+        if shard.is_piped or shard.stat.size is None:
+            raise cannot_stay(shard, "is a stream")
+        if not shard.stat.ranges:
+            raise cannot_stay(shard, "is on a server that gives no ranges")
+        if re.search(r"\.(tgz|tbz2?|txz|tzst|gz|bz2|xz|zstd?)$", shard.path_parts[-1], re.IGNORECASE):
+            raise cannot_stay(shard, "is compressed")
+        if "::" in shard.url.partition("://")[2] and "]" not in shard.url:
+            raise cannot_stay(shard, "is inside another file")
+        name = home and real_address(shard.url).name_in(home)
+        if name and is_collectable(name.removeprefix(split_folder_of(name) or "")):
+            raise cannot_stay(shard, "has the name of one of the dataset's own objects")
+
+
+def _root_to_name(imports: list[_SplitImport]) -> str | None:
+    """The `source_root` that a reader has to pass, if the shards are outside the dataset's own store."""
+    outside = []
+    for one in imports:
+        home = home_of(one.storage)
+        for shard in (*one.shards, *(shard for shard, _ in one.earlier)):
+            address = real_address(shard.url)
+            if home is None or home.store != address.store:
+                outside.append(str(address))
+    if not outside:
+        return None
+    return os.path.commonprefix(outside).rpartition("/")[0] + "/"  # noqa: RUF071
 
 
 def _by_split(found: Found, split: str | None) -> dict[str | None, list[Shard]]:
@@ -453,6 +501,18 @@ def _remarks(imports: list[_SplitImport], found: Found, rules: Rules, report: Im
     absent = [name for name in rules.fields or () if name not in names]
     if absent and not report.unchanged:
         yield f"fields= names {absent[0]!r}, but no sample has it."
+    in_place = [shard for one in imports for shard, source in one.earlier if "in_place" in source.details]
+    if in_place and not rules.in_place:
+        yield (
+            f"{in_place[0].label} was indexed in place, and its values have not been copied: the dataset "
+            "still needs it. `copy` makes a dataset that stands alone."
+        )
+    signed = [shard for shard in found.shards if rules.in_place and redact(shard.url) != shard.url]
+    if signed:
+        yield (
+            f"The query or the password in the URL of {signed[0].label} is not stored. If the server "
+            "needs it, give it in source_root= when you open the dataset."
+        )
     yield from found.notes
     yield from _broken_promises(imports, found)
 

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from chunkstore.api.dataset import Dataset
 from chunkstore.commit.transaction import check_writable
+from chunkstore.errors import ChunkstoreError, CorruptionError, UsageError
 from chunkstore.read import versions
+from chunkstore.read.tar_locations import TarAccess
+from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options, Url, resolve
+from chunkstore.transfer import tar_donors
+from chunkstore.transfer.pipes import PIPE
+from chunkstore.transfer.shards import STDIN, Sources, find_shards
+from chunkstore.upkeep import donors
 from chunkstore.upkeep import repair as steps
-from chunkstore.upkeep.verify import inspect
+from chunkstore.upkeep.verify import Inspection, inspect, verify
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,31 +42,133 @@ class RepairReport:
 
 def repair(
     url: Url,
+    source: Url | Sources | None = None,
     *,
     split: str | None = None,
     single_writer: bool = False,
     progress: bool | None = None,
     storage_options: Options = None,
+    source_root: str | os.PathLike[str] | None = None,
+    source_options: Options = None,
 ) -> RepairReport:
-    """Mend what `verify` finds."""
+    """Rebuild what can be worked out again: the key index, the totals, and an unreadable newest manifest.
+
+    With a `source`, which is a copy of the dataset's files or the tars that it imported, it also mends
+    values. It takes only bytes that pass the dataset's own checksums, and a wrong source changes nothing.
+    `source_options` are for the store of the source, and of tars that were indexed in place.
+    """
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)
+    access = TarAccess.of(source_root, source_options)
+    options = storage_options if source_options is None else source_options
+    copy = _as_copy(source, split, options)
+    shards = [] if source is None or copy else find_shards(source, options).shards  # type: ignore[arg-type]
+    with suppress(CorruptionError):
+        readable, _ = versions.last_readable(storage)
+        if readable or not copy:
+            versions.require_dataset(root, split, readable).check_writable()
     check_writable(storage, single_writer)
-    mended = list(steps.rebuild_manifests(storage))
-    versions.require_dataset(root, split, versions.last_readable(storage)[0]).check_writable()
-    mended += steps.pass_over_lost_manifests(storage)
-    _, last = versions.open_newest(root, split, None)
-    mended += steps.renew_copy(storage, last)
-    mended += steps.remove_stray_views(storage, last)
-    inspection = inspect(storage, last, progress, with_history=True)
-    if inspection.problems:
-        mended += steps.rebuild_key_parts(storage, last, inspection.damaged_objects)
-        mended += steps.commit_corrections(storage, last)
-        _, last = versions.open_newest(root, split, None)
-        inspection = inspect(storage, last, progress, with_history=True)
+    with closing(tar_donors.Originals(shards, options)) as originals:
+        if source is not None and not _is_related(storage, copy, originals):
+            warnings.warn(
+                f"The source is neither a copy of {storage} nor tars that it imported, so nothing was "
+                "changed.",
+                stacklevel=2,
+            )
+            left = verify(storage, progress=progress, source_root=source_root, source_options=source_options)
+            return RepairReport(ok=left.ok, mended=[], lost_keys=left.damaged_keys, problems=left.problems)
+        job = _Repair(storage, access, progress, copy, originals if shards else None)
+        mended = list(job.run())
     return RepairReport(
-        ok=not inspection.problems,
+        ok=not job.found.problems,
         mended=mended,
-        lost_keys=inspection.damaged_keys,
-        problems=list(inspection.problems),
+        lost_keys=job.found.damaged_keys,
+        problems=list(job.found.problems),
     )
+
+
+def _as_copy(source: object, split: str | None, options: Options) -> Storage | None:
+    """The store of a source that is a dataset."""
+    if isinstance(source, Dataset):
+        raise UsageError("source is the location of a copy or of tars, not an open dataset. Pass its url.")
+    if isinstance(source, str | os.PathLike):
+        text = os.fsdecode(source)
+        if text == STDIN or text.startswith(PIPE):
+            return None
+        # A pattern of shards is not always a location at all.
+        with suppress(ChunkstoreError):
+            root = resolve(source, options)
+            if versions.find_last_number(root)[0]:
+                return versions.split_storage(root, split) if _has_splits(root) else root
+        return None
+    if isinstance(source, Storage | dict):
+        root = resolve(source, options)
+        return versions.split_storage(root, split) if _has_splits(root) else root
+    return None
+
+
+def _has_splits(root: Storage) -> bool:
+    with suppress(CorruptionError):
+        manifest, _ = versions.last_readable(root)
+        return bool(manifest and manifest.splits)
+    return False
+
+
+def _is_related(storage: Storage, copy: Storage | None, originals: tar_donors.Originals) -> bool:
+    if copy:
+        return donors.is_copy_of(copy, storage)
+    readable, _ = versions.last_readable(storage)
+    return readable is not None and tar_donors.has_shards_of(storage, readable, originals)
+
+
+class _Repair:
+    """First come the steps that put back the same bytes, and only then those that commit a version."""
+
+    found: Inspection
+
+    def __init__(
+        self,
+        storage: Storage,
+        access: TarAccess,
+        progress: bool | None,
+        copy: Storage | None,
+        originals: tar_donors.Originals | None,
+    ) -> None:
+        self._storage = storage
+        self._access = access
+        self._progress = progress
+        self._copy = copy
+        self._originals = originals
+
+    def run(self) -> Iterator[str]:
+        storage = self._storage
+        yield from steps.rebuild_manifests(storage)
+        if self._copy:
+            yield from donors.take_manifests(storage, self._copy)
+        yield from steps.pass_over_lost_manifests(storage)
+        _, self._last = versions.open_newest(storage, None, None)
+        yield from steps.renew_copy(storage, self._last)
+        yield from steps.remove_stray_views(storage, self._last)
+        self.found = inspect(storage, self._last, self._access, self._progress)
+        while self._copy and self.found.problems:
+            mended = self._take(donors.take_objects(storage, self._copy, self._last, self.found))
+            if not mended:
+                break
+            yield from mended
+        if self._originals:
+            yield from self._take(tar_donors.rebuild_chunks(storage, self._last, self.found, self._originals))
+            yield from self._take(
+                tar_donors.copy_values_in(storage, self._last, self._access, self.found, self._originals)
+            )
+        yield from self._take(steps.rebuild_key_parts(storage, self._last, self.found.damaged_objects))
+        if self.found.problems:
+            yield from self._take(steps.commit_corrections(storage, self._last))
+
+    def _take(self, step: Iterator[str]) -> list[str]:
+        """Run a step and, if it has mended anything, look again at what was not sound before."""
+        mended = list(step)
+        if mended:
+            _, self._last = versions.open_newest(self._storage, None, None)
+            sound = self.found.sound_columns
+            self.found = inspect(self._storage, self._last, self._access, self._progress, sound=sound)
+        return mended

@@ -62,6 +62,8 @@ class _RestoreTask(NamedTuple):
     url: str
     overwrite: bool
     options: Options
+    is_own_tar: bool = False
+    """Whether the dataset keeps its values in that very file."""
 
 
 def restore_tars(
@@ -99,6 +101,8 @@ def restore_tars(
             )
     if not tasks and not refused:
         raise UsageError(f"No sample of {ds.url} was imported from a shard. export_tars writes new ones.")
+    own_tars = set(snapshot.tars_among(task.url for task in tasks))
+    tasks = [task._replace(is_own_tar=task.url in own_tars) for task in tasks]
     files_at(root, storage_options).remove_leftovers([task.url for task in tasks])
     nbytes = sum(_size(task.source) for task in tasks)
     done = dict(pool.run("restore", _restore, tasks, nbytes))
@@ -141,6 +145,8 @@ def _refusal(refused: list[Source], done: int, version: int) -> ChunkstoreError:
     remedy = ""
     if "damaged" in source.details:
         cause = "it was damaged, and only salvaged"
+    elif "partial" in source.details:
+        cause = "the copy that brought it here had only a part of it"
     elif source.residue is None and source.version == version:
         cause = "fields= left some of its values out"
     else:
@@ -154,16 +160,30 @@ def _refusal(refused: list[Source], done: int, version: int) -> ChunkstoreError:
     )
 
 
+def _check_own_tar(task: _RestoreTask, files: Files) -> None:
+    try:
+        _is_restored(task, files)
+    except DatasetExistsError:
+        raise DatasetExistsError(
+            f"{redact(task.url)} is a tar that the dataset was indexed from, and has changed. It is never "
+            "overwritten: restore to another folder."
+        ) from None
+
+
 def _restore(task: _RestoreTask, report: Report) -> bool:
     """Returns false if the shard's values have changed."""
     files = files_at(task.url, task.options)
+    if task.is_own_tar and files.stat(task.url):
+        _check_own_tar(task, files)
+        report(_size(task.source))
+        return True
     if not task.overwrite and _is_restored(task, files):
         report(_size(task.source))
         return True
     digest = xxhash.xxh3_128()
     try:
         with publishing(files.write(task.url)) as sink:
-            for pieces in read_ahead(partial(_rebuild, task), _frames(task), task.snapshot.storage.remote):
+            for pieces in read_ahead(partial(_rebuild, task), _frames(task), task.snapshot.remote):
                 for parts in pieces:
                     for part in parts:
                         digest.update(part)

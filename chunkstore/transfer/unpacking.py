@@ -12,24 +12,27 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from chunkstore.commit.transaction import Transaction
-from chunkstore.errors import ChunkstoreError, SchemaError, ShardError
+from chunkstore.errors import ChunkstoreError, SchemaError, ShardError, UsageError
 from chunkstore.format.byte_ranges import join_ranges
 from chunkstore.format.limits import MAX_FIELDS, MAX_KEY, MAX_NAME, MAX_SEGMENT_ROWS
 from chunkstore.format.names import encode_text
-from chunkstore.format.records import Blob, Count, Record, decode, encode
-from chunkstore.format.residue import BLOCK, pack_frame, pack_raw
+from chunkstore.format.records import Blob, Count, Record, checksum, decode, encode
+from chunkstore.format.residue import BLOCK, is_tar_header, pack_frame, pack_raw
 from chunkstore.format.rows import Ints
+from chunkstore.format.segment import Tar
 from chunkstore.format.sources import Source
 from chunkstore.parallel import Report
+from chunkstore.read.tar_locations import location_of
 from chunkstore.storage.resolve import Options, files_at
 from chunkstore.tar.damage import PACK_AGAIN, TarDamage
 from chunkstore.tar.headers import FILE, FOLDER, Member, expand_sparse
 from chunkstore.tar.links import links_in
 from chunkstore.tar.samples import Grouper, field_of, is_explosion, split_names
-from chunkstore.tar.scanner import Batch, Scanner
+from chunkstore.tar.scanner import MemberBatch, Scanner
 from chunkstore.transfer.jobs import Receipt, ReceiptFolder, fingerprint_of
 from chunkstore.transfer.shard_streams import OpenShard, open_shard
 from chunkstore.transfer.shards import Shard
+from chunkstore.write.in_place import TarColumnWriter
 from chunkstore.write.layout import Layout
 from chunkstore.write.segment_writer import SegmentWriter
 
@@ -37,6 +40,13 @@ _RECEIPT_SECONDS = 60
 """Slow shards get smaller segments, so that an interruption loses little time."""
 _UNCOPIED_FROM = 16 << 10
 _RESIDUE_BLOB = 4 << 20
+
+_LARGE_MEAN = 2 << 10
+_LARGE_TEXT_MEAN = 16 << 10
+"""In place, a field stays in a shard if its first values there are this large, on average."""
+_TEXT = ("cls", "json", "txt", "text", "transcript", "caption", "yaml", "xml", "csv", "mp", "msgpack")
+_LARGE_VALUE = 64 << 10
+"""A value this large stays there whatever its field does."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class Rules:
     fields: tuple[str, ...] | None
     prefix: bool
     on_error: Literal["raise", "skip", "salvage"]
+    in_place: bool = False
 
 
 class Outcome(Record, frozen=True):
@@ -80,6 +91,13 @@ def details_of(shard: Shard, rules: Rules) -> dict[str, Any]:
         "stamp": shard.stat.stamp if shard.stat else "",
         "rules": [rules.key_split, fields, rules.prefix],
     }
+
+
+def cannot_stay(shard: Shard, cause: str) -> UsageError:
+    return UsageError(
+        f"{shard.label} {cause}, so it cannot be indexed in place. Leave out in_place=True, and the ordinary "
+        "import copies its values."
+    )
 
 
 class UnpackTask(NamedTuple):
@@ -140,7 +158,8 @@ class _ShardSegment:
     def _add(self, shard: Shard) -> None:
         rules = self._task.rules
         options = self._task.source_options
-        unpacker = _Unpacker(shard, rules, self._writer)
+        location = location_of(shard.url, options, self._task.receipts.storage) if rules.in_place else None
+        unpacker = _Unpacker(shard, rules, self._writer, location)
         details = details_of(shard, rules)
         try:
             with open_shard(shard, options, self._report) as opened:
@@ -163,6 +182,8 @@ class _ShardSegment:
             }
             rows = self._writer.rows - unpacker.first_row
             outcome = Outcome(rows, stream.size, unpacker.skipped, unpacker.strange)
+        if unpacker.has_left_values:
+            details["in_place"] = True
         self._kept_rows += outcome.samples
         self._writer.sources.append(
             Source(shard.name, unpacker.first_row, outcome.samples, 0, residue, details)
@@ -195,7 +216,8 @@ class _Values(NamedTuple):
 class _Unpacker:
     """Moves one shard's values into a segment's columns, and all else into its residue."""
 
-    def __init__(self, shard: Shard, rules: Rules, writer: SegmentWriter) -> None:
+    def __init__(self, shard: Shard, rules: Rules, writer: SegmentWriter, location: str | None) -> None:
+        """With the shard's `location`, its large values stay in it."""
         self.first_row = writer.rows
         self.sound_rows = 0
         """The samples that may be kept if the shard turns out to be damaged."""
@@ -211,11 +233,22 @@ class _Unpacker:
         self._keeps_every_value = True
         self._frames: list[bytes] = []
         self._residue: list[Blob] = []
+        self._location = location
+        self._tar: Tar | None = None
+        self._stays: dict[str, bool] = {}
+        """For each field, whether all its values stay in the shard."""
+        self._tar_columns: dict[str, TarColumnWriter] = {}
+
+    @property
+    def has_left_values(self) -> bool:
+        return bool(self._tar_columns)
 
     def run(self, opened: OpenShard) -> tuple[Blob, ...] | None:
         """Returns the residue, if the shard can be restored. Raises `TarDamage`."""
         scanner = Scanner(opened.stream)
         for batch in scanner:
+            if self._location and not batch.offset:
+                self._tar = self._describe_tar(self._location, opened, batch)
             try:
                 self._add(batch, opened)
             except TarDamage as damage:
@@ -228,7 +261,16 @@ class _Unpacker:
         self._flush_residue()
         return tuple(self._residue)
 
-    def _add(self, batch: Batch, opened: OpenShard) -> None:
+    def _describe_tar(self, location: str, opened: OpenShard, first: MemberBatch) -> Tar | None:
+        if opened.stream.compression:
+            raise cannot_stay(self._shard, f"is compressed with {opened.stream.compression}")
+        header = first.data[:BLOCK].tobytes()
+        if not is_tar_header(header):
+            return None  # It begins with an empty archive, which a reader would not take for a tar.
+        assert self._shard.stat and self._shard.stat.size
+        return Tar(encode_text(location), self._shard.stat.size, checksum(header))
+
+    def _add(self, batch: MemberBatch, opened: OpenShard) -> None:
         linked = self._resolve_links(batch, opened)
         values = self._start_samples(batch, linked)
         if values is None:
@@ -248,7 +290,7 @@ class _Unpacker:
         else:
             self._add_window(batch, values, fields)
 
-    def _resolve_links(self, batch: Batch, opened: OpenShard) -> dict[int, Member]:
+    def _resolve_links(self, batch: MemberBatch, opened: OpenShard) -> dict[int, Member]:
         """For each link that leads to a file of the shard, that file."""
         linked = {}
         for index, _, _ in links_in(batch):
@@ -257,7 +299,7 @@ class _Unpacker:
                 linked[index] = target
         return linked
 
-    def _start_samples(self, batch: Batch, linked: dict[int, Member]) -> _Values | None:
+    def _start_samples(self, batch: MemberBatch, linked: dict[int, Member]) -> _Values | None:
         """Give each new sample of the batch its row, and return the members that are values, if any are."""
         kinds = batch.members.kinds
         has_content = kinds == FILE
@@ -306,7 +348,7 @@ class _Unpacker:
             f"{list(self._codes)[-1]!r:.80}; the limit is {MAX_FIELDS:,}. {remedy}"
         )
 
-    def _add_keys(self, keys: list[bytes], batch: Batch) -> None:
+    def _add_keys(self, keys: list[bytes], batch: MemberBatch) -> None:
         if self._rules.prefix:
             prefix = encode_text(self._shard.name) + b"/"
             keys = [prefix + key for key in keys]
@@ -322,17 +364,42 @@ class _Unpacker:
             )
         self._writer.add_keys(keys)
 
-    def _add_window(self, batch: Batch, values: _Values, fields: list[str]) -> None:
+    def _add_window(self, batch: MemberBatch, values: _Values, fields: list[str]) -> None:
         starts = batch.members.headers[values.members] + BLOCK
         sizes = batch.members.sizes[values.members]
         for code in np.bincount(values.codes).nonzero()[0].tolist():
             own = values.codes == code
-            self._copy_values(fields[code], batch, values.rows[own], starts[own], sizes[own])
+            self._add_values(fields[code], batch, values.rows[own], starts[own], sizes[own])
         if self._keeps_every_value:
             stored_names = list(map(encode_text, fields))
             self._keep(pack_frame(batch.data, starts, sizes, values.rows, values.codes, stored_names))
 
-    def _copy_values(self, field: str, batch: Batch, rows: Ints, starts: Ints, sizes: Ints) -> None:
+    def _add_values(self, field: str, batch: MemberBatch, rows: Ints, starts: Ints, sizes: Ints) -> None:
+        if self._tar is None:
+            self._copy_values(field, batch, rows, starts, sizes)
+            return
+        stays = self._which_stay(field, sizes)
+        if stays.any():
+            column = self._tar_column(field)
+            column.add(
+                self.first_row + rows[stays], batch.data.data, batch.offset, starts[stays], sizes[stays]
+            )
+        if not stays.all():
+            self._copy_values(field, batch, rows[~stays], starts[~stays], sizes[~stays])
+
+    def _which_stay(self, field: str, sizes: Ints) -> np.ndarray:
+        if field not in self._stays:
+            is_text = field.rpartition(".")[2] in _TEXT
+            self._stays[field] = bool(sizes.mean() >= (_LARGE_TEXT_MEAN if is_text else _LARGE_MEAN))
+        return (sizes >= _LARGE_VALUE) | self._stays[field]
+
+    def _tar_column(self, field: str) -> TarColumnWriter:
+        assert self._tar
+        if field not in self._tar_columns:
+            self._tar_columns[field] = self._writer.tar_column(field, self._tar)
+        return self._tar_columns[field]
+
+    def _copy_values(self, field: str, batch: MemberBatch, rows: Ints, starts: Ints, sizes: Ints) -> None:
         column = self._writer.named_column(field)
         total = int(sizes.sum())
         # A slice keeps its whole window in memory, which is worth it only for much of that window.
@@ -343,7 +410,7 @@ class _Unpacker:
         else:
             column.add(self.first_row + rows, join_ranges(batch.data, starts, sizes).data, sizes)
 
-    def _add_streamed(self, batch: Batch, member: Member, field: str, rows: Ints) -> None:
+    def _add_streamed(self, batch: MemberBatch, member: Member, field: str, rows: Ints) -> None:
         """One value that is too large for a window, or sparse."""
         pieces = batch.body
         if self._keeps_every_value and member.sparse:
@@ -353,12 +420,18 @@ class _Unpacker:
             end = np.array([len(batch.data)])
             zero = np.zeros(1, np.int64)
             self._keep(pack_frame(batch.data, end, zero, rows, zero, [encode_text(field)], padded=False))
-        self._stream(field, int(rows[0]), expand_sparse(member, pieces, batch.offset + len(batch.data)))
+        place = batch.offset + len(batch.data)
+        stays = self._tar is not None and member.sparse is None
+        self._stream(field, int(rows[0]), expand_sparse(member, pieces, place), place if stays else None)
 
-    def _stream(self, field: str, row: int, pieces: Iterator[memoryview]) -> None:
+    def _stream(self, field: str, row: int, pieces: Iterator[memoryview], place: int | None = None) -> None:
+        """With the value's `place` in the shard, it stays there."""
         sound_rows = self.sound_rows
         self.sound_rows = min(sound_rows, row)
-        self._writer.named_column(field).add_stream(self.first_row + row, pieces)
+        if place is None:
+            self._writer.named_column(field).add_stream(self.first_row + row, pieces)
+        else:
+            self._tar_column(field).add_stream(self.first_row + row, place, pieces)
         self.sound_rows = sound_rows
 
     def _kept_too(self, pieces: Iterator[memoryview]) -> Iterator[memoryview]:
@@ -366,7 +439,7 @@ class _Unpacker:
             self._keep(pack_raw(piece))
             yield piece
 
-    def _keep_whole(self, batch: Batch) -> None:
+    def _keep_whole(self, batch: MemberBatch) -> None:
         if self._keeps_every_value:
             self._keep(pack_raw(batch.data))
             for piece in batch.body:

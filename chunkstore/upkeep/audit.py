@@ -14,8 +14,8 @@ from chunkstore.format.rows import Ints
 from chunkstore.read.key_index import read_buckets
 from chunkstore.read.plans import Plan
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.write.copying import sizes_in_rows
 from chunkstore.write.key_merging import entries_of, windows_of
+from chunkstore.write.stored_values import sizes_in_rows
 
 _BUCKETS_AT_ONCE = 256
 
@@ -30,7 +30,7 @@ def true_totals(snapshot: Snapshot) -> dict[int, Totals]:
         for field in fields.intersection(layer.field for layer in layers):
             sizes = sizes_in_rows(snapshot, reader, field, rows)
             sizes = sizes[sizes >= 0]
-            stored = sum(layer.column.stored for layer in layers if layer.column and layer.field == field)
+            stored = sum(layer.column.own_bytes for layer in layers if layer.column and layer.field == field)
             sums[field] += (len(sizes), sizes.sum(), stored)
     return {field: Totals(*sums[field].tolist()) for field in fields}
 

@@ -13,11 +13,12 @@ from chunkstore.commit.change import Change, Rewrite
 from chunkstore.commit.transaction import Transaction, check_base_is_kept, check_writable
 from chunkstore.errors import CorruptionError
 from chunkstore.format.limits import MAX_SEGMENT_SPAN
-from chunkstore.format.manifest import KEY_FIELD, Field
+from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.rows import RowMap
-from chunkstore.format.segment import Layer, Segment
+from chunkstore.format.segment import PAGE_BITS, Layer, Segment
 from chunkstore.format.sources import Source, encode_sources
 from chunkstore.progress import counted, size_text, track
+from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import ONE_PASS_MEMORY
 from chunkstore.read.plans import read_blob
 from chunkstore.read.segments import SegmentReader
@@ -26,12 +27,16 @@ from chunkstore.read.versions import newest, open_newest
 from chunkstore.storage.resolve import Options, Url
 from chunkstore.storage.uploads import Uploader
 from chunkstore.write import thresholds
-from chunkstore.write.copying import copy_field
 from chunkstore.write.folder_writer import FolderWriter
+from chunkstore.write.in_place import Blocks, TarColumnWriter
 from chunkstore.write.key_merging import index_anew
+from chunkstore.write.stored_values import copy_field
 
 _LARGE_SHARE = 8
-"""A segment of an eighth of the full size is never joined to others, so its clean columns can stay."""
+"""A segment of an eighth of the full size is never joined to others, so its clean columns can stay.
+
+Nor is one with values in tars, whose record would grow with each.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +67,10 @@ def compact(
     progress: bool | None = None,
     storage_options: Options = None,
 ) -> CompactReport:
-    """Commit a version with the same samples, in few segments, and without deleted or replaced values."""
+    """Commit a version with the same samples, in few segments, and without deleted or replaced values.
+
+    Values that are in tars stay there, and the tars are not read.
+    """
     storage, base = open_newest(url, split, storage_options)
     base.check_writable()
     try:
@@ -74,8 +82,8 @@ def compact(
 
 def _compact(snapshot: Snapshot, single_writer: bool, progress: bool | None) -> CompactReport:
     base = snapshot.manifest
-    fields = {field.id: field for field in (replace(KEY_FIELD, chunk_size=base.chunk_size), *base.schema)}
-    packs = [pack for pack in _packs(snapshot) if _needs_work(pack, fields)]
+    fields = fields_by_id(base)
+    packs = [pack for pack in _packs(snapshot) if _needs_work(snapshot, pack, fields)]
     if not packs and len(base.runs) <= 1:
         return CompactReport(
             version=base.version, changed=False, segments_rewritten=0, segments_written=0, bytes_written=0
@@ -84,7 +92,9 @@ def _compact(snapshot: Snapshot, single_writer: bool, progress: bool | None) -> 
     total = sum(_stored_bytes(segment) for pack in packs for segment in pack)
     with Transaction(snapshot.storage) as transaction:
         with track("compact", total, progress) as bar:
-            rewrites = [_rewrite(snapshot, pack, fields, transaction.uploader, bar.advance) for pack in packs]
+            rewrites = [
+                rewrite_pack(snapshot, pack, fields, transaction.uploader, bar.advance) for pack in packs
+            ]
             key_index = index_anew(transaction.uploader, snapshot, range(len(snapshot)))
         change = Change(operation="compact", base=base, rewrites=rewrites, key_index=key_index)
         manifest = transaction.commit(change)
@@ -95,12 +105,18 @@ def _compact(snapshot: Snapshot, single_writer: bool, progress: bool | None) -> 
         changed=True,
         segments_rewritten=sum(map(len, packs)),
         segments_written=len(made),
-        bytes_written=sum(column.stored for segment, column in columns if column.folder == segment.id),
+        bytes_written=sum(column.own_bytes for segment, column in columns if column.folder == segment.id),
     )
 
 
+def fields_by_id(manifest: Manifest) -> dict[int, Field]:
+    """The ids' own field too."""
+    keys = replace(KEY_FIELD, chunk_size=manifest.chunk_size)
+    return {field.id: field for field in (keys, *manifest.schema)}
+
+
 def _stored_bytes(segment: Segment) -> int:
-    return sum(layer.column.stored for layer in segment.layers if layer.column)
+    return sum(layer.column.own_bytes for layer in segment.layers if layer.column)
 
 
 def _packs(snapshot: Snapshot) -> Iterator[list[Segment]]:
@@ -114,6 +130,7 @@ def _packs(snapshot: Snapshot) -> Iterator[list[Segment]]:
         is_large = (
             _LARGE_SHARE * live_bytes >= thresholds.SEGMENT_BYTES
             or _LARGE_SHARE * segment.live >= thresholds.SEGMENT_ROWS
+            or _shows_tars(snapshot, reader)
         )
         fits = live_bytes <= free_bytes and segment.live <= free_rows
         if pack and (is_large or not fits or segment.base + segment.span - pack[0].base > MAX_SEGMENT_SPAN):
@@ -132,30 +149,49 @@ def _packs(snapshot: Snapshot) -> Iterator[list[Segment]]:
         yield pack
 
 
-def _needs_work(pack: Sequence[Segment], fields: Mapping[int, Field]) -> bool:
+def _shows_tars(snapshot: Snapshot, reader: SegmentReader) -> bool:
+    """Whether any live value of the segment is in a tar."""
+    fields = {layer.field for layer in reader.segment.layers if layer.column and layer.column.tar}
+    for field in fields.intersection(field.id for field in snapshot.manifest.schema):
+        parts = snapshot.run(reader.stack, field).split(reader.live_rows())
+        if any(column.column.tar and len(entries) for column, _, entries in parts):
+            return True
+    return False
+
+
+def _needs_work(snapshot: Snapshot, pack: Sequence[Segment], fields: Mapping[int, Field]) -> bool:
     if len(pack) > 1:
         return True
-    (segment,) = pack
-    used = {layer.field for layer in segment.layers}
-    return not all(field in fields and _clean_layer(segment, fields[field]) for field in used)
+    used = {layer.field for layer in pack[0].layers}
+    return not all(field in fields and _is_clean(snapshot, pack[0], fields[field]) for field in used)
 
 
-def _clean_layer(segment: Segment, field: Field) -> Layer | None:
-    """The field's only layer, if its column holds just what is live."""
-    layers = [layer for layer in segment.layers if layer.field == field.id]
-    if len(layers) != 1 or segment.deleted:
-        return None
-    (layer,) = layers
-    if (
-        layer.column
-        and layer.column.count == layer.rows.count
-        and layer.column.compression == field.compression
-    ):
-        return layer
-    return None
+def _layers_of(segment: Segment, field: Field) -> list[Layer]:
+    return [layer for layer in segment.layers if layer.field == field.id]
 
 
-def _rewrite(
+def _is_clean(snapshot: Snapshot, segment: Segment, field: Field) -> bool:
+    """Whether the field's columns hold just what is live, and the dataset itself stores at most one."""
+    layers = _layers_of(segment, field)
+    columns = [layer.column for layer in layers if layer.column and layer.column.count == layer.rows.count]
+    stored = [column for column in columns if not column.tar]
+    if segment.deleted or len(columns) < len(layers) or len(stored) > 1:
+        return False
+    if stored and stored[0].compression != field.compression:
+        return False
+    if len(layers) == 1:
+        return True
+    visible = snapshot.run(_reader_of(snapshot, segment).stack, field.id).map.count
+    return visible == sum(column.count for column in columns)
+
+
+def _reader_of(snapshot: Snapshot, segment: Segment) -> SegmentReader:
+    reader = snapshot.run(snapshot.catalog.covering, segment.base)
+    assert reader
+    return reader
+
+
+def rewrite_pack(
     snapshot: Snapshot,
     pack: Sequence[Segment],
     fields: Mapping[int, Field],
@@ -163,18 +199,19 @@ def _rewrite(
     advance: Callable[[int], None],
 ) -> Rewrite:
     folder = FolderWriter(uploader)
-    found = (snapshot.run(snapshot.catalog.covering, segment.base) for segment in pack)
-    readers = [reader for reader in found if reader]
+    readers = [_reader_of(snapshot, segment) for segment in pack]
     base = pack[0].base
     span = pack[-1].base + pack[-1].span - base
     positions = range(readers[0].start, readers[-1].start + pack[-1].live)
     used = {layer.field for segment in pack for layer in segment.layers}
     layers: list[Layer] = []
     for field in (field for field in fields.values() if field.id in used):
-        clean = _clean_layer(pack[0], field) if len(pack) == 1 else None
-        if clean and clean.column:
-            layers.append(clean)
-            advance(clean.column.stored)
+        if len(pack) == 1 and _is_clean(snapshot, pack[0], field):
+            clean = _layers_of(pack[0], field)
+            layers += clean
+            advance(sum(layer.column.own_bytes for layer in clean if layer.column))
+        elif len(pack) == 1 and pack[0].tars:
+            layers += _rewrite_beside_tars(snapshot, readers[0], field, folder, advance)
         else:
             column = folder.column(field)
             copy_field(snapshot, positions, field, column, advance)
@@ -195,6 +232,39 @@ def _rewrite(
     )
     folder.finish()
     return Rewrite(pack, segment)
+
+
+def _rewrite_beside_tars(
+    snapshot: Snapshot,
+    reader: SegmentReader,
+    field: Field,
+    folder: FolderWriter,
+    advance: Callable[[int], None],
+) -> Iterator[Layer]:
+    """Values in tars get new index maps, which keep no trace of dead ones. The others are copied."""
+    ranks = np.arange(reader.segment.live)
+    is_in_tar = np.zeros(len(ranks), bool)
+    for column, where, entries in snapshot.run(reader.stack, field.id).split(reader.live_rows()):
+        if column.column.tar:
+            is_in_tar[where] = True
+            writer = TarColumnWriter(folder, field, column.column.tar)
+            for rank, entry in zip(ranks[where].tolist(), entries.tolist(), strict=True):
+                writer.add_known(rank, _blocks_of(snapshot, column, entry))
+            yield from writer.finish().layers
+    stored = folder.column(field)
+    others = ranks[~is_in_tar]
+    copy_field(snapshot, reader.start + others, field, stored, advance, others)
+    yield from stored.finish().layers
+
+
+def _blocks_of(snapshot: Snapshot, column: ColumnReader, entry: int) -> Blocks:
+    page = snapshot.run(column.page, entry >> PAGE_BITS)
+    blocks = page.blocks_of(column.offsets[entry], column.offsets[entry + 1])
+    return Blocks(
+        places=[page.places[block] for block in blocks],
+        sizes=[page.bounds[block + 1] - page.bounds[block] for block in blocks],
+        checksums=[page.checksums[block] for block in blocks],
+    )
 
 
 def _moved_sources(

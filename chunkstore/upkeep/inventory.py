@@ -28,22 +28,23 @@ class Inventory:
     """The objects of the versions that have been added. One that cannot be read raises `CorruptionError`."""
 
     def __init__(self) -> None:
-        self._objects: set[str] = set()
+        self.objects: set[str] = set()
+        """All but chunks."""
         self._columns: set[str] = set()
         """A column is kept or freed whole, so its first chunk stands for all."""
         self._visits = Visits()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._objects or f"{name.rpartition('/')[0]}/0" in self._columns
+        return name in self.objects or f"{name.rpartition('/')[0]}/0" in self._columns
 
     def add(self, snapshot: Snapshot) -> None:
         manifest = snapshot.manifest
-        self._objects.update(name for run in manifest.runs for name in run.objects)
+        self.objects.update(name for run in manifest.runs for name in run.objects)
         if isinstance(manifest.attrs, Blob):
-            self._objects.add(manifest.attrs.name)
+            self.objects.add(manifest.attrs.name)
         for index, group in enumerate(manifest.groups):
             if group.page:
-                self._objects.add(group.page.name)
+                self.objects.add(group.page.name)
             if group.page is None or self._visits.is_first(group.page):
                 self._add_group(snapshot, index)
 
@@ -57,13 +58,13 @@ class Inventory:
     def _add_segment(self, segment: Segment) -> None:
         all_rows = (segment.deleted, segment.numbers, *(layer.rows for layer in segment.layers))
         blobs = (segment.sources, *(rows.blob for rows in all_rows if rows))
-        self._objects.update(blob.name for blob in blobs if blob)
+        self.objects.update(blob.name for blob in blobs if blob)
         for layer in segment.layers:
             if layer.column:
-                self._objects.add(names.index_name(layer.column.folder))
+                self.objects.add(names.index_name(layer.column.folder))
                 self._columns.add(layer.column.chunk_name(0))
 
     def _add_residues(self, snapshot: Snapshot, reader: SegmentReader) -> None:
         if self._visits.is_first(reader.segment.sources):
             for source in snapshot.run(reader.sources):
-                self._objects.update(blob.name for blob in source.residue or ())
+                self.objects.update(blob.name for blob in source.residue or ())

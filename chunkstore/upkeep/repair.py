@@ -27,12 +27,13 @@ from chunkstore.format.views import decode_view
 from chunkstore.progress import counted
 from chunkstore.read import versions
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.tar_locations import OWN_STORE, TarAccess
 from chunkstore.storage.base import Storage
 from chunkstore.upkeep import audit
 from chunkstore.upkeep.verify import uncached
-from chunkstore.write.copying import values_in_rows
 from chunkstore.write.key_merging import index_anew, windows_of
 from chunkstore.write.schema import add_totals
+from chunkstore.write.stored_values import values_in_rows
 
 # Each step yields a line for each thing that it has mended, and passes over what it cannot mend.
 
@@ -108,12 +109,12 @@ def remove_stray_views(storage: Storage, last: Manifest) -> Iterator[str]:
                 yield f"the view {view.name!r} was of an earlier dataset at this place, and is removed"
 
 
-def kept_snapshots(storage: Storage, last: Manifest) -> Iterator[Snapshot]:
+def kept_snapshots(storage: Storage, last: Manifest, access: TarAccess = OWN_STORE) -> Iterator[Snapshot]:
     """The versions that can be opened, oldest first."""
     for header in versions.read_headers(storage, versions.kept_versions(last)):
         if isinstance(header, Manifest):
             with suppress(CorruptionError):
-                yield uncached(storage, header)
+                yield uncached(storage, header, access)
 
 
 def rebuild_key_parts(storage: Storage, last: Manifest, damaged: set[str]) -> Iterator[str]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +29,7 @@ from chunkstore.read.fetching import ONE_PASS_MEMORY
 from chunkstore.read.plans import read_blob
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.tar_locations import OWN_STORE, TarAccess
 from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.upkeep import audit
@@ -59,15 +63,18 @@ def verify(
     split: str | None = None,
     progress: bool | None = None,
     storage_options: Options = None,
+    source_root: str | PathLike[str] | None = None,
+    source_options: Options = None,
 ) -> VerifyReport:
     """Check the bytes of one version or, by default, of every version that is kept, straight from the store.
 
     For that version, or the newest, it also counts each field's values again, and checks that each id leads
-    to its sample. `repair` mends what it finds.
+    to its sample. `repair` mends what it finds. `source_root` and `source_options` are those of `open`.
     """
+    access = TarAccess.of(source_root, source_options)
     try:
         storage, manifest = _find_version(url, version, split, storage_options)
-        inspection = inspect(storage, manifest, progress, with_history=version is None)
+        inspection = inspect(storage, manifest, access, progress, with_history=version is None)
     except CorruptionError as error:
         return VerifyReport(ok=False, samples=0, nbytes=0, problems=[str(error)], damaged_keys=[])
     return VerifyReport(
@@ -90,16 +97,24 @@ def _find_version(
     return storage, versions.read_version(storage, versions.check_version(version))
 
 
-def uncached(storage: Storage, manifest: Manifest) -> Snapshot:
+def uncached(storage: Storage, manifest: Manifest, access: TarAccess = OWN_STORE) -> Snapshot:
     """A version that is read from the store itself, and checked on every read."""
-    return Snapshot(storage, manifest, memory_map=False, memory=ONE_PASS_MEMORY)
+    return Snapshot(storage, manifest, None, False, ONE_PASS_MEMORY, access)
 
 
-def inspect(storage: Storage, manifest: Manifest, progress: bool | None, with_history: bool) -> Inspection:
-    snapshot = uncached(storage, manifest)
-    with track("verify", sum(field.stored_nbytes for field in manifest.schema), progress) as bar:
-        inspection = Inspection(storage, bar.advance)
-        inspection.check_main_version(snapshot)
+def inspect(
+    storage: Storage,
+    manifest: Manifest,
+    access: TarAccess | None,
+    progress: bool | None,
+    with_history: bool = True,
+    sound: Collection[Column] = (),
+) -> Inspection:
+    """The columns in `sound` are not read again. Without `access`, nor are any tars."""
+    total = sum(max(field.stored_nbytes, field.nbytes * (not field.compression)) for field in manifest.schema)
+    with track("verify", total, progress) as bar:
+        inspection = Inspection(storage, access, bar.advance, sound)
+        inspection.check_main_version(uncached(storage, manifest, access or OWN_STORE))
         if with_history:
             inspection.check_history(manifest)
     return inspection
@@ -108,15 +123,27 @@ def inspect(storage: Storage, manifest: Manifest, progress: bool | None, with_hi
 class Inspection:
     """Goes on past any damage, and notes it. What several versions share is read once."""
 
-    def __init__(self, storage: Storage, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        access: TarAccess | None,
+        advance: Callable[[int], None],
+        sound: Collection[Column],
+    ) -> None:
         self.problems: dict[str, None] = {}
         """Each once, in the order in which they were found."""
         self.damaged_objects: set[str] = set()
         """Where a block spans chunks, all of those."""
+        self.surely_damaged: set[str] = set()
+        """Those that some damage implicates alone."""
         self.damaged_positions = np.zeros(0, np.int64)
         self.damaged_keys: list[str] = []
+        self.sound_columns = set(sound)
+        self.bad_blocks: dict[Column, list[tuple[int, int]]] = defaultdict(list)
+        """The page of the index map, and the block in it."""
         self.nbytes = 0
         self._storage = storage
+        self._access = access
         self._advance = advance
         self._visits = Visits()
         self._bad_buckets: dict[Run, list[int]] = {}
@@ -127,6 +154,8 @@ class Inspection:
         found = error if isinstance(error, Damage) else error.__context__
         if isinstance(found, Damage):
             self.damaged_objects.update(found.objects)
+            if len(found.objects) == 1:
+                self.surely_damaged.update(found.objects)
             error = found
         self.problems[str(error)] = None
 
@@ -186,7 +215,7 @@ class Inspection:
             self._try(self._check_view, name, data, last)
 
     def _check_older(self, manifest: Manifest) -> None:
-        for _ in self._check_objects(uncached(self._storage, manifest)):
+        for _ in self._check_objects(uncached(self._storage, manifest, self._access or OWN_STORE)):
             pass
 
     def _check_copy(self) -> None:
@@ -248,7 +277,11 @@ class Inspection:
         for layer in segment.layers:
             if self._visits.is_first((layer, segment.rows)):
                 self._try(snapshot.run, reader.layer_rows, layer)
-            if layer.column and self._visits.is_first(layer.column):
+            if (
+                layer.column
+                and layer.column not in self.sound_columns
+                and self._visits.is_first(layer.column)
+            ):
                 self._check_column(snapshot, layer.column)
 
     def _affected_in(self, snapshot: Snapshot, reader: SegmentReader) -> Iterator[Ints]:
@@ -277,16 +310,16 @@ class Inspection:
                 if page is None:
                     is_bad[first : first + PAGE_ENTRIES] = True
                     continue
+                if column.tar and self._access is None:
+                    continue
                 for part in cut_by_size(np.diff(page.bounds), _READ_AT_ONCE, len(page.bounds)):
                     yield page, range(part.start, part.stop)
 
         def check(piece: tuple[IndexPage, range]) -> int:
             page, blocks = piece
             for block in self._bad_blocks(snapshot, reader, page, blocks):
-                sizes = snapshot.run(reader.sizes, np.arange(page.first, page.last))
-                ends = page.bounds[0] + sizes.cumsum()
-                overlaps = (ends - sizes < page.bounds[block + 1]) & (ends > page.bounds[block])
-                is_bad[page.first + (overlaps & (sizes > 0)).nonzero()[0]] = True
+                self.bad_blocks[column].append((page.first >> PAGE_BITS, block))
+                is_bad[entries_in_block(reader, page, block)] = True
             return page.stored[blocks.stop] - page.stored[blocks.start]
 
         for size in read_ahead(check, pieces(), column.stored > _READ_AT_ONCE):
@@ -294,6 +327,8 @@ class Inspection:
             self._advance(size)
         if is_bad.any():
             self._bad_entries[column] = is_bad
+        else:
+            self.sound_columns.add(column)
 
     def _bad_blocks(
         self, snapshot: Snapshot, reader: ColumnReader, page: IndexPage, blocks: range
@@ -326,3 +361,11 @@ class Inspection:
 
         for positions in cut_batches(snapshot, wanted, [KEY_FIELD]):
             yield from read(positions)
+
+
+def entries_in_block(reader: ColumnReader, page: IndexPage, block: int) -> list[int]:
+    """The values that have bytes in a block."""
+    offsets = reader.offsets
+    first = bisect_right(offsets, page.bounds[block], page.first, page.last) - 1
+    last = bisect_left(offsets, page.bounds[block + 1], first, page.last)
+    return [entry for entry in range(first, last) if offsets[entry] < offsets[entry + 1]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
@@ -245,8 +246,9 @@ class FolderWriter:
         self.id = names.new_id()
         self.uploader = uploader
         self.nbytes = 0
-        """The bytes that its columns have stored so far."""
+        """The bytes that its columns have stored, or left in tars, so far."""
         self.index_size = 0
+        self._slots = count()
         self._columns: list[ColumnWriter] = []
         self._index: list[bytes] = []
         self._blob_count = 0
@@ -254,8 +256,11 @@ class FolderWriter:
         self._is_spilling = False
         self._spill_file: IO[bytes] | None = None
 
+    def new_slot(self) -> int:
+        return next(self._slots)
+
     def column(self, field: Field) -> ColumnWriter:
-        column = ColumnWriter(self, len(self._columns), field)
+        column = ColumnWriter(self, self.new_slot(), field)
         self._columns.append(column)
         return column
 

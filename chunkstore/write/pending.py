@@ -20,10 +20,10 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.mapping import zeros
 from chunkstore.storage.uploads import Uploader
 from chunkstore.write import thresholds
-from chunkstore.write.copying import values_in_rows
 from chunkstore.write.folder_writer import ColumnWriter, FinishedColumn, FolderWriter
 from chunkstore.write.layout import Layout
 from chunkstore.write.segment_writer import Draft, SegmentWriter
+from chunkstore.write.stored_values import values_in_rows
 
 
 @dataclass(eq=False)

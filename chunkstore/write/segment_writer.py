@@ -12,12 +12,13 @@ from chunkstore.format.key_runs import Hashes, Run, hash_keys
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.records import Record
 from chunkstore.format.rows import Ints
-from chunkstore.format.segment import Rows, Segment
+from chunkstore.format.segment import Rows, Segment, Tar
 from chunkstore.format.sources import Source, encode_sources
 from chunkstore.read.key_index import Entries, MemoryRun
 from chunkstore.storage.uploads import Uploader
 from chunkstore.write import thresholds
 from chunkstore.write.folder_writer import ColumnWriter, FolderWriter
+from chunkstore.write.in_place import TarColumnWriter
 from chunkstore.write.key_merging import merge_runs
 from chunkstore.write.layout import Layout
 from chunkstore.write.schema import check_field_count, check_field_name
@@ -28,6 +29,7 @@ class Draft(Record, frozen=True):
 
     segment: Segment
     fields: tuple[Field, ...]
+    """One for each column, with its totals. A field that has several columns is there several times."""
     run: Run | None
     hashes: bytes
     """The hash of each id, where they are too few to be worth a run."""
@@ -57,11 +59,16 @@ class SegmentWriter:
         self._hashes: list[Hashes] = []
         self._queued_keys: list[bytes] = []
         self._columns: dict[int, ColumnWriter] = {}
+        self._tar_columns: list[TarColumnWriter] = []
         self._named_fields: dict[str, Field] = {}
 
     @property
     def is_full(self) -> bool:
-        return self.rows >= thresholds.SEGMENT_ROWS or self.folder.nbytes >= thresholds.SEGMENT_BYTES
+        return (
+            self.rows >= thresholds.SEGMENT_ROWS
+            or self.folder.nbytes >= thresholds.SEGMENT_BYTES
+            or len(self._tar_columns) >= thresholds.TAR_COLUMNS
+        )
 
     def column(self, field: Field) -> ColumnWriter:
         column = self._columns.get(field.id)
@@ -71,11 +78,20 @@ class SegmentWriter:
 
     def named_column(self, name: str, kind: ValueType = BYTES) -> ColumnWriter:
         """For a caller that numbers no fields of its own."""
+        return self.column(self._named_field(name, kind))
+
+    def tar_column(self, name: str, tar: Tar) -> TarColumnWriter:
+        """A new column of bytes that stay in the tar. No other column may give the field the same rows."""
+        column = TarColumnWriter(self.folder, self._named_field(name, BYTES), tar)
+        self._tar_columns.append(column)
+        return column
+
+    def _named_field(self, name: str, kind: ValueType) -> Field:
         if name not in self._named_fields:
             number = len(self._named_fields) + 1
             check_field_count(number, name)
             self._named_fields[name] = new_field(number, name, kind, self._layout)
-        return self.column(self._named_fields[name])
+        return self._named_fields[name]
 
     def add_key(self, key: bytes) -> int:
         """Start a row, and return it."""
@@ -105,6 +121,7 @@ class SegmentWriter:
             rows = self.rows
         keys = self._keys.finish(rows)
         columns = [column.finish(rows) for column in self._columns.values()]
+        columns += [column.finish(rows) for column in self._tar_columns]
         sources = self.folder.add_blob(encode_sources(self.sources)) if self.sources else None
         self.folder.finish()
         layers = tuple(layer for column in (keys, *columns) for layer in column.layers)
@@ -119,6 +136,8 @@ class SegmentWriter:
             numbers=None if rows else Rows(0),
             sources=sources,
         )
+        if self._tar_columns:
+            columns.sort(key=lambda column: column.field.id)
         fields = tuple(column.field for column in columns if column.layers)
         hashes = np.concatenate(self._hashes)[:rows]
         if rows <= thresholds.DRAFT_KEYS:

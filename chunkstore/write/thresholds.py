@@ -7,6 +7,9 @@ SEGMENT_BYTES = 1 << 30
 SEGMENT_ROWS = 1 << 22
 """A segment ends once it has this many bytes or rows."""
 
+TAR_COLUMNS = 64
+"""It also ends once it has this many columns in tars, which keeps its record small."""
+
 STEP_BYTES = 16 << 20
 STEP_ROWS = 1 << 16
 """A call with many samples writes this much at a time, so a segment may exceed its size by one step."""

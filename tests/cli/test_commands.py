@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import chunkstore as cs
 from chunkstore.cli.app import COMMANDS, app
 from chunkstore.cli.wording import reword
-from tests.support import ROOT, build, stored_bytes, write_shards
+from tests.support import ROOT, build, stored_bytes, write_image_shards, write_shards
 
 
 @pytest.fixture
@@ -181,3 +181,29 @@ def test_errors_name_commands(run):
 )
 def test_any_message_is_put_in_the_words_of_the_command_line(message, wanted):
     assert reword(message, COMMANDS, ["max_count", "fields"]) == (wanted or message)
+
+
+def test_index_in_place_copy_compare_and_repair(run, tmp_path):
+    _, samples = write_image_shards(tmp_path / "tars")
+    assert "must be kept" in run("import tars index --in-place")
+    assert f"of jpg stay in 3 tars under {(tmp_path / 'tars').resolve()}/" in run("info index")
+    assert run("info index --json")["in_place"]["nbytes"] == sum(len(sample["jpg"]) for sample in samples)
+    last_line = run("import tars memory://cli-index --in-place").splitlines()[-1]
+    assert f"--source-root {(tmp_path / 'tars').resolve()}/" in last_line
+    assert "--source-root" in run("export memory://cli-index out.tar", 2)
+    assert run("verify memory://cli-index --source-root tars").startswith("OK")
+    assert "Leave out --in-place," in run("import 'pipe:cat tars/s-000.tar' other --in-place", 2)
+
+    assert "Copied 60 samples" in run("copy index data")
+    assert "--append" in run("copy index data", 1)
+    assert run("copy index data both --fields cls --on-duplicate keep --json")["duplicates"] == 60
+    with cs.edit("data") as writer:
+        writer.update("000003", {"txt": b"new"})
+        writer.delete("000004")
+    assert run("diff data") == "1 removed sample:\n  000004\n1 changed txt value:\n  000003\n"
+    assert run("diff data 2 1 --json")["added"] == ["000004"]
+
+    (tmp_path / "data" / cs.open("data").field("jpg").locate(0).chunk_names[0]).unlink()
+    assert "chunkstore repair URL SOURCE" in run("verify data", 1)
+    assert "still damaged" in run("repair data", 1)
+    assert "whole" in run("repair data tars/s-000.tar tars/s-001.tar --source tars/s-002.tar")

@@ -21,7 +21,7 @@ from tests.support import NOW, Shuffling, exact
 
 MAKERS = {
     "b": lambda n: b"x" * (n % 5) + b"%d" % n * (n % 3),
-    "c": lambda n: b"%d" % n * (1500 if n % 11 == 10 else n % 4),
+    "c": lambda n: b"%d" % n * (1500 if n % 11 == 10 else 0 if n % 4 == 3 else 45 if n % 4 == 1 else 1),
     "n": lambda n: n,
     "a": lambda n: np.arange(n % 4),
 }
@@ -48,18 +48,20 @@ def made(given):
 class Machine(RuleBasedStateMachine):
     kind = None
 
-    @initialize(compression=st.sampled_from([None, None, "zstd"]))
-    def start(self, compression):
+    @initialize(compression=st.sampled_from([None, None, "zstd"]), first=st.sampled_from([0, 0, 3, 40]))
+    def start(self, compression, first):
         self.keys, self.chunk_size = map(str, count()), 50
         if self.kind == "mapped":
             self.folder = tempfile.TemporaryDirectory()
             self.store, self.chunk_size = self.folder.name, mmap.PAGESIZE
         else:
             self.store = Shuffling(remote=self.kind == "remote")
-        with cs.create(self.store, chunk_size=self.chunk_size, compression=compression):
-            pass
+        with cs.create(self.store, chunk_size=self.chunk_size, compression=compression) as writer:
+            samples = [{"__key__": next(self.keys), "c": MAKERS["c"](n)} for n in range(first)]
+            for sample in samples:
+                writer.append(sample)
         assert (selection_of(self.open()).snapshot.why_unmapped is None) == (self.kind == "mapped")
-        self.versions, self.views, self.checked = {1: ([], {})}, {}, set()
+        self.versions, self.views, self.checked = {1: (samples, {})}, {}, set()
 
     def teardown(self):
         if hasattr(self, "folder"):
@@ -192,6 +194,30 @@ class Machine(RuleBasedStateMachine):
         assert set(wanted) <= self.versions.keys()
         self.checked.clear()
         assert cs.verify(self.store).problems == []
+
+    @rule(one=numbers, other=numbers, step=st.integers(1, 3))
+    def compare(self, one, other, step):
+        old, new = (sorted(self.versions)[n % len(self.versions)] for n in (one, other))
+        before, after = ({s["__key__"]: s for s in self.versions[version][0]} for version in (old, new))
+        old, new = self.open(version=old), self.open(version=new)
+        changed = {
+            name: [
+                k for k in after if k in before and exact(before[k].get(name)) != exact(after[k].get(name))
+            ]
+            for name in new.fields
+            if name in old.fields
+        }
+        assert cs.diff(old, new) == cs.Diff(
+            added=[key for key in after if key not in before],
+            removed=[key for key in before if key not in after],
+            changed={name: keys for name, keys in changed.items() if keys},
+            added_fields=[name for name in new.fields if name not in old.fields],
+            dropped_fields=[name for name in old.fields if name not in new.fields],
+        )
+        kept = [after[key] for key in list(before)[::-step] if key in after]
+        assert exact(list(old[::-step].at(new.version))) == exact(kept)
+        cs.copy(old[::step], copy := cs.MemoryStorage(), workers=1)
+        assert exact(list(cs.open(copy))) == exact(list(before.values())[::step])
 
     @invariant()
     def every_version_agrees(self):

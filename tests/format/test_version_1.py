@@ -83,16 +83,19 @@ class PlainReader:
             row, entry = row + gap + length, entry + jump + length
         return entries
 
-    def values(self, folder, slot, count, _, stored, chunk_size, compression, table, *rest):
+    def values(self, folder, slot, count, _, stored, chunk_size, compression, table, size, shape, tar=None):
         chunks = (self.root / f"segments/{folder.hex()}/{slot}/{n}" for n in range(-(-stored // chunk_size)))
-        stream = b"".join(path.read_bytes() for path in chunks)
+        stream = b"".join(path.read_bytes() for path in ([self.root / tar[0].decode()] if tar else chunks))
+        assert tar is None or tar[1:] == [len(stream), checksum(stream[:512])]
         for first in range(0, count, 4096):
             page = self.page(f"segments/{folder.hex()}/index", table, first // 4096)
             _, at, blocks, listed, _, width, _, _ = struct.unpack_from("<QQIHHBBB", page)
             form = f"<{blocks}Q{blocks * (2 if compression else 1)}I{listed}{' BH I   Q'[width]}"
             numbers, plain = struct.unpack_from(form, page, 27), b""
             lengths = zip(numbers[blocks : 2 * blocks], numbers[-listed - blocks : -listed], strict=True)
+            places = iter(struct.unpack_from(f"<{blocks if tar else 0}Q", page, 27 + struct.calcsize(form)))
             for expected, (size, packed) in zip(numbers, lengths, strict=False):
+                at = next(places, at)
                 block, at = stream[at : at + packed], at + packed
                 assert checksum(block) == expected
                 plain += block if packed == size else zstandard.decompress(block)
@@ -137,3 +140,11 @@ def test_the_specification_is_enough_to_read_it():
             )
     assert [samples[number][b"t"] for number in reader.numbers_of(b"8299")] == [b"t"]
     assert [samples[number][b"int"] for number in reader.numbers_of(b"typed-2")] == [struct.pack("<q", -2)]
+
+
+def test_it_is_also_enough_for_tars_in_place():
+    folder = v1.FOLDER.with_name("tars-in-place") / "index"
+    found = [
+        {name.decode(): value for name, value in s.items()} for s in PlainReader(folder).samples().values()
+    ]
+    assert found == [sample | {"__key__": sample["__key__"].encode()} for sample in cs.open(folder)]

@@ -9,14 +9,14 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.storage.resolve import files_at, resolve
-from tests.support import run_python, write_shards
+from tests.support import run_python, write_image_shards
 
 distributed = pytest.importorskip("distributed")
 
 
 def test_a_worker_may_be_killed_midway(s3_proxy, tmp_path):
     url, files = s3_proxy.url, files_at(s3_proxy.url)
-    paths, samples = write_shards(tmp_path / "in", 24, 30)
+    paths, samples = write_image_shards(tmp_path / "in", 24, 30)
     for path in paths:
         files.write_bytes(f"{url}/in/{path.name}", path.read_bytes())
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
@@ -44,6 +44,11 @@ def test_a_worker_may_be_killed_midway(s3_proxy, tmp_path):
         s3_proxy.configure()
         ds = cs.open(f"{url}/data")
         assert (list(ds), ds.version, ds["000444"]) == (samples, 1, samples[444])
+        cs.import_tars(f"{url}/in", f"{url}/index", in_place=True, executor=client.get_executor())
+        index = cs.open(f"{url}/index")
+        assert (list(index), index.fields["jpg"].stored_nbytes) == (samples, 0)
+        cs.copy(index, f"{url}/copy", executor=client.get_executor())
+        assert list(cs.open(f"{url}/copy")) == samples
         command = [
             "export",
             f"{url}/data",

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import chunkstore as cs
 from chunkstore.storage.resolve import files_at
 from chunkstore.tar import scanner
+from chunkstore.transfer import unpacking
 from tests.support import make_samples, members_of, needs_gnu_tar, read_with_webdataset, run_python, tar_bytes
 
 COMPRESSORS = {
@@ -46,9 +47,23 @@ def load(tmp_path):
         if restores:
             cs.restore_tars(cs.open(store), tmp_path / "back", overwrite=True)
             assert (tmp_path / "back" / "shard.tar").read_bytes() == plain
+        if compress is bytes and not piped:
+            check_in_place(path, list(cs.open(store)), plain if restores else None, options)
         return list(cs.open(store))
 
     return run
+
+
+def check_in_place(path, samples, restored, options):
+    """Every tar of these tests is also indexed in place, with even its smallest values left in it."""
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr(unpacking, "_LARGE_VALUE", 1)
+        cs.import_tars(path, store := cs.MemoryStorage(), in_place=True, **options)
+    ds = cs.open(store, source_root=path.parent)
+    assert list(ds) == samples
+    if restored is not None:
+        cs.restore_tars(ds, path.parent / "in-place", overwrite=True)
+        assert (path.parent / "in-place" / path.name).read_bytes() == restored
 
 
 def sample(key, **fields):

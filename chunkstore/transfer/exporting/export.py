@@ -19,13 +19,13 @@ import numpy as np
 
 from chunkstore.api.dataset import Dataset, identity_of, selection_of
 from chunkstore.checks import check_choice, check_seed
-from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
+from chunkstore.errors import ChunkstoreError, DatasetExistsError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY
 from chunkstore.permutation import derive_key, permute
 from chunkstore.progress import track
-from chunkstore.read.fetching import ONE_PASS_MEMORY
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options
 from chunkstore.transfer import paths
 from chunkstore.transfer.exporting.members import (
@@ -328,7 +328,10 @@ def _export_dataset(export: _Export, ds: Dataset, shuffle_key: int | None, worke
         parts = {export.first: range(0)}
 
     journal = Journal(targets, export.first, (identity_of(ds), shuffle_key, export.style, cuts))
-    export.check_free(range(export.first, export.first + len(parts)), journal.is_resumed)
+    numbers = range(export.first, export.first + len(parts))
+    if not export.targets.is_piped:
+        _spare_tars(snapshot, [*map(export.targets.url, numbers), *export.sidecars.values()])
+    export.check_free(numbers, journal.is_resumed)
     resumed = len(journal.done)
     tasks = [
         ExportTask(snapshot, selection.fields, *order.part(part), part.start, export.style, targets, number)
@@ -360,13 +363,19 @@ def _export_dataset(export: _Export, ds: Dataset, shuffle_key: int | None, worke
     return report
 
 
+def _spare_tars(snapshot: Snapshot, urls: list[str]) -> None:
+    for url in snapshot.tars_among(urls):
+        raise DatasetExistsError(
+            f"{redact(url)} is one of the tars that the dataset keeps its values in, and is never "
+            "overwritten. Export to another folder."
+        )
+
+
 def _snapshot_to_export(snapshot: Snapshot, is_shuffled: bool) -> Snapshot:
     if is_shuffled:
-        return Snapshot(
-            snapshot.storage, snapshot.manifest, snapshot.cache, snapshot.memory_map, _SHUFFLE_MEMORY
-        )
+        return snapshot.for_one_pass(memory=_SHUFFLE_MEMORY)
     # One pass in order would only push everything else out of the cache.
-    return Snapshot(snapshot.storage, snapshot.manifest, None, snapshot.memory_map, ONE_PASS_MEMORY)
+    return snapshot.for_one_pass(cached=False)
 
 
 def _plan_cuts(export: _Export, selection: Selection, snapshot: Snapshot, order: ExportOrder) -> list[int]:

@@ -116,9 +116,7 @@ class _SampleCopier:
         self._typed = [field for field in task.fields if field.kind != "bytes"]
 
     def run(self, report: Report) -> None:
-        for portion, columns in read_ahead(
-            self._try_to_read, self._portions(), self._snapshot.storage.remote
-        ):
+        for portion, columns in read_ahead(self._try_to_read, self._portions(), self._snapshot.remote):
             if columns is None:
                 for number, position in enumerate(portion.positions.tolist(), portion.first):
                     self._add_alone(position, number, portion.nbytes > _STREAMED)
@@ -128,7 +126,7 @@ class _SampleCopier:
 
     def _portions(self) -> Iterator[_Portion]:
         task = self._task
-        remote = self._snapshot.storage.remote
+        remote = self._snapshot.remote
         rows = _WINDOW if remote else _BATCH_ROWS
         budget = 2 * _BATCH_BYTES if remote else _BATCH_BYTES
         first = task.first

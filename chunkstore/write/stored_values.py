@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
-from chunkstore.read.batches import Positions, cut_batches, read_ahead
+from chunkstore.read.batches import Positions, cut_batches, pick_rows, read_ahead
 from chunkstore.read.plans import scatter
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
@@ -63,9 +63,10 @@ def copy_field(
     field: Field,
     column: ColumnWriter,
     advance: Callable[[int], None],
-    first_row: int = 0,
+    rows: Positions | None = None,
 ) -> None:
-    """Give consecutive rows of the column the values at these positions, in bounded memory."""
+    """Give these rows of the column, or its first ones, the values at these positions, in bounded memory."""
+    left = range(len(positions)) if rows is None else rows
 
     def read(batch: Ints) -> _Batch:
         sizes = snapshot.sizes(batch, [field])[0]
@@ -80,12 +81,12 @@ def copy_field(
     def streams(batch: _Batch) -> Iterator[Iterator[bytes]]:
         return (snapshot.stream(position, field) for position in batch.positions.tolist())
 
-    for batch in read_ahead(read, cut_batches(snapshot, positions, [field]), snapshot.storage.remote):
-        rows = first_row + batch.present
+    for batch in read_ahead(read, cut_batches(snapshot, positions, [field]), snapshot.remote):
+        own = pick_rows(left, batch.present)
         if batch.values is None:
             for place, pieces in enumerate(streams(batch)):
-                column.add_stream(int(rows[place]), pieces, batch.shapes[place] if batch.shapes else None)
+                column.add_stream(int(own[place]), pieces, batch.shapes[place] if batch.shapes else None)
         else:
-            column.add(rows, batch.values, batch.sizes, batch.shapes)
-        first_row += batch.samples
+            column.add(own, batch.values, batch.sizes, batch.shapes)
+        left = left[batch.samples :]
         advance(int(batch.sizes.sum()))

@@ -1,0 +1,90 @@
+"""Finds the same samples, and the same fields, in another version of a dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from chunkstore.format.manifest import Field
+from chunkstore.format.names import encode_text
+from chunkstore.format.rows import Ints
+from chunkstore.read.batches import Positions, as_array
+from chunkstore.read.selection import Selection, unknown_field
+from chunkstore.read.snapshot import Snapshot
+
+WINDOW = 1 << 18
+"""Samples that are matched at one time."""
+
+
+def carry_over(selection: Selection, other: Snapshot) -> Selection:
+    """The selection's samples and fields, in its order, in another version."""
+    parts = []
+    for start in range(0, len(selection), WINDOW):
+        positions = as_array(selection.rows[start : start + WINDOW])
+        found = same_samples(selection.snapshot, positions, other)
+        if selection.snapshot.manifest.lineage != other.manifest.lineage:
+            # An overwrite has given the samples that it wrote again new row numbers.
+            unmatched = (found < 0).nonzero()[0]
+            found[unmatched] = _by_id(selection.snapshot.keys(positions[unmatched]), other)
+        parts.append(_as_range_if_possible(found[found >= 0]))
+    return selection.but(snapshot=other, rows=_joined(parts), fields=_same_fields(selection, other))
+
+
+def same_samples(snapshot: Snapshot, positions: Ints, other: Snapshot) -> Ints:
+    """The positions of these samples in the other version, by their row numbers; -1 where it lacks one."""
+    found = other.positions_of(snapshot.numbers_of(positions))
+    if snapshot.manifest.lineage != other.manifest.lineage:
+        # The dataset may have been made anew, and have used the numbers again.
+        matched = (found >= 0).nonzero()[0]
+        pairs = zip(snapshot.keys(positions[matched]), other.keys(found[matched]), strict=True)
+        found[matched[[ours != theirs for ours, theirs in pairs]]] = -1
+    return found
+
+
+def _by_id(keys: list[str], snapshot: Snapshot) -> Ints:
+    """The position of the one sample that has each id, or -1."""
+    found = np.full(len(keys), -1, np.int64)
+    if keys:
+        places, positions = snapshot.candidates(list(map(encode_text, keys)))
+        stored = zip(places.tolist(), snapshot.keys(positions), strict=True)
+        has_id = np.array([keys[place] == key for place, key in stored], bool)
+        found[places[has_id]] = positions[has_id]
+        found[np.bincount(places[has_id], minlength=len(keys)) > 1] = -1
+    return found
+
+
+def _as_range_if_possible(positions: Ints) -> Positions:
+    if len(positions) and (np.diff(positions) == 1).all():
+        return range(int(positions[0]), int(positions[-1]) + 1)
+    return positions
+
+
+def _joined(parts: Sequence[Positions]) -> Positions:
+    parts = [part for part in parts if len(part)]
+    if not parts:
+        return range(0)
+    first = int(parts[0][0])
+    count = sum(map(len, parts))
+    if all(isinstance(part, range) for part in parts):
+        starts = first + np.cumsum([0, *map(len, parts[:-1])])
+        if starts.tolist() == [part[0] for part in parts]:
+            return range(first, first + count)
+    return np.concatenate(list(map(as_array, parts)))
+
+
+def _same_fields(selection: Selection, other: Snapshot) -> tuple[Field, ...]:
+    """A field keeps its name or, if the other version has no such name, follows its renaming."""
+    manifest = other.manifest
+    if selection.fields == selection.snapshot.manifest.schema:
+        return manifest.schema
+    by_id = {}
+    if manifest.lineage == selection.snapshot.manifest.lineage:
+        by_id = {field.id: field for field in manifest.schema}
+    fields = []
+    for field in selection.fields:
+        same = manifest.fields.get(field.name) or by_id.get(field.id)
+        if same is None:
+            raise unknown_field(field.name, list(manifest.fields))
+        fields.append(same)
+    return tuple(dict.fromkeys(fields))

@@ -1,0 +1,63 @@
+"""The local reader's way to a value that is in a tar: one plain read, and its check."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+
+from chunkstore.errors import ChunkstoreError
+from chunkstore.format.index_map import IndexPage
+from chunkstore.format.records import checksum
+from chunkstore.format.segment import PAGE_BITS
+from chunkstore.read.columns import ColumnReader
+from chunkstore.read.fetching import Fetcher
+from chunkstore.read.tar_files import OpenTar
+
+
+class TarColumn:
+    """It gives a value or a miss. The plans read what it misses, and they alone report a fault."""
+
+    def __init__(self, reader: ColumnReader, fetcher: Fetcher) -> None:
+        assert reader.column.tar
+        self._tar = reader.column.tar
+        self._reader = reader
+        self._offsets = reader.offsets
+        self._fetcher = fetcher
+        self._pages: list[IndexPage | None] = [None] * reader.page_count
+
+    def read(self, entry: int) -> bytes | None:
+        """The value, if it is one block."""
+        page = self._pages[entry >> PAGE_BITS] or self._load_page(entry)
+        start = self._offsets[entry]
+        end = self._offsets[entry + 1]
+        bounds = page.bounds
+        block = bisect_right(bounds, start) - 1
+        if start == end or bounds[block] != start or bounds[block + 1] != end:
+            return None
+        file = self._file()
+        if file is None:
+            return None
+        place = page.places[block]
+        data = file.read(place, place + end - start)
+        if len(data) != end - start or checksum(data) != page.checksums[block]:
+            return None
+        return data
+
+    def ask(self, entry: int) -> None:
+        """Have the kernel start to read a value."""
+        page = self._pages[entry >> PAGE_BITS] or self._load_page(entry)
+        size = self._offsets[entry + 1] - self._offsets[entry]
+        file = self._file()
+        if file and size:
+            place = page.places[bisect_right(page.bounds, self._offsets[entry]) - 1]
+            file.will_read(place, place + size)
+
+    def _load_page(self, entry: int) -> IndexPage:
+        page = self._fetcher.run(self._reader.page, entry >> PAGE_BITS)
+        self._pages[entry >> PAGE_BITS] = page
+        return page
+
+    def _file(self) -> OpenTar | None:
+        try:
+            return self._fetcher.tars.local_file(self._tar) if self._fetcher.tars else None
+        except ChunkstoreError:
+            return None

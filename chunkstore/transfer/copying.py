@@ -1,0 +1,277 @@
+"""`copy`: writes views of datasets, in order, as a dataset that stands alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from itertools import count
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from chunkstore.api.dataset import Dataset, identity_of, selection_of
+from chunkstore.checks import check_choice
+from chunkstore.codecs.values import pack_plain
+from chunkstore.commit.change import Change, check_message
+from chunkstore.commit.transaction import Transaction, check_writable, find_destination
+from chunkstore.errors import DatasetExistsError, SchemaError, UsageError
+from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
+from chunkstore.format.sources import Source
+from chunkstore.parallel import Report
+from chunkstore.read.batches import Positions, as_array, cut_batches
+from chunkstore.read.plans import read_blob
+from chunkstore.read.selection import Selection
+from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage.resolve import Options, Url, resolve
+from chunkstore.transfer.importing import ImportReport
+from chunkstore.transfer.jobs import Assembly, Receipt, ReceiptFolder, Workers, fingerprint_of
+from chunkstore.transfer.shards import plain_name
+from chunkstore.write import thresholds
+from chunkstore.write.layout import CompressionOption, Layout
+from chunkstore.write.schema import blank, type_of_field
+from chunkstore.write.segment_writer import SegmentWriter
+from chunkstore.write.stored_values import copy_field
+
+_LEAST_TASK_BYTES = 32 << 20
+
+
+class _Piece(NamedTuple):
+    """Consecutive samples of one view, which become one segment."""
+
+    snapshot: Snapshot
+    positions: Positions
+    fields: Sequence[tuple[Field, Field]]
+    """Each as it is stored, and as it is to be."""
+    shards: Sequence[Source]
+    """Those that it has samples of, with `start` counted from its own."""
+    fingerprint: bytes
+    nbytes: int
+
+
+def copy(
+    datasets: Dataset | Iterable[Dataset],
+    url: Url,
+    *,
+    append: bool = False,
+    on_duplicate: Literal["error", "keep"] = "error",
+    chunk_size: int | None = None,
+    compression: CompressionOption = None,
+    split: str | None = None,
+    message: str = "",
+    workers: int | None = None,
+    executor: Executor | None = None,
+    single_writer: bool = False,
+    progress: bool | None = None,
+    storage_options: Options = None,
+) -> ImportReport:
+    """Write the samples of a dataset or a view, or of several in order, as one version of another dataset.
+
+    It has the same field names, kinds and attrs, and needs neither the originals nor their tars. Imported
+    shards that come whole and unchanged can still be restored. The same call again finishes it.
+    """
+    views = _check_datasets(datasets)
+    check_choice("on_duplicate", on_duplicate, ("error", "keep"))
+    crew = Workers(workers, executor, progress)
+    root = resolve(url, storage_options)
+    for storage in (root, *(selection_of(view).snapshot.storage for view in views)):
+        crew.check_reach(storage)
+    storage, base = find_destination(root, split)
+    if base and not append:
+        raise DatasetExistsError(
+            f"There is a dataset at {storage} already. Pass append=True to add to it, or copy to "
+            "another place."
+        )
+    existing = Snapshot(storage, base) if base else None
+    layout = _layout_for(Layout.of(chunk_size, compression), base, selection_of(views[0]).snapshot.manifest)
+    fields = _merge_fields(views, base, layout)
+    old_attrs = {} if existing is None else existing.attrs
+    change = Change(
+        operation="copy",
+        message=check_message(message),
+        base=base,
+        mode="edit" if append else "create",
+        layout=layout,
+        fields=list(fields.values()),
+        old_attrs=old_attrs,
+        attrs=_merge_attrs(old_attrs, views),
+        duplicates="refuse" if on_duplicate == "error" else "count",
+    )
+    check_writable(root, single_writer)
+    pieces = list(_cut(views, fields, existing, crew))
+    with Assembly(root, split, len(pieces), ("copy", layout, change.fields)) as assembly:
+        resumed = assembly.resume(lambda index: pieces[index].fingerprint)
+        left = [index for stretch in assembly.unfinished() for index in stretch]
+        tasks = [(pieces[index], layout, assembly.folder) for index in left]
+        for finished, receipt in crew.run("copy", _write, tasks, sum(pieces[index].nbytes for index in left)):
+            assembly.add(left[finished], [receipt])
+        assembly.commit(change, crew)
+    return ImportReport(
+        samples=sum(map(len, views)),
+        shards=sum(shard.residue is not None for piece in pieces for shard in piece.shards),
+        duplicates=assembly.transaction.repeats.samples,
+        nbytes=sum(field.nbytes for draft in assembly.drafts for field in draft.fields),
+        resumed=resumed,
+    )
+
+
+def _check_datasets(given: Any) -> list[Dataset]:
+    is_several = isinstance(given, Iterable) and not isinstance(given, Dataset | str | bytes)
+    views = []
+    for view in given if is_several else [given]:
+        if not isinstance(view, Dataset):
+            raise UsageError(
+                f"copy takes a Dataset from chunkstore.open, or a list of them; not a {type(view).__name__}."
+            )
+        views.append(view)
+    if not views:
+        raise UsageError("copy was given an empty list. Give at least one dataset.")
+    return views
+
+
+def _layout_for(options: Layout, base: Manifest | None, first: Manifest) -> Layout:
+    """A new dataset takes its settings from the first one that is copied, where the caller names none."""
+    layout = options.for_dataset(base or first)
+    if base:
+        return layout
+    method = "zstd" if options.compression == "zstd" else first.compression
+    default = layout.default._replace(chunk_size=options.chunk_size or first.chunk_size, compression=method)
+    return dataclasses.replace(layout, default=default)
+
+
+def _merge_fields(views: list[Dataset], base: Manifest | None, layout: Layout) -> dict[str, Field]:
+    """The fields to write, by name, with ids of their own."""
+    known = dict(base.fields) if base else {}
+    fields: dict[str, Field] = {}
+    for view in views:
+        for field in selection_of(view).fields:
+            first = known.setdefault(field.name, field)
+            if type_of_field(field) != type_of_field(first):
+                raise SchemaError(
+                    f"Field {field.name!r} holds {type_of_field(field)} in {view.url}, but "
+                    f"{type_of_field(first)} in the samples before those. Leave it out with select(), or "
+                    "rename it in one of them."
+                )
+            if field.name not in fields:
+                chunk_size, compression = layout.settings(field.name, first)
+                own = blank(field, len(fields) + 1)
+                fields[field.name] = replace(own, chunk_size=chunk_size, compression=compression)
+    return fields
+
+
+def _merge_attrs(existing: dict[str, Any], views: list[Dataset]) -> dict[str, Any]:
+    attrs = dict(existing)
+    for view in views:
+        for key, value in view.attrs.items():
+            if pack_plain(attrs.setdefault(key, value)) != pack_plain(value):
+                warnings.warn(
+                    f"attrs[{key!r}] of {view.url} differs from that of the samples before it, which is "
+                    "kept. If it names classes, the same label now means two things.",
+                    stacklevel=3,
+                )
+    return attrs
+
+
+def _cut(
+    views: list[Dataset], fields: dict[str, Field], existing: Snapshot | None, workers: Workers
+) -> Iterator[_Piece]:
+    total = sum(view.nbytes for view in views)
+    target = min(max(total // workers.least_tasks + 1, _LEAST_TASK_BYTES), thresholds.SEGMENT_BYTES)
+    taken = set() if existing is None else {plain_name(source.name) for source, _ in existing.sources()}
+    for number, view in enumerate(views):
+        selection = selection_of(view)
+        snapshot = selection.snapshot.for_one_pass(cached=False)
+        pairs = [(field, fields[field.name]) for field in selection.fields]
+        shards = [_with_free_name(shard, taken) for shard in _shards_in(selection)]
+        identity = identity_of(view)
+        count_of_pieces = max(-(-view.nbytes // target), -(-len(view) // thresholds.SEGMENT_ROWS), 1)
+        for start, stop, own in _stretches(len(view), -(-len(view) // count_of_pieces), shards):
+            fingerprint = fingerprint_of((number, identity, start, stop, [shard.name for shard in own]))
+            nbytes = view.nbytes * (stop - start) // len(view)
+            yield _Piece(snapshot, selection.rows[start:stop], pairs, own, fingerprint, nbytes)
+
+
+def _stretches(length: int, step: int, shards: list[Source]) -> Iterator[tuple[int, int, list[Source]]]:
+    """Stretches of about `step` samples that never end inside a shard, each with its shards."""
+    start = 0
+    turn = 0
+    while start < length:
+        stop = min(start + step, length)
+        own = []
+        while turn < len(shards) and shards[turn].start < stop:
+            shard = shards[turn]
+            own.append(dataclasses.replace(shard, start=shard.start - start))
+            stop = max(stop, shard.start + shard.rows)
+            turn += 1
+        yield start, stop, own
+        start = stop
+
+
+def _shards_in(selection: Selection) -> list[Source]:
+    """The shards whose samples, as far as the view has any, come together and in order.
+
+    Each `start` is an index of the view. A shard that is not whole loses its residue, which has its ids.
+    """
+    rows = selection.rows
+    is_increasing = rows.step > 0 if isinstance(rows, range) else bool((rows[1:] > rows[:-1]).all())
+    found = []
+    for source, positions in selection.snapshot.sources():
+        own = _indexes_between(rows, positions) if is_increasing else _stretch_of(selection, positions)
+        if not own:
+            continue
+        details = {key: value for key, value in source.details.items() if key != "in_place"}
+        residue = source.residue
+        if len(own) < source.rows:
+            details["partial"] = True
+            residue = None
+        found.append(Source(source.name, own.start, len(own), 0, residue, details))
+    return sorted(found, key=lambda source: source.start)
+
+
+def _indexes_between(rows: Positions, positions: range) -> range:
+    if isinstance(rows, range):
+        first, end = (
+            len(range(rows.start, min(bound, rows.stop), rows.step))
+            for bound in (positions.start, positions.stop)
+        )
+        return range(first, end)
+    return range(*rows.searchsorted([positions.start, positions.stop]).tolist())
+
+
+def _stretch_of(selection: Selection, positions: range) -> range:
+    """Where a view in any order has all these samples, one after another."""
+    for first in selection.indexes_of(positions.start) if positions else ():
+        if np.array_equal(selection.positions(first, first + len(positions)), as_array(positions)):
+            return range(first, first + len(positions))
+    return range(0)
+
+
+def _with_free_name(shard: Source, taken: set[str]) -> Source:
+    """Two shards of one name would be restored to one file."""
+    names = (shard.name if number == 1 else f"{number}/{shard.name}" for number in count(1))
+    name = next(name for name in names if plain_name(name) not in taken)
+    taken.add(plain_name(name))
+    return dataclasses.replace(shard, name=name)
+
+
+def _write(task: tuple[_Piece, Layout, ReceiptFolder], report: Report) -> Receipt:
+    piece, layout, receipts = task
+    # The pieces of a view share a snapshot, which would keep all that they have read.
+    snapshot = piece.snapshot.for_one_pass(cached=False)
+    with Transaction(receipts.storage) as transaction:
+        writer = SegmentWriter(transaction.uploader, layout)
+        with closing(writer.folder):
+            for batch in cut_batches(snapshot, piece.positions, [KEY_FIELD]):
+                (keys,) = snapshot.columns(batch, [KEY_FIELD], raw=True)
+                writer.add_keys(keys)
+            for stored, new in piece.fields:
+                copy_field(snapshot, piece.positions, stored, writer.column(new), report)
+            for shard in piece.shards:
+                blobs = (
+                    writer.folder.add_blob(snapshot.run(read_blob, blob)) for blob in shard.residue or ()
+                )
+                writer.sources.append(dataclasses.replace(shard, residue=shard.residue and tuple(blobs)))
+            return receipts.file(transaction, [piece.fingerprint], [writer.finish()])
