@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -21,6 +23,7 @@ from benchmarks.workloads import KEY, Sample, Workload, key_of, make_sample
 
 SAMPLES = 1_000_000
 COMMITS = 1000
+SEGMENT_SAMPLES = 10_000
 UNCHANGED = 0.95
 """The part of its speed that counts as all of it, since equal runs differ by a few percent."""
 
@@ -96,6 +99,39 @@ def many_commits(bench: Bench) -> Iterator[Row]:
             yield Row(f"{title} after {when}", "of its first speed", figures, "higher", must)
 
 
+def cost_of_history(bench: Bench) -> Iterator[Row]:
+    """In CPU time, since waiting for the disk costs each commit the same, and would hide any growth."""
+    many = bench.scaled(COMMITS, least=50)
+    counts = {"many": many, "few": many // 10}
+
+    def run(commits: int) -> list[float]:
+        with bench.scratch() as folder:
+            with cs.create(folder) as writer:
+                writer.extend({"label": np.zeros(SEGMENT_SAMPLES, int)})
+            positions = Random(0).sample(range(SEGMENT_SAMPLES), commits)
+
+            def update_each() -> None:
+                for position in positions:
+                    with cs.edit(folder) as writer:
+                        writer.update(position, {"label": 1})
+
+            jobs = (
+                update_each,
+                lambda: check(cs.verify(folder).ok, "the dataset is damaged"),
+                lambda: cs.gc(folder, older_than=timedelta(0)),
+            )
+            seconds = [timed(job, time.process_time) for job in jobs]
+            changed = cs.open(folder).field("label")[:].nonzero()[0].tolist()
+            check(changed == sorted(positions), "an update was lost")
+        return seconds
+
+    measures = unzip(bench.interleave({name: partial(run, commits) for name, commits in counts.items()}))
+    titles = (f"{many:,} one-sample updates of one segment", "`verify` after them", "`gc` after them")
+    for title, seconds in zip(titles, measures, strict=True):
+        figures = ratios(seconds["many"], seconds["few"])
+        yield Row(title, f"times the CPU for {counts['few']:,}", figures, "lower", 13)
+
+
 def _make_commits(folder: Path, workload: Workload, commits: int, expected: dict[str, Sample]) -> None:
     """Update, append and delete in turn, one to five samples at a time, and keep `expected` in step."""
     random, live, appended = Random(0), list(expected), workload.count
@@ -146,4 +182,9 @@ def _reads(dataset: cs.Dataset) -> Callable[[], list[float]]:
     return rates
 
 
-CASES: dict[str, Case] = {"update": one_update, "new-field": new_field, "commits/small": many_commits}
+CASES: dict[str, Case] = {
+    "update": one_update,
+    "new-field": new_field,
+    "commits/small": many_commits,
+    "history": cost_of_history,
+}

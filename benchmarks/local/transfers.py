@@ -46,12 +46,12 @@ def imports(bench: Bench, name: str) -> Iterator[Row]:
         samples = read_tars(workload.shards)
         return count / timed(lambda: drain(islice(samples, count)))
 
-    transfers = {OURS: ours, CAT: partial(_cat, workload), "webdataset": webdataset_reading}
+    transfers = {OURS: ours, CAT: partial(cat_and_sync, workload), "webdataset": webdataset_reading}
     for peer in bench.contenders("write"):
         transfers.setdefault(peer, partial(_peer_import, peer, workload))
-    rates = _race(bench, transfers)
+    rates = race(bench, transfers)
     if name == "images":
-        yield _floor_row("import images, durable", rates)
+        yield floor_row("import images, durable", rates)
     else:
         target = (10, 25) if name == "small" else ()
         yield rate_row(f"import {name}, beside webdataset only reading it", rates, ["webdataset"], *target)
@@ -75,12 +75,12 @@ def exports(bench: Bench, name: str) -> Iterator[Row]:
     def tar_writer(folder: Path) -> float:
         return len(in_memory) / timed(lambda: write_tar(in_memory, folder / "shard.tar"))
 
-    transfers = {OURS: ours, CAT: partial(_cat, workload), TAR_WRITER: tar_writer}
+    transfers = {OURS: ours, CAT: partial(cat_and_sync, workload), TAR_WRITER: tar_writer}
     for peer in bench.contenders("write"):
         transfers.setdefault(peer, partial(_peer_export, peer, workload, bench.store(peer, name)))
-    rates = _race(bench, transfers)
+    rates = race(bench, transfers)
     if name == "images":
-        yield _floor_row("export images, durable", rates)
+        yield floor_row("export images, durable", rates)
     else:
         target = (8, 20) if name == "small" else ()
         yield rate_row(f"export {name}", rates, [TAR_WRITER], *target)
@@ -96,7 +96,7 @@ def peak_memory(bench: Bench, name: str) -> Iterator[Row]:
         yield memory_row(f"export {name}", [job.peak])
 
 
-def _race(bench: Bench, transfers: dict[str, Transfer]) -> Measures:
+def race(bench: Bench, transfers: dict[str, Transfer]) -> Measures:
     def run(transfer: Transfer) -> float:
         with bench.scratch() as folder:
             os.sync()  # Nobody pays for what the one before left unwritten.
@@ -105,11 +105,11 @@ def _race(bench: Bench, transfers: dict[str, Transfer]) -> Measures:
     return bench.interleave({name: partial(run, transfer) for name, transfer in transfers.items()})
 
 
-def _floor_row(work: str, rates: Measures) -> Row:
+def floor_row(work: str, rates: Measures) -> Row:
     return Row(work, f"times the time of {CAT}", ratios(rates[CAT], rates[OURS]), "lower", 1.5, 1.1, rates)
 
 
-def _cat(workload: Workload, folder: Path) -> float:
+def cat_and_sync(workload: Workload, folder: Path) -> float:
     def copy() -> None:
         with (folder / "all").open("wb") as file:
             subprocess.run(["cat", *workload.shards], stdout=file, check=True)

@@ -14,7 +14,9 @@ from benchmarks.results import Row, check
 from benchmarks.workloads import KEY, key_of, make_sample
 from chunkstore.api.dataset import selection_of
 from chunkstore.commit.paging import regroup
-from chunkstore.commit.transaction import transact
+from chunkstore.format.manifest import encode_manifest
+from chunkstore.format.names import LATEST
+from chunkstore.storage.uploads import Uploader
 from chunkstore.write.schema import add_totals
 
 SEGMENTS = 100_000
@@ -29,16 +31,17 @@ def _write(folder: Path, segments: int) -> None:
     (real,) = (reader.segment for reader in snapshot.catalog)
     copies = [replace(real, base=number * ROWS) for number in range(1, segments)]
     more = len(copies)
-
-    def build(parent, stub, uploader):
-        schema = tuple(
-            add_totals(f, f.length * more, f.nbytes * more, f.stored_nbytes * more) for f in stub.schema
-        )
-        return replace(
-            stub, groups=regroup(snapshot, uploader, {}, copies), next_row=segments * ROWS, schema=schema
-        )
-
-    transact(snapshot.storage, "edit", b"", build)
+    first = snapshot.manifest
+    with Uploader(snapshot.storage) as uploader:
+        groups = regroup(snapshot, uploader, {}, copies)
+    schema = tuple(
+        add_totals(f, f.length * more, f.nbytes * more, f.stored_nbytes * more) for f in first.schema
+    )
+    # A commit refuses a key index that counts fewer ids than there are samples.
+    runs = tuple(replace(run, count=segments * ROWS) for run in first.runs)
+    manifest = replace(first, groups=groups, next_row=segments * ROWS, schema=schema, runs=runs)
+    for name in (manifest.name, LATEST):
+        snapshot.storage.put(name, encode_manifest(manifest))
 
 
 def large_manifest(bench: Bench) -> Iterator[Row]:

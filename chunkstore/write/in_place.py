@@ -37,7 +37,7 @@ class Blocks(NamedTuple):
 
 
 class TarColumnWriter:
-    """Takes one field's values in one tar, for increasing rows. It keeps only their places."""
+    """Takes one field's values in one tar, at most one for each row. It keeps only their places."""
 
     def __init__(self, folder: FolderWriter, field: Field, tar: Tar) -> None:
         self._folder = folder
@@ -75,13 +75,14 @@ class TarColumnWriter:
     def finish(self, limit: int | None = None) -> FinishedColumn:
         """Rows from `limit` on are left without their values."""
         rows = np.array(self._rows, np.int64)
+        sizes = np.array(self._sizes, np.int64)
+        entries = rows.argsort()
         if limit is not None:
-            rows = rows[rows < limit]
-        sizes = np.array(self._sizes[: len(rows)], np.int64)
-        nbytes = int(sizes.sum())
-        field = replace(self._field, length=len(rows), nbytes=nbytes, stored_nbytes=0)
-        if not len(rows):
+            entries = entries[rows[entries] < limit]
+        field = replace(self._field, length=len(entries), nbytes=int(sizes[entries].sum()), stored_nbytes=0)
+        if not len(entries):
             return FinishedColumn(field, ())
+        nbytes = int(sizes.sum())
         folder = self._folder
         table, parts = pack_table(list(self._pages(sizes)), names.index_name(folder.id), folder.index_size)
         folder.add_to_index(parts)
@@ -98,7 +99,8 @@ class TarColumnWriter:
             shape=None,
             tar=self._tar,
         )
-        return FinishedColumn(field, (Layer(field.id, folder.store_rows(RowMap.of(rows)), column),))
+        stored_rows = folder.store_rows(RowMap.of(rows[entries], entries))
+        return FinishedColumn(field, (Layer(field.id, stored_rows, column),))
 
     def _pages(self, sizes: Ints) -> Iterator[bytes]:
         block_ends = np.cumsum(self._blocks.sizes, dtype=np.int64)

@@ -62,8 +62,9 @@ def check_in_place(path, samples, restored, options):
     ds = cs.open(store, source_root=path.parent)
     assert list(ds) == samples
     if restored is not None:
-        cs.restore_tars(ds, path.parent / "in-place", overwrite=True)
-        assert (path.parent / "in-place" / path.name).read_bytes() == restored
+        (path.parent / "back" / path.name).unlink()
+        cs.restore_tars(ds, path.parent / "back", overwrite=True)
+        assert (path.parent / "back" / path.name).read_bytes() == restored
 
 
 def sample(key, **fields):
