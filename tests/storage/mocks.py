@@ -118,6 +118,7 @@ class FakeS3:
         self.shuffles = False
         self.objects = {}
         self.parts = {}
+        self._times = {}
         self._lock = threading.Lock()
 
     def __call__(self, request):
@@ -131,6 +132,8 @@ class FakeS3:
     def _answer(self, request, key):
         if "list-type" in request.query:
             return self._list(request.query)
+        if request.method in ("PUT", "POST"):
+            self._times[key] = datetime.now(UTC).isoformat()
         if "uploads" in request.query or "uploadId" in request.query:
             return self._multipart(request, key)
         if request.method == "PUT":
@@ -162,10 +165,9 @@ class FakeS3:
             keys.sort(key=lambda key: hashlib.md5(key.encode()).digest())
         start = int(query.get("continuation-token", 0))
         end = start + int(query["max-keys"])
-        now = datetime.now(UTC).replace(microsecond=0).isoformat()
         entries = "".join(
             f"<Contents><Key>{escape(key)}</Key><Size>{len(self.objects[key])}</Size>"
-            f"<LastModified>{now}</LastModified></Contents>"
+            f"<LastModified>{self._times[key]}</LastModified></Contents>"
             for key in keys[start:end]
         )
         more = f"<IsTruncated>{str(end < len(keys)).lower()}</IsTruncated>"
