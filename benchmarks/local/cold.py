@@ -157,6 +157,7 @@ def _measure_samples(
 
     cost = _measure(work, len(positions), nbytes)
     check(sorted(seen) == sorted(positions), f"{peer} gave the wrong samples")
+    _open_stores.clear()
     # Keeping the samples for this check would have timed the growth of the heap.
     workload.check(read(adapter, folder, workload.fields, positions), seen, peer)
     return cost

@@ -6,15 +6,17 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 import chunkstore as cs
 from benchmarks.files import build_once, warm
 from benchmarks.harness import Bench, drain, timed
-from benchmarks.probe import Probe, probe
+from benchmarks.probe import probe
 from benchmarks.results import Row, check, memory_row, ratios
 from benchmarks.workloads import KEY, Sample, key_of
+from chunkstore.write import thresholds
 
 SEGMENTS = 1400
 ROWS = 512
@@ -30,18 +32,15 @@ def _sample(position: int) -> Sample:
 
 
 def _write(segments: int, folder: Path) -> None:
-    """Each commit adds one segment, so version `n` has `n` of them."""
-    with cs.create(folder) as writer:
+    with patch.object(thresholds, "SEGMENT_ROWS", ROWS), cs.create(folder) as writer:
         for number in range(segments):
             samples = [_sample(position) for position in range(number * ROWS, (number + 1) * ROWS)]
             writer.extend({name: [sample[name] for sample in samples] for name in (KEY, *FIELDS)})
-            writer.commit()
 
 
-def _two_passes(folder: Path, segments: int) -> tuple[float, float]:
+def _two_passes(folder: Path) -> tuple[float, float]:
     """The microseconds of CPU for each sample of a whole shuffled pass, and of a part of the next."""
-    dataset = cs.open(folder, version=segments)
-    check(len(dataset) == segments * ROWS, "a version has the wrong length")
+    dataset = cs.open(folder)
     first = np.random.default_rng(0).permutation(len(dataset)).tolist()
     second = first[:SECOND_PASS_READS]
 
@@ -57,11 +56,13 @@ def _two_passes(folder: Path, segments: int) -> tuple[float, float]:
 def random_reads(bench: Bench) -> Iterator[Row]:
     many = bench.scaled(SEGMENTS, least=20)
     few = many // 10
-    folder = build_once(bench.kept / "small-segments", partial(_write, many))
-    warm(folder)
-    runs: dict[str, list[Probe]] = bench.interleave(
-        {"many": partial(probe, _two_passes, folder, many), "few": partial(probe, _two_passes, folder, few)}
-    )
+    passes = {}
+    for name, segments in (("many", many), ("few", few)):
+        folder = build_once(bench.kept / f"{name}-segments", partial(_write, segments))
+        check(len(list(folder.glob("segments/*"))) == segments, "a dataset has the wrong number of segments")
+        warm(folder)
+        passes[name] = partial(probe, _two_passes, folder)
+    runs = bench.interleave(passes)
     for number, which in enumerate(("first", "second")):
         costs = {name: [run.value[number] for run in own] for name, own in runs.items()}
         work = f"`ds[i]` over {many:,} segments of three 240 KB columns, {which} pass"
