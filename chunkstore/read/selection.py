@@ -14,6 +14,7 @@ from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Index, Ints, Position
 from chunkstore.read.batches import Positions, as_array, cut_batches, pick_rows, read_ahead
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage.mapping import keep_freed_memory
 
 Sample = dict[str, Any]
 
@@ -22,6 +23,7 @@ _BULK_FROM = 16
 _FIRST_WINDOW = 16
 _MAX_WINDOW = 1024
 _WINDOW_BYTES = 16 << 20
+_LARGE_BATCH = 256 << 10
 _LISTED_FIELDS = 20
 
 
@@ -73,6 +75,7 @@ class Selection:
             if decode:
                 self.decoders.append((field.name, decode))
         self._is_mapped = all(map(snapshot.maps, (KEY_FIELD, *fields)))
+        self._sample_bytes = sum(field.nbytes for field in fields) // max(len(snapshot), 1)
         self._sorted: tuple[Ints | None, Ints] | None = None
 
     @classmethod
@@ -133,6 +136,8 @@ class Selection:
 
     def read(self, positions: Ints) -> list[Sample]:
         """The samples as stored. `finish` gives them the selection's form."""
+        if len(positions) * self._sample_bytes > _LARGE_BATCH:
+            keep_freed_memory()
         local = self.snapshot.local
         if local is not None and (self._is_mapped or len(positions) < _BULK_FROM):
             return local.take(positions, self.local_fields)
@@ -181,8 +186,7 @@ class Selection:
     def _mapped_batches(self) -> Iterator[tuple[Iterable[Sample], Positions]]:
         local = self.snapshot.local
         assert local is not None
-        sample_bytes = sum(field.nbytes for field in self.fields) // max(len(self.snapshot), 1)
-        largest = min(_WINDOW_BYTES // (sample_bytes + 1) + 1, _MAX_WINDOW)
+        largest = min(_WINDOW_BYTES // (self._sample_bytes + 1) + 1, _MAX_WINDOW)
         size = min(_FIRST_WINDOW, largest)
         start = 0
         while start < len(self.rows):

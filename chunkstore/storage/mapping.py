@@ -52,6 +52,16 @@ def zeros(count: int, dtype: type) -> np.ndarray:
 
 
 @cache
+def keep_freed_memory() -> None:
+    """Have glibc keep up to about 60 MiB of freed memory, so that the next batch finds its pages in place.
+
+    It keeps twice the largest block that has been freed, up to 32 MiB. Until then it gives each batch's
+    memory back, and faulting that in again takes longer than reading the values. The block is never touched.
+    """
+    bytes(31 << 20)
+
+
+@cache
 def _libc_mmap() -> Any:
     function = ctypes.CDLL(None).mmap
     function.restype = ctypes.c_void_p
