@@ -23,9 +23,12 @@ from chunkstore.read.matching import carry_over
 from chunkstore.read.selection import Sample, Selection, unknown_field
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.versions import check_version, newest, not_found, read_version, remember
+from chunkstore.tables.extra import require_sql
+from chunkstore.tables.frames import to_frame
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
 _HASHED_AT_ONCE = 1 << 20
 
@@ -218,9 +221,19 @@ class Dataset:
             view = view.but(
                 fields=tuple(view.stored_field(name) for name in dict.fromkeys(names) if name != KEY)
             )
-        return self.subset(
-            np.fromiter((bool(predicate(sample)) for sample in Dataset(view)), bool, len(self))
-        )
+        verdicts = (_verdict(predicate, sample) for sample in Dataset(view))
+        return self.subset(np.fromiter(verdicts, bool, len(self)))
+
+    def where(self, condition: str, *parameters: Any) -> Dataset:
+        """A view of the samples for which a DuckDB condition is true, such as `json.width >= ?`.
+
+        The columns are those of `to_arrow`, for every stored field, and only those that are named are read.
+        Null and NaN pass no comparison. It reaches no file, network or extension, and needs the extra `sql`.
+        """
+        require_sql("where")
+        from chunkstore.tables.sql import where
+
+        return Dataset(where(self._selection, condition, parameters))
 
     def with_source(self) -> Dataset:
         """A view whose imported samples have `__url__`, the name of the shard that they came from."""
@@ -283,9 +296,38 @@ class Dataset:
 
     def to_pandas(self, fields: Iterable[str] | None = None, flatten: bool = True) -> pd.DataFrame:
         """A frame indexed by id. Labels, text and JSON are decoded, and JSON objects spread into columns."""
-        from chunkstore.tables.frames import to_frame
+        return to_frame(self._only(fields), flatten)
 
-        return to_frame(self, fields, flatten)
+    def to_arrow(self, fields: Iterable[str] | None = None) -> pa.RecordBatchReader:
+        """The ids and the fields, as a stream of Arrow batches. It needs the extra `sql`.
+
+        Labels are integers, text is strings, JSON and dicts are structs, and arrays are lists. Other bytes
+        are binary, and an absent value is null. JSON is read once beforehand, to settle each key's type.
+        """
+        require_sql("to_arrow")
+        from chunkstore.tables.streams import stream_of
+
+        return stream_of(self._selection, self._only(fields).fields)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """How DuckDB, Polars and pyarrow take a dataset."""
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def _only(self, fields: Iterable[str] | None) -> Selection:
+        if fields is None:
+            return self._selection
+        names = [fields] if isinstance(fields, str) else fields
+        return self.select(*names)._selection
+
+
+def _verdict(predicate: Callable[[Sample], Any], sample: Sample) -> bool:
+    key = sample[KEY]
+    try:
+        return bool(predicate(sample))
+    except Exception as error:
+        # The error keeps its type, which callers may be catching.
+        error.add_note(f"The predicate of filter raised this for sample {key!r}.")
+        raise
 
 
 def _load_dataset(values: PlainValues) -> Dataset:

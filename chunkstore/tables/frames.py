@@ -3,52 +3,36 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chunkstore.api.dataset import selection_of
+from chunkstore.codecs.decoding import Decoder
 from chunkstore.errors import SchemaError
+from chunkstore.format.manifest import KEY, KEY_FIELD, Field
+from chunkstore.read.batches import cut_batches, read_ahead
+from chunkstore.read.selection import Selection, decode_value
+from chunkstore.tables.forms import TABULAR, format_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from chunkstore.api.dataset import Dataset
-
-# A frame is for labels, captions and metadata, so these are decoded even if the view does not decode.
-_TABULAR = {
-    "cls",
-    "cls2",
-    "index",
-    "inx",
-    "id",
-    "txt",
-    "text",
-    "transcript",
-    "json",
-    "jsn",
-    "mp",
-    "msg",
-    "msgpack",
-}
-
 Path = tuple[Any, ...]
 
 
-def to_frame(ds: Dataset, fields: Iterable[str] | None, flatten: bool) -> pd.DataFrame:
+def to_frame(selection: Selection, flatten: bool) -> pd.DataFrame:
     try:
         import pandas as pd
     except ImportError as error:
         raise ImportError("to_pandas needs pandas. Install it with: pip install pandas") from error
 
-    if fields is not None:
-        fields = [fields] if isinstance(fields, str) else list(fields)
-        ds = ds.select(*fields)
+    keys = list(_stored_values(selection, KEY_FIELD))
     columns: dict[str, Any] = {}
-    for name in ds.field_names:
-        values = _values(ds, name)
-        for path, cells in (_spread(name, values) if flatten else {(name,): values}).items():
+    for field in selection.fields:
+        values = _values(selection, field, keys)
+        by_path = _spread(field.name, values) if flatten else {(field.name,): values}
+        for path, cells in by_path.items():
             title = ".".join(map(str, path))
             if title in columns:
                 raise SchemaError(
@@ -56,13 +40,29 @@ def to_frame(ds: Dataset, fields: Iterable[str] | None, flatten: bool) -> pd.Dat
                     "or leave one out with fields=."
                 )
             columns[title] = _column(cells)
-    index = pd.Index(_column(list(ds.keys())), name="__key__")
-    return pd.DataFrame(columns, copy=False, index=pd.RangeIndex(len(ds))).set_axis(index)
+    index = pd.Index(_column(keys), name=KEY)
+    return pd.DataFrame(columns, copy=False, index=pd.RangeIndex(len(keys))).set_axis(index)
 
 
-def _values(ds: Dataset, name: str) -> list[Any]:
-    tabular = name.lower().removesuffix(".gz").rpartition(".")[2] in _TABULAR
-    return (ds.decode() if tabular and selection_of(ds).decoder is None else ds).field(name).values()
+def _stored_values(selection: Selection, field: Field) -> Iterator[Any]:
+    snapshot = selection.snapshot
+    batches = cut_batches(snapshot, selection.rows, [field])
+    for (values,) in read_ahead(lambda batch: snapshot.columns(batch, [field]), batches, snapshot.remote):
+        yield from values
+
+
+def _values(selection: Selection, field: Field, keys: list[str]) -> list[Any]:
+    decode = selection.decoder_of(field)
+    if selection.decoder is None and format_of(field) in TABULAR:
+        decode = Decoder().for_field(field.name)
+    stored = _stored_values(selection, field)
+    if decode is None:
+        return list(stored)
+    name = field.name
+    return [
+        None if data is None else decode_value(decode, data, name, key)
+        for data, key in zip(stored, keys, strict=True)
+    ]
 
 
 def _spread(name: str, values: list[Any]) -> dict[Path, list[Any]]:

@@ -1,0 +1,89 @@
+"""A field's stored bytes as an Arrow array. A run of values is one buffer, with no object for each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from chunkstore.format.index_map import PAGE_ENTRIES
+from chunkstore.format.manifest import Field
+from chunkstore.format.rows import Ints
+from chunkstore.read.columns import ColumnReader
+from chunkstore.read.plans import Plan, together
+from chunkstore.read.snapshot import Snapshot
+
+
+class StoredValues(NamedTuple):
+    """The values that a batch of samples has for one field."""
+
+    values: pa.LargeBinaryArray
+    places: Ints
+    """The place in the batch of each value. They may be in any order."""
+    positions: Ints
+    """The whole batch."""
+
+    def position_of(self, turn: int) -> Ints:
+        """The position of the sample that has one of the values, as a batch of one."""
+        return self.positions[self.places[turn : turn + 1]]
+
+    def joined(self) -> pa.Buffer:
+        _, offsets, data = self.values.buffers()
+        return data[: np.frombuffer(offsets, np.int64)[len(self.values)]]
+
+    def spread(self, converted: pa.Array) -> pa.Array:
+        """An item for each value, as an item for each sample: null where it has none."""
+        if len(self.places) == len(self.positions) and is_run(self.places):
+            return converted
+        turns = np.full(len(self.positions), -1)
+        turns[self.places] = np.arange(len(self.places))
+        return converted.take(pa.array(turns, mask=turns < 0))
+
+
+def read_stored(snapshot: Snapshot, positions: Ints, field: Field) -> StoredValues:
+    return snapshot.run(_read_stored, snapshot, positions, field)
+
+
+def is_run(numbers: Ints) -> bool:
+    """Whether each is one more than the one before."""
+    if not len(numbers):
+        return True
+    return numbers[-1] - numbers[0] == len(numbers) - 1 and bool((numbers[1:] > numbers[:-1]).all())
+
+
+def _read_stored(snapshot: Snapshot, positions: Ints, field: Field) -> Plan[StoredValues]:
+    parts = yield from snapshot.parts(positions, field)
+    arrays = yield from together(_read_entries(column, entries) for column, _, entries in parts)
+    all_places = np.arange(len(positions))
+    places = [all_places[where] for _, where, _ in parts]
+    if len(parts) == 1:
+        return StoredValues(arrays[0], places[0], positions)
+    values = pa.concat_arrays([pa.array([], pa.large_binary()), *arrays])
+    return StoredValues(values, np.concatenate([all_places[:0], *places]), positions)
+
+
+def _read_entries(column: ColumnReader, entries: Ints) -> Plan[pa.LargeBinaryArray]:
+    if not len(entries) or not is_run(entries):
+        values = yield from column.read(entries)
+        return pa.array(values, pa.large_binary())
+    first = int(entries[0])
+    end = first + len(entries)
+    pages = range(first // PAGE_ENTRIES, (end - 1) // PAGE_ENTRIES + 1)
+    pieces = yield from together(_read_in_page(column, number, first, end) for number in pages)
+    offsets = np.asarray(column.offsets[first : end + 1]) - column.offsets[first]
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(pieces))]
+    return pa.Array.from_buffers(pa.large_binary(), len(entries), buffers)
+
+
+def _read_in_page(column: ColumnReader, number: int, first: int, end: int) -> Plan[memoryview]:
+    """The bytes of those entries from `first` up to `end` that one page lists."""
+    page = yield from column.page(number)
+    start = column.offsets[max(first, page.first)]
+    stop = column.offsets[min(end, page.last)]
+    if start == stop:
+        return memoryview(b"")
+    blocks = page.blocks_of(start, stop)
+    data = yield from column.read_blocks(page, blocks)
+    origin = page.bounds[blocks.start]
+    return memoryview(data)[start - origin : stop - origin]

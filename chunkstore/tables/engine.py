@@ -1,0 +1,48 @@
+"""DuckDB, opened so that SQL can reach nothing but the table that it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from chunkstore.tables.references import TABLE
+
+_SETTINGS = {
+    "enable_external_access": False,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "allow_community_extensions": False,
+    "allow_persistent_secrets": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",
+}
+_RESULT_ROWS = 1 << 14
+
+
+class Engine:
+    """One locked connection, for one thread. Its errors are DuckDB's."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._connection = duckdb.connect(":memory:", config=_SETTINGS | settings)
+        self._connection.execute(
+            "SET enable_progress_bar = false; SET disabled_filesystems = 'LocalFileSystem'; "
+            "SET lock_configuration = true"
+        )
+
+    def check(self) -> None:
+        """Raises if the work is to stop. Long jobs call it between batches."""
+
+    def run(self, sql: str, parameters: Sequence[Any], table: Any = None) -> pa.Table:
+        return self.stream(sql, parameters, table).read_all()
+
+    def stream(self, sql: str, parameters: Sequence[Any], table: Any = None) -> pa.RecordBatchReader:
+        """The result must be read before the next statement is run."""
+        if table is not None:
+            self._connection.register(TABLE, table)
+        return self._connection.sql(sql, params=list(parameters)).to_arrow_reader(_RESULT_ROWS)
+
+    def close(self) -> None:
+        self._connection.close()

@@ -1,0 +1,177 @@
+"""A selection as a stream of Arrow batches, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pyarrow as pa
+
+from chunkstore.errors import UnknownKeyError
+from chunkstore.format.manifest import KEY, KEY_FIELD, Field
+from chunkstore.format.rows import Ints
+from chunkstore.read.batches import cut_by_size
+from chunkstore.read.selection import Selection
+from chunkstore.tables.arrow_columns import (
+    ArrowColumn,
+    DocumentColumn,
+    KeyPath,
+    PresenceColumn,
+    SourceColumn,
+    column_for,
+)
+from chunkstore.tables.buffers import read_stored
+from chunkstore.tables.references import SOURCE, Wanted, sql_name
+
+_BATCH_BYTES = 8 << 20
+_DECODED_BATCH_BYTES = 4 << 20
+"""Values that become Python objects grow several times over."""
+_BATCH_ROWS = 1 << 18
+_DECODED_BATCH_ROWS = 1 << 15
+_LISTED_KEYS = 20
+
+_settled: WeakKeyDictionary[Selection, dict[tuple[Field, ...], SampleTable]] = WeakKeyDictionary()
+
+
+class SampleTable:
+    """Some columns of a selection's samples. It can be streamed any number of times."""
+
+    def __init__(self, selection: Selection, wanted: Mapping[str, Wanted]) -> None:
+        # With a snapshot of its own, a scan neither fills nor evicts what the dataset keeps for other reads.
+        self.selection = selection.but(snapshot=selection.snapshot.for_one_pass())
+        self.columns = {name: self._column(name, own) for name, own in wanted.items()}
+        self.index_column: str | None = None
+        """The name of one more column, if there is to be one, with each sample's index in the selection."""
+        self._is_settled = not self.settles
+
+    def _column(self, name: str, wanted: Wanted) -> ArrowColumn:
+        snapshot = self.selection.snapshot
+        if name == SOURCE:
+            return SourceColumn(snapshot, KEY_FIELD)
+        field = self.selection.stored_field(name)
+        column = column_for(self.selection, field, wanted.paths)
+        # A document may be there and hold null.
+        if wanted.only_presence and not isinstance(column, DocumentColumn):
+            return PresenceColumn(snapshot, field)
+        return column
+
+    @property
+    def settles(self) -> bool:
+        return any(column.settles for column in self.columns.values())
+
+    @property
+    def schema(self) -> pa.Schema:
+        """It is final once every batch has been read or settled."""
+        fields = [(name, column.type) for name, column in self.columns.items()]
+        if self.index_column:
+            fields.append((self.index_column, pa.int64()))
+        return pa.schema(fields)
+
+    def spans(self) -> Iterator[slice]:
+        """The indexes of each batch."""
+        columns = self.columns.values()
+        fields = [column.field for column in columns if not isinstance(column, PresenceColumn | SourceColumn)]
+        return self._spans(self.selection, fields, self.settles)
+
+    @staticmethod
+    def _spans(selection: Selection, fields: list[Field], decodes: bool) -> Iterator[slice]:
+        budget = _DECODED_BATCH_BYTES if decodes else _BATCH_BYTES
+        most = _DECODED_BATCH_ROWS if decodes else _BATCH_ROWS
+        numbers = [field for field in fields if field.dtype and field.kind != "array"]
+        for first in range(0, len(selection), most):
+            positions = selection.positions(first, first + most)
+            sizes = np.full(len(positions), 8 * len(numbers))
+            for field in fields:
+                if field not in numbers:
+                    sizes += np.maximum(selection.snapshot.sizes(positions, [field])[0], 8)
+            for part in cut_by_size(sizes, budget, most):
+                yield slice(first + part.start, first + part.stop)
+
+    def read(self, span: slice) -> pa.RecordBatch:
+        positions = self.selection.positions(span.start, span.stop)
+        arrays = {name: column.read(positions) for name, column in self.columns.items()}
+        if self.index_column:
+            arrays[self.index_column] = pa.array(np.arange(span.start, span.stop))
+        return pa.record_batch(arrays)
+
+    def settle(self) -> None:
+        """Make the schema final, by one pass over the fields whose types depend on their values."""
+        if self._is_settled:
+            return
+        for column in self.columns.values():
+            if column.settles:
+                for positions in self._batches_of(self.selection, column.field):
+                    column.settle(positions)
+        self.check_keys()
+        self._is_settled = True
+
+    def _batches_of(self, selection: Selection, field: Field) -> Iterator[Ints]:
+        for span in self._spans(selection, [field], decodes=True):
+            yield selection.positions(span.start, span.stop)
+
+    def check_keys(self, before_batch: Callable[[], None] = lambda: None) -> None:
+        """Once all is settled, refuse a key that no sample has. One that only this view lacks is null."""
+        for column in self.columns.values():
+            if isinstance(column, DocumentColumn):
+                for path, part in column.parts.items():
+                    if path and not part.kinds:
+                        self._check_key(column.field, path, before_batch)
+
+    def _check_key(self, field: Field, path: KeyPath, before_batch: Callable[[], None]) -> None:
+        snapshot = self.selection.snapshot
+        column = DocumentColumn(snapshot, field)
+        known: dict[str, None] = {}
+        deepest = 0
+        for positions in self._batches_of(Selection.whole(snapshot), field):
+            before_batch()
+            values = column.values_at_paths(read_stored(snapshot, positions, field))[()]
+            for depth, key in enumerate(path):
+                objects = [value for value in values if isinstance(value, dict)]
+                values = [item[key] for item in objects if key in item]
+                if depth > deepest:
+                    known = {}
+                    deepest = depth
+                if not values:
+                    if depth == deepest and len(known) < 100 * _LISTED_KEYS:
+                        known.update((str(name), None) for item in objects for name in item)
+                    break
+            else:
+                return
+        if field.length:
+            raise _unknown_path((field.name, *path[:deepest]), path[deepest], list(known))
+
+    def reader(self) -> pa.RecordBatchReader:
+        self.settle()
+        return pa.RecordBatchReader.from_batches(self.schema, map(self.read, self.spans()))
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.reader().__arrow_c_stream__(requested_schema)
+
+
+def _unknown_path(parent: KeyPath, key: str, known: list[str]) -> UnknownKeyError:
+    lowered = {name.lower(): name for name in known}
+    near = get_close_matches(key.lower(), lowered, 1)
+    if near:
+        remedy = f"Did you mean {sql_name(*parent, lowered[near[0]])}?"
+    elif known:
+        remedy = f"The keys of {sql_name(*parent)} are: {', '.join(map(sql_name, known[:_LISTED_KEYS]))}"
+        remedy += ", ..." if len(known) > _LISTED_KEYS else "."
+    else:
+        remedy = f"{sql_name(*parent)} has no keys."
+    return UnknownKeyError(f"No sample has {sql_name(*parent, key)}. {remedy}")
+
+
+def stream_of(selection: Selection, fields: tuple[Field, ...]) -> pa.RecordBatchReader:
+    """The id and these fields. Their types are settled only once, since DuckDB asks for several streams."""
+    tables = _settled.setdefault(selection, {})
+    if fields not in tables:
+        names = [KEY, *(field.name for field in fields)]
+        if selection.with_source:
+            names.append(SOURCE)
+        table = SampleTable(selection, {name: Wanted.whole() for name in names})
+        table.settle()
+        tables[fields] = table
+    return tables[fields].reader()
