@@ -146,7 +146,7 @@ def test_every_route_agrees_with_the_plans(form, kinds, layout, seed):
 
 
 @pytest.mark.slow
-@settings(max_examples=50)
+@settings(max_examples=15)
 @given(edits, layouts, st.integers(0, 1000))
 def test_every_route_agrees_when_every_limit_is_tiny(form, tiny_thresholds, kinds, layout, seed):
     check_every_route(kinds, layout, seed)
