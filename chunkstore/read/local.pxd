@@ -203,6 +203,9 @@ cdef class LocalReader:
     )
     cpdef bint gather(self, object positions, LocalField field, object layout, object out) except -1
 
+    @cython.locals(position=int64_t)
+    cdef object prefetch_after(self, Numbers positions, Py_ssize_t place, tuple fields)
+
     @cython.locals(count=Py_ssize_t, goes_on=bint)
     cdef object announce(self, Numbers positions, tuple fields)
 

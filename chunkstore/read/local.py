@@ -556,11 +556,8 @@ class LocalReader:
         self.announce(wanted, fields)
         samples = []
         for place in range(len(wanted)):
-            if _PREFETCHES and place + 2 * _PREFETCHED_AHEAD < len(wanted):
-                position = wanted[place + 2 * _PREFETCHED_AHEAD]
-                self.segment_at(position).prefetch_places(position, fields)
-                position = wanted[place + _PREFETCHED_AHEAD]
-                self.segment_at(position).prefetch(position, fields)
+            if _PREFETCHES:
+                self.prefetch_after(wanted, place, fields)
             position = wanted[place]
             samples.append(self.segment_at(position).sample(position, fields))
         return samples
@@ -598,12 +595,15 @@ class LocalReader:
     def gather(self, positions: Ints, field: LocalField, layout: Any, out: Any) -> bool:
         """Copy each value, less its header, into its part of `out`, and say whether all had the layout."""
         wanted = _view(positions)
-        self.announce(wanted, (field,))
+        fields = (field,)
+        self.announce(wanted, fields)
         target = out.data
         header = layout.header
         header_size = len(header)
         size = layout.size - header_size
         for place in range(len(wanted)):
+            if _PREFETCHES:
+                self.prefetch_after(wanted, place, fields)
             segment = self.segment_at(wanted[place])
             row = segment.row_at(wanted[place])
             stack = segment.stack(field)
@@ -625,6 +625,14 @@ class LocalReader:
                 return False
             primitives.copy(target, place * size, page.source, start + header_size, size)
         return True
+
+    def prefetch_after(self, positions: Any, place: int, fields: tuple[LocalField, ...]) -> None:
+        """Have the processor start on the samples that come a little later in a batch."""
+        if place + 2 * _PREFETCHED_AHEAD < len(positions):
+            position = positions[place + 2 * _PREFETCHED_AHEAD]
+            self.segment_at(position).prefetch_places(position, fields)
+            position = positions[place + _PREFETCHED_AHEAD]
+            self.segment_at(position).prefetch(position, fields)
 
     def candidates(self, keys: Sequence[bytes]) -> list[list[int]]:
         """For each id, the positions of the samples whose ids have its hash."""
