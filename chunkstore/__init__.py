@@ -6,7 +6,7 @@ from chunkstore.api.comparing import Diff, diff
 from chunkstore.api.dataset import Dataset, _load_dataset  # noqa: F401
 from chunkstore.api.fields import FieldInfo, FieldReader, Location, _load_field  # noqa: F401
 from chunkstore.api.opening import VersionInfo, delete_view, history, open, saved_views, splits
-from chunkstore.api.writer import Writer
+from chunkstore.api.writer import JoinReport, Writer
 from chunkstore.errors import (
     AmbiguousKeyError,
     ChunkstoreError,
@@ -28,6 +28,7 @@ from chunkstore.loading.mixes import Mix, mix
 from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.memory import MemoryStorage
 from chunkstore.transfer.copying import copy
+from chunkstore.transfer.deriving import DeriveReport, derive
 from chunkstore.transfer.exporting.export import ExportReport, ShardWriter, export_tars
 from chunkstore.transfer.folders import import_folder
 from chunkstore.transfer.importing import ImportReport, import_tars
@@ -49,12 +50,14 @@ __all__ = [
     "DatasetExistsError",
     "DatasetNotFoundError",
     "DecodeError",
+    "DeriveReport",
     "Diff",
     "ExportReport",
     "FieldInfo",
     "FieldReader",
     "GcReport",
     "ImportReport",
+    "JoinReport",
     "Loader",
     "Location",
     "MemoryStorage",
@@ -77,6 +80,7 @@ __all__ = [
     "copy",
     "create",
     "delete_view",
+    "derive",
     "diff",
     "edit",
     "export_tars",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from chunkstore.commit.change import Change, Mode, check_message
 from chunkstore.commit.conflicts import exists
 from chunkstore.commit.transaction import Transaction, check_writable, find_destination
 from chunkstore.read import versions
+from chunkstore.read.tar_locations import TarAccess
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.write.intake import Encoders
 from chunkstore.write.layout import CompressionOption, Layout
@@ -54,13 +56,19 @@ def edit(
     split: str | None = None,
     single_writer: bool = False,
     storage_options: Options = None,
+    source_root: str | os.PathLike[str] | None = None,
+    source_options: Options = None,
 ) -> Writer:
-    """Change the newest version of a dataset. Other writers may work beside this one."""
+    """Change the newest version of a dataset. Other writers may work beside this one.
+
+    `source_root` is as for `open`, and is needed only to join on a field that stays in tars.
+    """
     root = resolve(url, storage_options)
     layout = Layout.of(chunk_size, compression)
     _, base = versions.open_newest(root, split, None)
     check_writable(root, single_writer)
-    return Writer(root, split, base, "edit", layout, encoders, on_duplicate, message)
+    access = TarAccess.of(source_root, source_options)
+    return Writer(root, split, base, "edit", layout, encoders, on_duplicate, message, access)
 
 
 def revert(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal
 
@@ -14,13 +16,16 @@ from chunkstore.codecs.values import pack_plain
 from chunkstore.commit.change import Change, Mode, check_message
 from chunkstore.commit.transaction import State, Transaction, check_base_is_kept
 from chunkstore.errors import CorruptionError, SchemaError, UsageError
-from chunkstore.format.manifest import Manifest
+from chunkstore.format.manifest import KEY, Manifest
 from chunkstore.format.names import NO_ID
-from chunkstore.read import lookup
+from chunkstore.read import by_id, lookup
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.tar_locations import OWN_STORE, TarAccess
 from chunkstore.read.versions import newest
 from chunkstore.storage.base import Storage
+from chunkstore.storage.resolve import Options
+from chunkstore.tables.extra import require_sql
 from chunkstore.write.intake import Encoders
 from chunkstore.write.layout import Layout
 from chunkstore.write.schema import check_attrs
@@ -32,6 +37,18 @@ _NO_DATASET = Manifest(version=1, commit=NO_ID, lineage=NO_ID)
 _CLOSED = "is closed"
 _ABORTED = "was aborted"
 _FAILED = "failed, or was interrupted, and has committed nothing since"
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinReport:
+    """How the rows of a table matched the samples, in `Writer.join`."""
+
+    matched: int
+    """The samples that have a row."""
+    unmatched: int
+    """The samples that have none, and were left as they were."""
+    unused_rows: int
+    """The rows that no sample has."""
 
 
 class Writer:
@@ -51,10 +68,12 @@ class Writer:
         encoders: Encoders | None = None,
         on_duplicate: OnDuplicate = "error",
         message: str = "",
+        access: TarAccess = OWN_STORE,
     ) -> None:
         check_choice("on_duplicate", on_duplicate, ("error", "keep"))
         self._root = root
         self._split = split
+        self._access = access
         self._layout = layout
         self._encoders = encoders
         self._unique = on_duplicate == "error"
@@ -74,7 +93,7 @@ class Writer:
         self._mode = mode
         self._transaction = Transaction(self._root, self._split)
         kept = base if mode == "edit" else None
-        whole = Selection.whole(Snapshot(self._transaction.storage, kept or _NO_DATASET))
+        whole = Selection.whole(Snapshot(self._transaction.storage, kept or _NO_DATASET, access=self._access))
         self._staging = Staging(
             base=whole,
             origin=whole if origin is None else origin,
@@ -149,12 +168,50 @@ class Writer:
         with self._call() as staging:
             staging.append(sample)
 
-    def extend(self, columns: Mapping[str, Any]) -> None:
-        """Add samples that are given as columns: lists, or arrays whose first axis is the sample."""
-        if not isinstance(columns, Mapping):
-            raise SchemaError("extend takes a dict of columns. For a list of samples, call append for each.")
+    def extend(self, columns: Any) -> None:
+        """Add samples that are given as columns: a dict of lists or arrays, a frame, or a table.
+
+        A table is any Arrow stream, or a path or glob of Parquet, CSV or JSON Lines; it needs the extra
+        `sql`. `__key__` is the id, as a column or as the index. A stream that fails midway ends the writer.
+        """
+        if by_id.is_frame(columns):
+            columns = _columns_of(columns, with_index=True)
+        if isinstance(columns, Mapping):
+            with self._call() as staging:
+                staging.extend(columns)
+            return
+        is_table = any(hasattr(columns, name) for name in ("__arrow_c_stream__", "scanner", "iter_batches"))
+        if not is_table and not isinstance(columns, str | os.PathLike):
+            raise SchemaError(
+                "extend takes a dict of columns, or a table. For a list of samples, call append for each."
+            )
+        require_sql("extend from a table")
+        from chunkstore.tables.incoming import extend_from
+
         with self._call() as staging:
-            staging.extend(columns)
+            extend_from(staging, columns)
+
+    def join(
+        self,
+        table: Any,
+        *,
+        on: str = KEY,
+        table_on: str | None = None,
+        columns: Iterable[str] | None = None,
+        storage_options: Options = None,
+    ) -> JoinReport:
+        """Set fields from an Arrow stream, a frame, or a path or glob of Parquet, CSV or JSON Lines.
+
+        A sample takes the row whose `table_on` equals its `on`, which is a field or a JSON key; `table_on`
+        defaults to the last part of `on`. A sample with no row, or a null, is left as it was. A key that the
+        table has twice is an error. `storage_options` are for the table's store. It needs the extra `sql`.
+        """
+        require_sql("join")
+        from chunkstore.tables.joining import join
+
+        with self._call() as staging:
+            matched, unmatched, unused_rows = join(staging, table, on, table_on, columns, storage_options)
+        return JoinReport(matched=matched, unmatched=unmatched, unused_rows=unused_rows)
 
     def update(self, id: int | str, values: Mapping[str, Any]) -> None:
         """Set some fields of one sample, which keeps its position. `None` removes a value."""
@@ -164,7 +221,12 @@ class Writer:
             staging.update([id], {name: [value] for name, value in values.items()})
 
     def update_many(self, ids: lookup.Ids, columns: Mapping[str, Any]) -> None:
-        """Set fields of many samples, from columns as in `extend`. A field may be new."""
+        """Set fields of many samples, from columns as in `extend`. A field may be new.
+
+        A pandas `Series` or frame that is indexed by id goes by its index, here and in the other methods.
+        """
+        if by_id.is_frame(columns):
+            columns = _columns_of(columns, with_index=False)
         if not isinstance(columns, Mapping):
             raise SchemaError(f"update_many takes a dict of columns, not {type(columns).__name__}.")
         with self._call() as staging:
@@ -265,6 +327,16 @@ class Writer:
         if not self._transaction.is_inherited:
             with self._lock:
                 self._end(_FAILED if self._staging.is_torn else _ABORTED)
+
+
+def _columns_of(frame: Any, with_index: bool) -> dict[str, Any]:
+    """An index with no name is the ids if it is text. One with a name is one more column."""
+    for name in frame.columns[frame.columns.duplicated()]:
+        raise SchemaError(f"The frame has two columns named {name!r}. Rename one.")
+    columns = dict(frame.items())
+    if with_index and (frame.index.name is not None or by_id.labels_of(frame) is not None):
+        columns.setdefault(frame.index.name or KEY, frame.index.to_series())
+    return columns
 
 
 def staging_of(writer: Writer) -> Staging:

@@ -12,6 +12,7 @@ from chunkstore.errors import AmbiguousKeyError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY
 from chunkstore.format.names import encode_text
 from chunkstore.format.rows import Index, Ints, Position
+from chunkstore.read import by_id
 from chunkstore.read.batches import as_array
 from chunkstore.read.selection import Selection
 
@@ -110,11 +111,16 @@ def split_ids(selection: Selection, ids: Ids, masks: bool = False) -> tuple[Ints
     if isinstance(ids, slice):
         return as_array(selection.rows[ids]), {}
     length = len(selection)
+    if by_id.is_frame(ids) and by_id.labels_of(ids) is not None:
+        ids = ids.index
     items = _as_sequence(ids)
     if isinstance(items, np.ndarray):
         if items.ndim != 1:
             raise UsageError(f"Give a flat list of ids or positions, not an array of shape {items.shape}.")
         if items.dtype.kind == "b":
+            indexed = match_index(selection, ids) if masks else None
+            if indexed is not None:
+                return _marked(selection, indexed[items]), {}
             return selection.positions_at(_from_mask(items, length, masks)), {}
         if items.dtype.kind in "iu" and len(items):
             return selection.positions_at(_check_indexes(items, length)), {}
@@ -128,10 +134,51 @@ def split_ids(selection: Selection, ids: Ids, masks: bool = False) -> tuple[Ints
     return positions, keys
 
 
+def match_index(selection: Selection, value: Any) -> Ints | None:
+    """The position in the version of each row of a `Series` or a frame, if it is indexed by id.
+
+    An index that is just the selection's ids, in order, is matched even where ids repeat.
+    """
+    labels = by_id.labels_of(value)
+    if labels is None:
+        return None
+    snapshot = selection.snapshot
+    if len(labels) == len(selection) and labels == snapshot.keys(selection.positions()):
+        return selection.positions()
+    for label in labels:
+        if not isinstance(label, str):
+            raise UsageError(f"An id is a str, but the index has {label!r:.60}. Read that column as text.")
+    whole = Selection.whole(snapshot)
+    found = confirm(whole, labels, candidates(whole, labels))
+    if not by_id.says_ids(value) and not any(found):
+        return None
+    for label in value.index[value.index.duplicated()]:
+        raise by_id.repeated_label(label)
+    positions = []
+    for label, own in zip(labels, found, strict=True):
+        if not own:
+            raise unknown_key(whole, label)
+        if len(own) > 1:
+            own = [position for position in own if selection.indexes_of(position)] or own[:1]
+        if len(own) > 1:
+            raise ambiguous_key(label, len(own))
+        positions.append(own[0])
+    return np.array(positions, np.int64)
+
+
+def _marked(selection: Selection, positions: Ints) -> Ints:
+    """Those of the selection's positions that are among these, in its order."""
+    if selection.is_whole:
+        return np.sort(positions)
+    own = selection.positions()
+    return own[np.isin(own, positions)]
+
+
 def _as_sequence(ids: Any) -> Any:
     """An array, where the items plainly make one, and else a list."""
     if hasattr(ids, "__array__") and not isinstance(ids, np.generic):
-        return np.asarray(ids)
+        mask = by_id.as_mask(ids)
+        return np.asarray(ids) if mask is None else mask
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise UsageError(f"Give a list of ids or positions, not {ids!r:.60}. For one, put it in a list.")
     if isinstance(ids, range):
@@ -140,7 +187,8 @@ def _as_sequence(ids: Any) -> Any:
     kinds = set(map(type, items))
     dtype = _ARRAY_TYPES.get(kinds.pop()) if len(kinds) == 1 else None
     if dtype is None:
-        return items
+        mask = by_id.as_mask(items)
+        return items if mask is None else mask
     try:
         return np.fromiter(items, dtype, len(items))
     except OverflowError:

@@ -106,7 +106,7 @@ class _Statement:
         self._try_on_no_samples()
         if self._references.table_count > 1:
             self._table.settle()
-            found = [np.sort(self._run(_Rescanned(self, hides_nan=True)))]
+            found = [self._run(_Rescanned(self, hides_nan=True))]
         else:
             found = self._match_batches()
         self._warn_of_json_text()
@@ -123,37 +123,24 @@ class _Statement:
                 raise self._explain(error) from None
 
     def _match_batches(self) -> list[Ints]:
-        """Types are settled as the batches go by. Those that ran under narrower types are then run again."""
-        table = self._table
-        runs: list[tuple[slice, pa.Schema | None, Ints]] = []
-        schema = table.schema
-        for span in table.spans():
-            self._engine.check()
-            batch = self.read(span, hides_nan=True)
-            if not batch.schema.equals(schema, check_metadata=True):
-                schema = batch.schema
-            try:
-                runs.append((span, schema, self._indexes(pa.table(batch))))
-            except _ENGINE_ERRORS as error:
-                if not table.settles or isinstance(error, duckdb.CatalogException):
-                    raise self._explain(error) from None
-                runs.append((span, None, np.empty(0, np.int64)))
-        table.check_keys(self._engine.check)
-        found = []
-        for span, own_schema, indexes in runs:
-            if own_schema is not schema:
-                indexes = self._run(pa.table(self.read(span, hides_nan=True)))
-            found.append(indexes)
-        return found
+        results = self._table.map_settling(self._match_batch, self._engine.check)
+        for result in results:
+            if isinstance(result, Exception):
+                raise self._explain(result) from None
+        return results
 
-    def read(self, span: slice, hides_nan: bool) -> pa.RecordBatch:
-        batch = self._table.read(span)
-        arrays = batch.columns
-        if hides_nan:
-            arrays = list(map(self._without_nan, arrays, [(name,) for name in batch.schema.names]))
-        # JSON text has the type of text, so the types alone would not show a change from one to the other.
-        json_texts = {"json text": repr(self._json_text_names())}
-        return pa.record_batch(arrays, schema=batch.schema.with_metadata(json_texts))
+    def _match_batch(self, batch: pa.RecordBatch) -> Any:
+        """The indexes; or the error, if it may yet go away under wider types."""
+        try:
+            return self._indexes(pa.table(self._hide_nan(batch)))
+        except _ENGINE_ERRORS as error:
+            if not self._table.settles or isinstance(error, duckdb.CatalogException):
+                raise self._explain(error) from None
+            return error.with_traceback(None)
+
+    def _hide_nan(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        arrays = [self._without_nan(batch[name], (name,)) for name in batch.schema.names]
+        return pa.record_batch(arrays, schema=batch.schema)
 
     def _without_nan(self, array: pa.Array, name: Name) -> pa.Array:
         """DuckDB puts NaN above every number, so that `score > 0.9` would choose the scores that failed."""
@@ -170,7 +157,8 @@ class _Statement:
         return array
 
     def _indexes(self, table: Any) -> Ints:
-        return self._engine.run(self._sql, self._parameters, table)[0].to_numpy()
+        # A subquery becomes a join, which keeps no order.
+        return np.sort(self._engine.run(self._sql, self._parameters, table)[0].to_numpy(), kind="stable")
 
     def _run(self, table: Any) -> Ints:
         try:
@@ -199,7 +187,8 @@ class _Statement:
         def batches() -> Iterator[pa.RecordBatch]:
             try:
                 for span in self._table.spans():
-                    yield self.read(span, hides_nan)
+                    batch = self._table.read(span)
+                    yield self._hide_nan(batch) if hides_nan else batch
             except ChunkstoreError as error:
                 # Only its text would come back through DuckDB.
                 self._read_error = error
@@ -207,17 +196,8 @@ class _Statement:
 
         return pa.RecordBatchReader.from_batches(self._table.schema, batches())
 
-    def _json_text_names(self) -> list[Name]:
-        return [
-            (name, *path, *inner)
-            for name, column in self._table.columns.items()
-            if isinstance(column, DocumentColumn)
-            for path, part in column.parts.items()
-            for inner in part.json_text_paths()
-        ]
-
     def _warn_of_json_text(self) -> None:
-        for name in self._references.compared.intersection(self._json_text_names()):
+        for name in self._references.compared.intersection(self._table.json_text_names()):
             warnings.warn(_json_text_note(name), stacklevel=6)
 
     def _explain(self, error: Exception) -> Exception:
@@ -227,7 +207,7 @@ class _Statement:
         if name:
             return self._unknown_column(name)
         cause = str(error).partition("\n\nLINE ")[0].partition("\n\tCandidate")[0].strip().removesuffix(".")
-        notes = [_json_text_note(name) for name in self._json_text_names()[:1]]
+        notes = [_json_text_note(name) for name in self._table.json_text_names()[:1]]
         return UsageError(" ".join([f"The {self._noun} failed. {cause}.", *notes]))
 
     def _unknown_name(self, error: Exception) -> Name | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -25,6 +25,8 @@ from chunkstore.tables.arrow_columns import (
 )
 from chunkstore.tables.buffers import read_stored
 from chunkstore.tables.references import SOURCE, Wanted, sql_name
+
+T = TypeVar("T")
 
 _BATCH_BYTES = 8 << 20
 _DECODED_BATCH_BYTES = 4 << 20
@@ -97,6 +99,37 @@ class SampleTable:
             arrays[self.index_column] = pa.array(np.arange(span.start, span.stop))
         return pa.record_batch(arrays)
 
+    def map_settling(
+        self, function: Callable[[pa.RecordBatch], T], before_batch: Callable[[], None] = lambda: None
+    ) -> list[T]:
+        """The function's result for each batch, under the final types, and most often in one pass.
+
+        Types are settled as the batches go by. Those that were read under narrower ones are read again.
+        """
+        runs = []
+        types = None
+        for span in self.spans():
+            before_batch()
+            batch = self.read(span)
+            # JSON text has the type of text, so the schema would not show a change from one to the other.
+            own_types = (batch.schema, self.json_text_names())
+            if own_types != types:
+                types = own_types
+            runs.append((span, types, function(batch)))
+        self._check_keys(before_batch)
+        self._is_settled = True
+        return [result if own is types else function(self.read(span)) for span, own, result in runs]
+
+    def json_text_names(self) -> list[KeyPath]:
+        """The fields and keys whose values have no one type."""
+        return [
+            (name, *path, *inner)
+            for name, column in self.columns.items()
+            if isinstance(column, DocumentColumn)
+            for path, part in column.parts.items()
+            for inner in part.json_text_paths()
+        ]
+
     def settle(self) -> None:
         """Make the schema final, by one pass over the fields whose types depend on their values."""
         if self._is_settled:
@@ -105,14 +138,14 @@ class SampleTable:
             if column.settles:
                 for positions in self._batches_of(self.selection, column.field):
                     column.settle(positions)
-        self.check_keys()
+        self._check_keys(lambda: None)
         self._is_settled = True
 
     def _batches_of(self, selection: Selection, field: Field) -> Iterator[Ints]:
         for span in self._spans(selection, [field], decodes=True):
             yield selection.positions(span.start, span.stop)
 
-    def check_keys(self, before_batch: Callable[[], None] = lambda: None) -> None:
+    def _check_keys(self, before_batch: Callable[[], None]) -> None:
         """Once all is settled, refuse a key that no sample has. One that only this view lacks is null."""
         for column in self.columns.values():
             if isinstance(column, DocumentColumn):
@@ -146,9 +179,6 @@ class SampleTable:
     def reader(self) -> pa.RecordBatchReader:
         self.settle()
         return pa.RecordBatchReader.from_batches(self.schema, map(self.read, self.spans()))
-
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
-        return self.reader().__arrow_c_stream__(requested_schema)
 
 
 def _unknown_path(parent: KeyPath, key: str, known: list[str]) -> UnknownKeyError:

@@ -36,6 +36,7 @@ from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.tar.damage import TarDamage
 from chunkstore.tar.samples import parts_of_ids
 from chunkstore.transfer.jobs import Assembly, Workers
+from chunkstore.transfer.sample_ids import IdSource
 from chunkstore.transfer.shard_streams import is_local_stream, open_shard
 from chunkstore.transfer.shards import STDIN, Found, Shard, Sources, find_shards, plain_name, with_names
 from chunkstore.transfer.unpacking import (
@@ -98,6 +99,7 @@ def import_tars(
     on_error: Literal["raise", "skip", "salvage"] = "raise",
     on_duplicate: Literal["keep", "error", "prefix"] = "keep",
     key_split: Literal["first", "last"] = "first",
+    id_from: str | None = None,
     fields: Iterable[str] | None = None,
     chunk_size: int | None = None,
     compression: CompressionOption = None,
@@ -116,11 +118,15 @@ def import_tars(
 
     With `in_place`, large values stay in the shards, which must then be kept, and only their places and
     checksums are stored. Ids and small fields are copied.
+
+    `id_from` takes each id from a field or a JSON key, such as `"json.uid"`, in place of the members' name.
     """
     check_choice("on_error", on_error, ("raise", "skip", "salvage"))
     check_choice("on_duplicate", on_duplicate, ("keep", "error", "prefix"))
     check_choice("key_split", key_split, ("first", "last"))
-    rules = Rules(key_split, _check_fields(fields), on_duplicate == "prefix", on_error, bool(in_place))
+    id_source = None if id_from is None else IdSource.parse(id_from)
+    prefix = on_duplicate == "prefix"
+    rules = Rules(key_split, _check_fields(fields), prefix, on_error, bool(in_place), id_source)
     crew = Workers(workers, executor, progress)
     root = resolve(url, storage_options)
     crew.check_reach(root)

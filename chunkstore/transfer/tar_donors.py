@@ -14,7 +14,7 @@ import zstandard
 
 from chunkstore.commit.change import Change
 from chunkstore.commit.transaction import Transaction
-from chunkstore.errors import CorruptionError, SchemaError, ShardError
+from chunkstore.errors import CorruptionError, SchemaError, ShardError, UsageError
 from chunkstore.format.column_encoder import ZSTD_LEVEL
 from chunkstore.format.index_map import IndexPage
 from chunkstore.format.manifest import KEY_FIELD, Manifest
@@ -31,6 +31,7 @@ from chunkstore.storage.base import Storage
 from chunkstore.storage.local import LocalStorage
 from chunkstore.storage.resolve import Options
 from chunkstore.transfer.jobs import Assembly, Workers
+from chunkstore.transfer.sample_ids import IdSource
 from chunkstore.transfer.shards import Shard, plain_name
 from chunkstore.transfer.unpacking import Rules, UnpackTask, unpack
 from chunkstore.upkeep.compact import fields_by_id, rewrite_pack
@@ -92,9 +93,7 @@ class Originals:
         self.close()
         self._folder = tempfile.TemporaryDirectory(prefix="chunkstore-")
         storage = LocalStorage(Path(self._folder.name))
-        recorded = source.details.get("rules")
-        splits_at_last = isinstance(recorded, list) and recorded[:1] == ["last"]
-        rules = Rules("last" if splits_at_last else "first", None, False, "salvage")
+        rules = _rules_of(source)
         with Assembly(storage, None, 1, ()) as assembly:
             task = UnpackTask([shard], rules, Layout(), assembly.folder, self._options)
             assembly.add(0, unpack(task, lambda amount: None))
@@ -104,6 +103,18 @@ class Originals:
     def close(self) -> None:
         if self._folder:
             self._folder.cleanup()
+
+
+def _rules_of(source: Source) -> Rules:
+    """Those that give the shard's samples as its import did, with all their fields and no prefix."""
+    recorded = source.details.get("rules")
+    if not isinstance(recorded, list):
+        recorded = []
+    id_from = None
+    if len(recorded) > 3:
+        with suppress(UsageError):
+            id_from = IdSource.parse(recorded[3])
+    return Rules("last" if recorded[:1] == ["last"] else "first", None, False, "salvage", id_from=id_from)
 
 
 class _Place(NamedTuple):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ from chunkstore.tar.links import links_in
 from chunkstore.tar.samples import Grouper, field_of, is_explosion, split_names
 from chunkstore.tar.scanner import MemberBatch, Scanner
 from chunkstore.transfer.jobs import Receipt, ReceiptFolder, fingerprint_of
+from chunkstore.transfer.sample_ids import MAX_VALUE, IdSource, SampleIds
 from chunkstore.transfer.shard_streams import OpenShard, open_shard
 from chunkstore.transfer.shards import Shard
 from chunkstore.write.in_place import TarColumnWriter
@@ -58,6 +59,7 @@ class Rules:
     prefix: bool
     on_error: Literal["raise", "skip", "salvage"]
     in_place: bool = False
+    id_from: IdSource | None = None
 
 
 class Outcome(Record, frozen=True):
@@ -85,11 +87,14 @@ def shard_fingerprint(shard: Shard) -> bytes:
 def details_of(shard: Shard, rules: Rules) -> dict[str, Any]:
     """What a later import compares, to tell whether it has this shard already."""
     fields = None if rules.fields is None else list(rules.fields)
+    recorded = [rules.key_split, fields, rules.prefix]
+    if rules.id_from:
+        recorded.append(str(rules.id_from))
     return {
         "origin": shard.origin,
         "size": shard.stat.size if shard.stat else None,
         "stamp": shard.stat.stamp if shard.stat else "",
-        "rules": [rules.key_split, fields, rules.prefix],
+        "rules": recorded,
     }
 
 
@@ -238,6 +243,8 @@ class _Unpacker:
         self._stays: dict[str, bool] = {}
         """For each field, whether all its values stay in the shard."""
         self._tar_columns: dict[str, TarColumnWriter] = {}
+        self._prefix = encode_text(shard.name) + b"/" if rules.prefix else b""
+        self._ids = SampleIds(rules.id_from, self._prefix) if rules.id_from else None
 
     @property
     def has_left_values(self) -> bool:
@@ -245,6 +252,19 @@ class _Unpacker:
 
     def run(self, opened: OpenShard) -> tuple[Blob, ...] | None:
         """Returns the residue, if the shard can be restored. Raises `TarDamage`."""
+        if self._ids is None:
+            return self._unpack(opened)
+        try:
+            residue = self._unpack(opened)
+        finally:
+            self._writer.add_keys(self._ids.keys())
+            lacking = self._ids.first_without_id()
+            self.sound_rows = min(self.sound_rows, lacking)
+        if lacking < len(self._ids):
+            raise self._ids.damage(lacking)
+        return residue
+
+    def _unpack(self, opened: OpenShard) -> tuple[Blob, ...] | None:
         scanner = Scanner(opened.stream)
         for batch in scanner:
             if self._location and not batch.offset:
@@ -277,6 +297,9 @@ class _Unpacker:
             self._keep_whole(batch)
             return
         fields = list(self._codes)
+        if self._ids is not None and self._ids.field in self._codes:
+            own = values.where(values.codes == self._codes[self._ids.field])
+            batch = self._take_ids(self._ids, batch, own, lambda member: opened.links.read(linked[member]))
         if self._rules.fields is not None:
             is_wanted = np.array([name in self._rules.fields for name in fields])[values.codes]
             self._keeps_every_value &= bool(is_wanted.all())
@@ -289,6 +312,28 @@ class _Unpacker:
             self._add_streamed(batch, batch.streamed, fields[values.codes[0]], values.rows)
         else:
             self._add_window(batch, values, fields)
+
+    def _take_ids(
+        self,
+        ids: SampleIds,
+        batch: MemberBatch,
+        values: _Values,
+        read_link: Callable[[int], Iterator[memoryview]],
+    ) -> MemberBatch:
+        """Returns the batch, with a body that can still be read."""
+        for member, row in zip(values.members.tolist(), values.rows.tolist(), strict=True):
+            if batch.members.kinds[member] != FILE:
+                ids.take(row, b"".join(map(bytes, read_link(member))))
+            elif not batch.streamed:
+                start = batch.members.headers[member] + BLOCK
+                ids.take(row, batch.data[start : start + batch.members.sizes[member]].tobytes())
+            elif batch.streamed.sparse or batch.members.sizes[member] > MAX_VALUE:
+                ids.refuse(row, f"its {ids.field} is sparse, or over {MAX_VALUE >> 20} MiB")
+            else:
+                data = b"".join(map(bytes, batch.body))
+                ids.take(row, data)
+                batch = replace(batch, body=iter([memoryview(data)]))
+        return batch
 
     def _resolve_links(self, batch: MemberBatch, opened: OpenShard) -> dict[int, Member]:
         """For each link that leads to a file of the shard, that file."""
@@ -349,20 +394,22 @@ class _Unpacker:
         )
 
     def _add_keys(self, keys: list[bytes], batch: MemberBatch) -> None:
-        if self._rules.prefix:
-            prefix = encode_text(self._shard.name) + b"/"
-            keys = [prefix + key for key in keys]
+        if self._prefix and self._ids is None:
+            keys = [self._prefix + key for key in keys]
         may_be_too_long = batch.members.names.itemsize > MAX_KEY - 8192
         if may_be_too_long and max(map(len, keys), default=0) > MAX_KEY:
             raise TarDamage(
                 f"has an id of more than {MAX_KEY:,} bytes, after byte {batch.offset:,}", PACK_AGAIN
             )
-        if self._writer.rows + len(keys) > MAX_SEGMENT_ROWS:
+        if self.first_row + self._grouper.rows > MAX_SEGMENT_ROWS:
             limit = MAX_SEGMENT_ROWS * 15 // 16
             raise TarDamage(
                 f"has too many samples by byte {batch.offset:,}: the limit is {limit:,}", "Split it."
             )
-        self._writer.add_keys(keys)
+        if self._ids is None:
+            self._writer.add_keys(keys)
+        else:
+            self._ids.start_samples(keys)
 
     def _add_window(self, batch: MemberBatch, values: _Values, fields: list[str]) -> None:
         starts = batch.members.headers[values.members] + BLOCK

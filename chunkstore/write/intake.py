@@ -126,7 +126,7 @@ class Intake:
             check_field_count(len(self._stored | self.fields | new), next(iter(new)))
             self.fields.update(new)
 
-    def _known_field(self, name: str) -> Field | None:
+    def known_field(self, name: str) -> Field | None:
         if name in self.fields or name not in self._stored:
             return self.fields.get(name)
         stored = self._stored[name]
@@ -140,7 +140,7 @@ class Intake:
         self, name: str, given: Any, sample: str, field: Field | None = None
     ) -> tuple[Field | None, Encoded | None]:
         """One value, and its field. `sample` names the sample in an error."""
-        field = field or self._known_field(name)
+        field = field or self.known_field(name)
         if given is None:
             return field, None
         if field and field.kind == "bytes" and type(given) is bytes and name not in self._encoders:
@@ -172,7 +172,7 @@ class Intake:
             raise SchemaError(
                 f"Field {name!r} has {len(values):,} values for {samples:,} samples. Give one for each."
             )
-        field = self._known_field(name)
+        field = self.known_field(name)
         if samples and name not in self._encoders:
             in_bulk = self._as_numbers(name, field, values) or self._as_bytes(name, field, values)
             if in_bulk:

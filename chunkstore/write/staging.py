@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from typing import Any
 
@@ -14,7 +14,7 @@ from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.limits import RESERVED_FIELDS
 from chunkstore.format.manifest import KEY, Field
 from chunkstore.format.rows import Ints
-from chunkstore.read import lookup
+from chunkstore.read import by_id, lookup
 from chunkstore.read.selection import Selection, unknown_field
 from chunkstore.storage.uploads import Uploader
 from chunkstore.write import thresholds
@@ -69,6 +69,14 @@ class Staging:
         """Those that have been given a value."""
         return list(self._intake.fields.values())
 
+    def field_named(self, name: str) -> Field | None:
+        """With the type that it has now, whether it is stored or new."""
+        return self._intake.known_field(name)
+
+    def has_changed(self, name: str) -> bool:
+        """Whether a field may no longer be what it is in the base."""
+        return name in (*self._intake.fields, *self.dropped, *self.renamed)
+
     def append(self, sample: Mapping[str, Any]) -> None:
         key = sample.get(KEY)
         if key is None:
@@ -92,7 +100,7 @@ class Staging:
         self.is_torn = False
 
     def extend(self, columns: Mapping[str, Any]) -> None:
-        given = _as_columns(columns)
+        given = _as_columns(_with_ids_of_index(columns))
         keys = given.pop(KEY, None)
         if keys is None:
             first_column = next(iter(given.values()), ())
@@ -128,35 +136,58 @@ class Staging:
             raise IndexError(
                 f"The sample at place {int(gone.argmax())} of the ids was deleted by this writer."
             )
+        if by_id.is_frame(ids):
+            ids = ids.index
+        if any(by_id.labels_of(values) is not None for values in columns.values()):
+            keys = self._keys_at(places, ids)
+            columns = {name: by_id.in_order_of(keys, name, values) for name, values in columns.items()}
         for name in self._set(places, columns, ids):
             unknown = unknown_field(name, self._intake.known_names())
             warnings.warn(f"{unknown} Nothing is removed.", stacklevel=3)
 
+    def _keys_at(self, places: Ints, ids: Any) -> list[str]:
+        """An appended sample can only have been named by its id."""
+        is_stored = places < len(self.base)
+        stored = iter(self.base.snapshot.keys(places[is_stored]))
+        if is_stored.all():
+            return list(stored)
+        return [next(stored) if own else str(key) for own, key in zip(is_stored, ids, strict=True)]
+
     def _set(self, places: Ints, columns: Mapping[str, Any], ids: Any = ()) -> list[str]:
         """Returns the names that are of no field, and were given no value to make one."""
+        encoded = self._encode(places, columns, ids)
+        self._write([(places, encoded)])
+        return [name for name, values in encoded.items() if values.field is None and len(places)]
 
-        def key_at(turn: int) -> str:
+    def set_together(self, updates: Sequence[tuple[Ints, Mapping[str, Any]]]) -> None:
+        """Give each of several fields values for its own stored samples, as one call."""
+        self._write([(positions, self._encode(positions, columns, ())) for positions, columns in updates])
+
+    def _encode(self, places: Ints, columns: Mapping[str, Any], ids: Any) -> dict[str, Values]:
+        def name_sample(turn: int) -> str:
             if places[turn] < len(self.base):
-                return self.base.snapshot.keys(places[turn : turn + 1])[0]
-            return str(list(ids)[turn])
+                return repr(self.base.snapshot.keys(places[turn : turn + 1])[0])
+            return repr(str(list(ids)[turn]))
 
         given = _as_columns(columns)
         keys = given.pop(KEY, None)
-        if keys is not None and list(keys) != list(map(key_at, range(len(places)))):
+        if keys is not None and list(keys) != self._keys_at(places, ids):
             raise SchemaError("An id cannot be changed. Delete the sample, and append it with its new id.")
-        encoded: dict[str, Values] = {
-            name: self._intake.column(name, values, len(places), lambda turn: repr(key_at(turn)))
+        return {
+            name: self._intake.column(name, values, len(places), name_sample)
             for name, values in given.items()
         }
-        edited = self.pending.rows_at(places)
-        self._intake.accept(values.field for values in encoded.values())
+
+    def _write(self, updates: Sequence[tuple[Ints, dict[str, Values]]]) -> None:
+        edits = [(self.pending.rows_at(places), encoded.values()) for places, encoded in updates]
+        self._intake.accept(values.field for _, columns in edits for values in columns)
         self.is_torn = True
-        for edit, where, rows in edited:
-            for values in encoded.values():
-                if values.field:
-                    values.write(self.pending.overlay(edit, values.field), rows, where, removes=True)
+        for edited, columns in edits:
+            for edit, where, rows in edited:
+                for values in columns:
+                    if values.field:
+                        values.write(self.pending.overlay(edit, values.field), rows, where, removes=True)
         self.is_torn = False
-        return [name for name, values in encoded.items() if values.field is None and len(places)]
 
     def delete(self, ids: lookup.Ids) -> None:
         places = self._places_of(ids)
@@ -182,6 +213,11 @@ class Staging:
             raise
 
     def _fill(self, name: str, values: Any) -> None:
+        positions = lookup.match_index(self.base, values)
+        if positions is not None:
+            order = positions.argsort()
+            self._set(positions[order], {name: values.iloc[order]})
+            return
         total = len(self.base)
         done = 0
         for part in _in_parts(name, values, total):
@@ -280,6 +316,27 @@ def _as_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
         for name, values in columns.items()
         if name == KEY or name not in RESERVED_FIELDS
     }
+
+
+def _with_ids_of_index(columns: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Columns that are indexed by id are put in one order, and give the ids if no column does."""
+    indexed = [values for values in columns.values() if by_id.labels_of(values) is not None]
+    if not indexed:
+        return columns
+    labels = by_id.labels_of(indexed[0])
+    assert labels is not None
+    keys = columns.get(KEY)
+    if keys is None and any(map(by_id.says_ids, indexed)):
+        columns = {**columns, KEY: labels}
+    elif keys is not None:
+        # A Series of ids may hold new ones, under an index of the old ones.
+        given = by_id.labels_of(keys) or as_column(KEY, keys)
+        if not set(labels).isdisjoint(given):
+            labels = list(given)
+    for name, values in columns.items():
+        if by_id.is_pandas(values) and len(values) != len(labels):
+            raise SchemaError(f"Field {name!r} has {len(values):,} values for {len(labels):,} samples.")
+    return {name: by_id.in_order_of(labels, name, values) for name, values in columns.items()}
 
 
 def _in_parts(name: str, values: Any, total: int) -> Iterator[Any]:

@@ -1,0 +1,89 @@
+"""Knows a `Series` or a frame that is indexed by id, and a mask with nulls, without importing pandas."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from chunkstore.errors import AmbiguousKeyError, UnknownKeyError
+from chunkstore.format.manifest import KEY
+
+
+def is_frame(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame)
+
+
+def is_pandas(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
+
+
+def labels_of(value: Any) -> list[str] | None:
+    """The index of a `Series` or a frame, if it is text. They are ids if it says so, or if any is one."""
+    if is_pandas(value) and (says_ids(value) or value.index.inferred_type == "string"):
+        return value.index.tolist()
+    return None
+
+
+def says_ids(value: Any) -> bool:
+    """Whether its index has the name that `to_pandas` gives it."""
+    return is_pandas(value) and value.index.name == KEY
+
+
+def in_order_of(keys: Sequence[str], name: str, value: Any) -> Any:
+    """The rows for these ids, if the value is indexed by id; and else the value as it is."""
+    labels = labels_of(value)
+    if labels is None or labels == list(keys):
+        return value
+    rows = {label: row for row, label in enumerate(labels)}
+    if not says_ids(value) and not any(key in rows for key in keys):
+        return value
+    repeated = set(value.index[value.index.duplicated()])
+    for key in keys:
+        if key in repeated:
+            raise repeated_label(key)
+        if key not in rows:
+            raise UnknownKeyError(
+                f"The values for {name!r} are indexed by id, and have none for {key!r}. Give one, or leave "
+                "that sample out."
+            )
+    return value.iloc[[rows[key] for key in keys]]
+
+
+def repeated_label(key: str) -> AmbiguousKeyError:
+    return AmbiguousKeyError(
+        f"The index has the id {key!r} more than once, so its rows cannot be matched with samples. To go "
+        "by position, pass .to_numpy()."
+    )
+
+
+def as_mask(items: Any) -> np.ndarray | None:
+    """Booleans among which there may be nulls, as a plain mask; `None` if the items are anything else."""
+    if isinstance(items, np.ma.MaskedArray):
+        return items.filled(False) if items.dtype == bool else None
+    values = np.asarray(items) if hasattr(items, "__array__") else items
+    if isinstance(values, np.ndarray):
+        if values.dtype == bool:
+            return values
+        if values.dtype != object or values.ndim != 1:
+            return None
+    is_typed = str(getattr(items, "dtype", getattr(items, "type", ""))).lower().startswith("bool")
+    verdicts = []
+    for value in values:
+        if isinstance(value, bool | np.bool_):
+            is_typed = True
+            verdicts.append(bool(value))
+        elif _is_null(value):
+            verdicts.append(False)
+        else:
+            return None
+    return np.array(verdicts, bool) if is_typed else None
+
+
+def _is_null(value: Any) -> bool:
+    is_nan = isinstance(value, float) and value != value
+    return value is None or is_nan or value is getattr(sys.modules.get("pandas"), "NA", None)

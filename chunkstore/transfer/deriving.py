@@ -1,0 +1,279 @@
+"""`derive`: computes a field for the samples that lack it, and commits as it goes."""
+
+from __future__ import annotations
+
+import copy
+import random
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.api.writer import Writer
+from chunkstore.checks import check_choice, whole_number
+from chunkstore.codecs.values import from_torch
+from chunkstore.commit.change import check_message
+from chunkstore.commit.transaction import check_writable
+from chunkstore.errors import ConflictError, SchemaError, StorageError, UsageError
+from chunkstore.format.rows import Ints
+from chunkstore.parallel import Report
+from chunkstore.read.matching import WINDOW, same_samples
+from chunkstore.read.selection import Sample, Selection
+from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.versions import open_newest
+from chunkstore.transfer.jobs import Workers
+from chunkstore.write.intake import Intake, as_column
+from chunkstore.write.layout import Layout
+from chunkstore.write.schema import check_field_name
+
+_COMMIT_SECONDS = 60.0
+_COMMIT_BYTES = 128 << 20
+_VALUE_OVERHEAD = 64
+_TRIES = 20
+_REMOTE_BATCHES = 16
+"""A task for an executor has up to this many batches, since the function travels with each task."""
+
+Function = Callable[[list[Sample]], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeriveReport:
+    """What `derive` stored, and what it left out."""
+
+    computed: int = 0
+    """The samples that this call gave a value."""
+    errors: list[str] = field(default_factory=list)
+    """Each sample that `on_error="skip"` left out, and why."""
+
+
+class _DeriveTask(NamedTuple):
+    samples: Selection
+    function: Function
+    into: str
+    batch_size: int
+    skips: bool
+
+
+class _Computed(NamedTuple):
+    """The values of some samples, which are at these positions in the version that was read."""
+
+    positions: Ints
+    values: Any
+
+
+def derive(
+    ds: Dataset,
+    function: Function,
+    *,
+    into: str,
+    batch_size: int = 256,
+    on_error: Literal["raise", "skip"] = "raise",
+    workers: int | None = None,
+    executor: Executor | None = None,
+    message: str | None = None,
+    single_writer: bool = False,
+    progress: bool | None = None,
+) -> DeriveReport:
+    """Store `function(samples)`, one value each, for the view's samples that still lack the field `into`.
+
+    It commits every minute or so, and when it stops, so the same call again does only what is left. `None`
+    stores nothing. The function runs in the calling thread, unless `workers` asks for several threads, or
+    there is an `executor`. With `on_error="skip"`, a batch that fails is tried again one sample at a time.
+    """
+    if not isinstance(ds, Dataset):
+        raise UsageError(f"derive takes a Dataset from chunkstore.open, not a {type(ds).__name__}.")
+    if not callable(function):
+        raise UsageError(
+            f"derive takes a function from a list of samples to their values, not {function!r:.60}."
+        )
+    check_field_name(into)
+    check_choice("on_error", on_error, ("raise", "skip"))
+    batch_size = whole_number("batch_size", batch_size, 1)
+    crew = Workers(1 if workers is None else workers, executor, progress)
+    selection = selection_of(ds)
+    crew.check_reach(selection.snapshot.storage)
+    if message is None:
+        message = f"derive {into}"
+    check_message(message)
+    results = _Results(selection.snapshot, into, message)
+    left = results.lacking(selection)
+    if not len(left):
+        return DeriveReport()
+    check_writable(selection.snapshot.storage, single_writer)
+    tasks = _Tasks(_DeriveTask(selection, function, into, batch_size, on_error == "skip"), left, crew)
+    errors = []
+    try:
+        with closing(crew.run("derive", _compute, tasks, len(left), "samples")) as finished:
+            for _, (batches, own_errors) in finished:
+                errors += own_errors
+                results.add(batches)
+    finally:
+        results.commit()
+    if errors:
+        more = f" The report's errors list {len(errors) - 1:,} more." if len(errors) > 1 else ""
+        warnings.warn(errors[0] + more, stacklevel=2)
+    return DeriveReport(computed=results.stored, errors=errors)
+
+
+class _Tasks(Sequence[_DeriveTask]):
+    """Each is made when its turn comes, since there may be millions."""
+
+    def __init__(self, whole: _DeriveTask, positions: Ints, crew: Workers) -> None:
+        self._whole = whole
+        self._positions = positions
+        self._size = whole.batch_size
+        if crew.executor:
+            batches = len(positions) // (whole.batch_size * crew.least_tasks)
+            self._size *= min(max(batches, 1), _REMOTE_BATCHES)
+
+    def __len__(self) -> int:
+        return -(-len(self._positions) // self._size)
+
+    def __getitem__(self, index: Any) -> Any:
+        start = range(0, len(self._positions), self._size)[index]
+        rows = self._positions[start : start + self._size]
+        return self._whole._replace(samples=self._whole.samples.but(rows=rows))
+
+
+def _compute(task: _DeriveTask, report: Report) -> tuple[list[_Computed], list[str]]:
+    computed = []
+    errors: list[str] = []
+    for start in range(0, len(task.samples), task.batch_size):
+        positions = task.samples.positions(start, start + task.batch_size)
+        computed += _compute_batch(task, positions, errors)
+        report(len(positions))
+    return computed, errors
+
+
+def _compute_batch(task: _DeriveTask, positions: Ints, errors: list[str]) -> list[_Computed]:
+    selection = task.samples
+    try:
+        values = task.function(selection.finish(selection.read(positions), positions))
+        if isinstance(values, Iterator):
+            values = list(values)
+    except (StorageError, MemoryError):
+        raise
+    except Exception as error:
+        first, last = selection.snapshot.keys(positions[[0, -1]])
+        if not task.skips:
+            error.add_note(f"derive was at the batch of samples from {first!r} to {last!r}.")
+            raise
+        if len(positions) == 1:
+            errors.append(f"Sample {first!r} was left out: {type(error).__name__}: {error}")
+            return []
+        return [own for one in positions[:, None] for own in _compute_batch(task, one, errors)]
+    return [_Computed(positions, _own_values(task.into, values, len(positions)))]
+
+
+def _own_values(into: str, values: Any, count: int) -> Any:
+    """A copy, since the function may use its buffers again for the next batch."""
+    try:
+        values = as_column(into, from_torch(values))
+        if hasattr(values, "ndim"):
+            values = np.array(values, subok=True)
+        else:
+            values = copy.deepcopy(list(map(from_torch, values)))
+    except TypeError as error:
+        raise SchemaError(f"Field {into!r} cannot take what the function returned: {error}.") from error
+    if len(values) != count:
+        raise SchemaError(
+            f"The function returned {len(values):,} values for {count:,} samples. Return one for each; None "
+            "stores nothing."
+        )
+    return values
+
+
+class _Results:
+    """Holds values until they are committed, so that after a conflict none has to be computed again."""
+
+    def __init__(self, source: Snapshot, into: str, message: str) -> None:
+        self.stored = 0
+        self._source = source
+        self._into = into
+        self._message = message
+        self._newest = self._open_newest()
+        self._intake = Intake(self._newest.manifest.schema, Layout(), None)
+        self._waiting: list[_Computed] = []
+        self._waiting_bytes = 0
+        self._due = time.monotonic() + _COMMIT_SECONDS
+
+    def _open_newest(self) -> Snapshot:
+        _, manifest = open_newest(self._source.storage, None, None)
+        manifest.check_writable()
+        return self._source.of_version(manifest)
+
+    def lacking(self, selection: Selection) -> Ints:
+        """The positions of the selected samples that the newest version has, but without a value."""
+        parts = [np.empty(0, np.int64)]
+        for start in range(0, len(selection), WINDOW):
+            positions = selection.positions(start, start + WINDOW)
+            parts.append(positions[self._targets(positions, self._newest) >= 0])
+        positions = np.concatenate(parts)
+        if isinstance(selection.rows, range):
+            return positions
+        _, firsts = np.unique(positions, return_index=True)
+        return positions[np.sort(firsts)]
+
+    def _targets(self, positions: Ints, newest: Snapshot) -> Ints:
+        """Where these samples are now; -1 for one that is gone, or has a value."""
+        targets = same_samples(self._source, positions, newest)
+        field = newest.manifest.fields.get(self._into)
+        if field:
+            there = (targets >= 0).nonzero()[0]
+            targets[there[newest.present(targets[there], field)]] = -1
+        return targets
+
+    def add(self, batches: list[_Computed]) -> None:
+        """Values that the field cannot take are refused now, and not a minute later."""
+        for batch in batches:
+            name_sample = partial(self._name_sample, batch.positions)
+            encoded = self._intake.column(self._into, batch.values, len(batch.positions), name_sample)
+            self._intake.accept([encoded.field])
+            self._waiting.append(batch)
+            self._waiting_bytes += encoded.nbytes + _VALUE_OVERHEAD * len(batch.positions)
+        if self._waiting_bytes >= _COMMIT_BYTES or time.monotonic() >= self._due:
+            self.commit()
+
+    def _name_sample(self, positions: Ints, place: int) -> str:
+        return repr(self._source.keys(positions[place : place + 1])[0])
+
+    def commit(self) -> None:
+        batches = self._waiting
+        self._waiting = []
+        self._waiting_bytes = 0
+        for tries in range(1, _TRIES + 1 if batches else 0):
+            newest = self._open_newest()
+            if newest.manifest.lineage != self._newest.manifest.lineage:
+                raise ConflictError(
+                    f"{newest.storage} was overwritten or reverted while derive was at work. Open it again."
+                )
+            try:
+                self.stored += self._write(batches, newest)
+                break
+            except ConflictError:
+                if tries == _TRIES:
+                    raise
+                time.sleep(random.uniform(0, 0.05 * tries))
+        self._due = time.monotonic() + _COMMIT_SECONDS
+
+    def _write(self, batches: list[_Computed], newest: Snapshot) -> int:
+        count = 0
+        with Writer(newest.storage, None, newest.manifest, "edit", Layout(), message=self._message) as writer:
+            for positions, values in batches:
+                targets = self._targets(positions, newest)
+                if isinstance(values, np.ndarray):
+                    kept = (targets >= 0).nonzero()[0]
+                    values = values[kept]
+                else:
+                    kept = np.flatnonzero((targets >= 0) & [value is not None for value in values])
+                    values = [values[place] for place in kept.tolist()]
+                writer.update_many(targets[kept], {self._into: values})
+                count += len(kept)
+        return count
