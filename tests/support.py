@@ -89,7 +89,7 @@ def build(url, samples, **options):
     with cs.create(url, **options) as writer:
         for sample in samples:
             writer.append(sample)
-    return cs.open(url)
+    return cs.open(url, split=options.get("split"))
 
 
 def exact(value):

@@ -17,7 +17,8 @@ import chunkstore as cs
 from chunkstore.api.dataset import selection_of
 from chunkstore.cli import options as flags
 from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
-from chunkstore.display.previews import media_type, read_previews
+from chunkstore.display.media import named_media_type
+from chunkstore.display.previews import read_previews
 from chunkstore.display.text import (
     FieldRow,
     field_rows,
@@ -102,7 +103,9 @@ def _say_info(ds: cs.Dataset, facts: dict[str, Any]) -> None:
         say(f"in place: {kept} stay in {counted(tars['shards'], 'tar')} under {tars['folder']}")
     if ds.field_names:
         say("")
-        say_table(FieldRow._fields, field_rows(ds), numeric=("values", "size", "mean", "stored"))
+        say_table(
+            FieldRow._fields, field_rows(selection_of(ds)), numeric=("values", "size", "mean", "stored")
+        )
     notes = [f"{name}: {jsonlib.dumps(plain(value), ensure_ascii=False)}" for name, value in ds.attrs.items()]
     if notes:
         say("")
@@ -217,14 +220,16 @@ def _decoded(ds: cs.Dataset, row: int, names: Iterable[str]) -> dict[str, Any]:
     decoding = ds.decode(image=None)
     values = {}
     for name in names:
-        [value] = (ds if media_type(ds, name) else decoding).field(name).values([row])
+        is_playable = named_media_type(selection_of(ds).stored_field(name))
+        [value] = (ds if is_playable else decoding).field(name).values([row])
         if value is not None or ds.field(name).sizes([row])[0] >= 0:
             values[name] = value
     return values
 
 
 def _say_sample(ds: cs.Dataset, row: int) -> None:
-    previews = [(name, p) for name in ds.field_names for p in read_previews(ds, name, [row]) if p]
+    selection = selection_of(ds)
+    previews = [(name, p) for name in ds.field_names for p in read_previews(selection, name, [row]) if p]
     room = shutil.get_terminal_size().columns - max((len(name) for name, _ in previews), default=0) - 16
     say_heading(f"{_key_at(ds, row)} (position {row})")
     table = [(name, size_text(p.size), p.line(max(room, 60))) for name, p in previews if p.kind != "error"]
@@ -267,21 +272,21 @@ def view(
     no_cache: flags.NoCache = False,
 ) -> None:
     """Look at a dataset in a browser."""
-    from chunkstore.viewer.catalog import Catalog, Choice
     from chunkstore.viewer.server import ViewServer
+    from chunkstore.viewer.shelf import Choice, Shelf
 
     cache = flags.cache_options(cache_dir, cache_size, no_cache)
     tars = flags.tar_options(source_root, source_option)
-    catalog = Catalog(url, storage_options=flags.pairs(storage_option), **cache, **tars)
+    shelf = Shelf(url, storage_options=flags.pairs(storage_option), **cache, **tars)
     choice = Choice(split, version, view)
     # What cannot be opened should fail here, not in the browser.
-    catalog.describe(choice)
+    shelf.describe(choice)
     try:
-        server = ViewServer(catalog, DEFAULT_PORT if port is None else port)
+        server = ViewServer(shelf, DEFAULT_PORT if port is None else port)
     except OSError as error:
         if port is not None:
             raise cs.ChunkstoreError(f"Cannot use port {port}: {error.strerror}. Try --port 0.") from error
-        server = ViewServer(catalog)
+        server = ViewServer(shelf)
     with server, suppress(KeyboardInterrupt):
         address = server.url + choice.fragment()
         say(address)

@@ -93,13 +93,14 @@ def decode_image(choice: str, data: bytes, upright: bool = False) -> Any:
         return _decode(choice, data, upright)
     except ValueError:
         # Pillow refuses a whole PNG for a profile or a text over 1 MB, and that limit is global.
-        bare = _without_png_annotations(data)
+        bare = without_png_annotations(data)
         if len(bare) == len(data):
             raise
         return _decode(choice, bare, upright)
 
 
-def _without_png_annotations(data: bytes) -> bytes:
+def without_png_annotations(data: bytes) -> bytes:
+    """A PNG less its colour profile and its texts; or any other image as it is."""
     if data[:8] != _PNG_SIGNATURE:
         return data
     kept = [data[:8]]

@@ -1,1 +1,1 @@
-"""Datasets as text, HTML and frames."""
+"""A selection as text, previews and notebook HTML."""

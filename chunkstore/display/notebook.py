@@ -5,14 +5,12 @@ from __future__ import annotations
 import base64
 from collections.abc import Iterable
 from html import escape
-from typing import TYPE_CHECKING
 
-from chunkstore.display.previews import Preview, decode_failure, read_ids, read_previews
-from chunkstore.display.text import FieldRow, counted, field_rows, printable, shortened, size_text
+from chunkstore.display.previews import Preview, decode_failure, read_ids, read_previews, shown_id, with_range
+from chunkstore.display.text import FieldRow, field_rows, printable, shortened_id
 from chunkstore.display.thumbnails import render
-
-if TYPE_CHECKING:
-    from chunkstore.api.dataset import Dataset
+from chunkstore.progress import counted, size_text
+from chunkstore.read.selection import Selection
 
 SAMPLES = 5
 LISTED_FIELDS = 50
@@ -21,25 +19,26 @@ _MAX_READ = 16 << 20
 _THUMBNAIL_SIDE = 96
 
 
-def dataset_html(ds: Dataset) -> str:
-    names = ds.field_names[:SHOWN_FIELDS]
-    rows = range(min(SAMPLES, len(ds)))
-    columns = [[_text(shortened(key, 80)) for key in read_ids(ds, rows)]]
-    columns += [
-        [_cell(name, preview) for preview in read_previews(ds, name, rows, _MAX_READ)] for name in names
-    ]
+def dataset_html(selection: Selection) -> str:
+    names = [field.name for field in selection.fields[:SHOWN_FIELDS]]
+    indexes = range(min(SAMPLES, len(selection)))
+    columns = [[_text(shortened_id(shown_id(key), 80)) for key in read_ids(selection, indexes)]]
+    for name in names:
+        previews = read_previews(selection, name, indexes, _MAX_READ)
+        columns.append([_cell(name, preview and with_range(name, preview)) for preview in previews])
+    snapshot = selection.snapshot
+    samples = counted(len(selection), "sample")
     parts = [
-        f"<p><b>{_text(ds.url)}</b>, version {ds.version}: {counted(len(ds), 'sample')}</p>",
-        _table(FieldRow._fields, (map(_text, row) for row in field_rows(ds)[:LISTED_FIELDS])),
+        f"<p><b>{_text(str(snapshot.storage))}</b>, version {snapshot.manifest.version}: {samples}</p>",
+        _table(FieldRow._fields, (map(_text, row) for row in field_rows(selection)[:LISTED_FIELDS])),
     ]
-    if rows:
+    if indexes:
         parts.append(_table(["id", *names], zip(*columns, strict=True)))
-    if len(ds) > SAMPLES or len(ds.field_names) > SHOWN_FIELDS:
-        shown = (
-            f"{len(rows)} of {counted(len(ds), 'sample')} and {len(names)} of "
-            f"{counted(len(ds.field_names), 'field')}"
+    if len(selection) > SAMPLES or len(selection.fields) > SHOWN_FIELDS:
+        fields = counted(len(selection.fields), "field")
+        parts.append(
+            f"<p><small>Showing {len(indexes)} of {samples} and {len(names)} of {fields}.</small></p>"
         )
-        parts.append(f"<p><small>Showing {shown}.</small></p>")
     # The classes stop Jupyter from typesetting text between dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
@@ -59,7 +58,7 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 def _cell(name: str, preview: Preview | None) -> str:
     if preview is None:
         return ""
-    if preview.kind == "image":
+    if preview.kind == "image" and preview.value is not None:
         try:
             media_type, data = render(preview.value, _THUMBNAIL_SIDE)
         except Exception as error:  # Pillow raises all sorts.
@@ -69,6 +68,6 @@ def _cell(name: str, preview: Preview | None) -> str:
     line = _text(preview.line(200))
     if preview.kind == "error":
         return f'<span style="color:#d33">{line}</span>'
-    if preview.kind in ("audio", "video", "bytes"):
+    if preview.kind in ("image", "audio", "video", "bytes"):
         return f"<i>{line}, {size_text(preview.size)}</i>"
     return line

@@ -5,58 +5,36 @@ from __future__ import annotations
 import codecs
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from chunkstore.api.dataset import selection_of
 from chunkstore.codecs.decoding import Decoder
 from chunkstore.codecs.extensions import split_extension
 from chunkstore.codecs.npy import HEADER_PROBE, parse_header
+from chunkstore.display.media import named_media_type, sniffed_media_type
 from chunkstore.display.text import printable, shortened
-from chunkstore.display.thumbnails import has_image_signature, holds_pixels, open_image
+from chunkstore.display.thumbnails import has_image_signature, holds_pixels, numbers_to_stretch, open_picture
 from chunkstore.errors import ChunkstoreError, CorruptionError
-
-if TYPE_CHECKING:
-    from chunkstore.api.dataset import Dataset
+from chunkstore.format.manifest import KEY, Field
+from chunkstore.read.selection import Selection
+from chunkstore.read.snapshot import Snapshot
 
 MAX_READ = 64 << 20
 """A larger value is described from its first bytes alone."""
 MAX_TEXT = 100_000
+FIRST_NUMBERS = 64
+"""Of a larger array, only the edges are shown at first."""
+MAX_NUMBERS = 100_000
 
-IMAGE_EXTENSIONS = frozenset(
-    {
-        "jpg",
-        "jpeg",
-        "png",
-        "gif",
-        "webp",
-        "avif",
-        "bmp",
-        "tif",
-        "tiff",
-        "ppm",
-        "pgm",
-        "pbm",
-        "pnm",
-        "jp2",
-        "qoi",
-    }
-)
-MEDIA_TYPES = {
-    "aac": "audio/aac",
-    "flac": "audio/flac",
-    "m4a": "audio/mp4",
-    "mp3": "audio/mpeg",
-    "ogg": "audio/ogg",
-    "opus": "audio/ogg",
-    "wav": "audio/wav",
-    "mov": "video/quicktime",
-    "mp4": "video/mp4",
-    "webm": "video/webm",
-}
+IMAGE_EXTENSIONS = frozenset([
+    "jpg", "jpeg", "png", "gif", "webp", "avif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm",
+    "pnm", "jp2", "qoi",
+])  # fmt: skip
 
+_CUT_NOTE = "only the start is shown"
+_HEX_BYTES = 128
 # Never loads a pickle, whatever the view that is shown allows.
 _DECODER = Decoder(image=None)
 
@@ -84,41 +62,56 @@ def extension(name: str) -> str:
     return split_extension(name)[1]
 
 
-def media_type(ds: Dataset, name: str) -> str | None:
-    """The type to play a field as, if it holds sound or video."""
-    return MEDIA_TYPES.get(extension(name)) if selection_of(ds).stored_field(name).kind == "bytes" else None
-
-
-def read_previews(ds: Dataset, name: str, rows: Sequence[int], limit: int = MAX_READ) -> list[Preview | None]:
+def read_previews(
+    selection: Selection, name: str, indexes: Sequence[int], limit: int = MAX_READ
+) -> list[Preview | None]:
     """One field of some samples, None where absent. Values over `limit` bytes are not read whole."""
     try:
-        return _read(ds, name, rows, limit)
+        return _read(selection, name, indexes, limit)
     except CorruptionError as error:
-        if len(rows) == 1:
+        if len(indexes) == 1:
             return [Preview("error", 0, printable(str(error)))]
-        return [read_previews(ds, name, [row], limit)[0] for row in rows]
+        return [read_previews(selection, name, [index], limit)[0] for index in indexes]
 
 
-def _read(ds: Dataset, name: str, rows: Sequence[int], limit: int) -> list[Preview | None]:
-    view = selection_of(ds)
-    field = view.stored_field(name)
-    positions = view.positions_at(np.asarray(rows, dtype=np.int64))
-    sizes = view.snapshot.sizes(positions, [field])[0]
-    if media := media_type(ds, name):
-        return [None if size < 0 else Preview(media.partition("/")[0], size) for size in sizes.tolist()]
-    values = iter(view.snapshot.columns(positions[(sizes >= 0) & (sizes <= limit)], [field])[0])
+def read_ids(selection: Selection, indexes: Sequence[int]) -> list[str | None]:
+    """None where damage hides one."""
+    return [preview.value if preview else None for preview in read_previews(selection, KEY, indexes)]
+
+
+def shown_id(key: str | None) -> str:
+    return "(unreadable id)" if key is None else printable(key)
+
+
+def decode_failure(name: str, error: Exception) -> str:
+    return printable(shortened(f"Cannot decode {name}: {error or type(error).__name__}", 500))
+
+
+def numbers_text(array: np.ndarray, limit: int) -> str:
+    """All of an array's numbers, or beyond `limit` those at its edges."""
+    text = np.array2string(array, 58, threshold=limit, edgeitems=3, precision=5)
+    return printable(text, keep="\n")
+
+
+def _read(selection: Selection, name: str, indexes: Sequence[int], limit: int) -> list[Preview | None]:
+    snapshot = selection.snapshot
+    field = selection.stored_field(name)
+    positions = selection.positions_at(np.asarray(indexes, np.int64))
+    (sizes,) = snapshot.sizes(positions, [field])
+    media_type = named_media_type(field)
+    if media_type:
+        return [None if size < 0 else _of_media(media_type, size) for size in sizes.tolist()]
+    (small_values,) = snapshot.columns(positions[(sizes >= 0) & (sizes <= limit)], [field])
+    values = iter(small_values)
     previews: list[Preview | None] = []
-    for row, position, size in zip(rows, positions.tolist(), sizes.tolist(), strict=True):
+    for position, size in zip(positions.tolist(), sizes.tolist(), strict=True):
         try:
             if size < 0:
                 previews.append(None)
             elif size <= limit:
                 previews.append(_of_stored(name, next(values), size))
-            elif field.kind == "array":
-                previews.append(_of_shape(field.dtype, ds.field(name).shape(row), size))
             else:
-                start = b"".join(view.snapshot.stream(position, field, 0, HEADER_PROBE))
-                previews.append(_of_start(name, start, size))
+                previews.append(_of_large(snapshot, field, position, size))
         except ChunkstoreError:
             raise
         except Exception as error:  # Decoders raise all sorts.
@@ -126,57 +119,93 @@ def _read(ds: Dataset, name: str, rows: Sequence[int], limit: int) -> list[Previ
     return previews
 
 
-def decode_failure(name: str, error: Exception) -> str:
-    return printable(shortened(f"Cannot decode {name}: {error or type(error).__name__}", 500))
-
-
 def _of_stored(name: str, value: Any, size: int) -> Preview:
-    if isinstance(value, bytes) and (decode := _DECODER.for_field(name)):
+    decode = _DECODER.for_field(name)
+    if decode and isinstance(value, bytes):
         value = decode(value)
     if isinstance(value, bytes):
         if extension(name) in IMAGE_EXTENSIONS or has_image_signature(value):
-            image = open_image(value)
-            return Preview(
-                "image", size, note=f"{image.format} {image.width}x{image.height} {image.mode}", value=value
-            )
-        return _of_bytes(value[:MAX_TEXT], size, whole=len(value) <= MAX_TEXT)
+            return _of_image(value, size)
+        return _of_bytes(value[:MAX_TEXT], size, is_whole=len(value) <= MAX_TEXT)
     if isinstance(value, str):
         return _of_text("text", value, size, value)
     if isinstance(value, np.ndarray):
         kind = "image" if holds_pixels(value.dtype, value.shape) else "array"
-        numbers = (
-            "" if kind == "image" else np.array2string(value, 58, threshold=64, edgeitems=3, precision=5)
-        )
-        return Preview(kind, size, _shown(numbers), _array_note(value), value)
+        numbers = "" if kind == "image" else numbers_text(value, FIRST_NUMBERS)
+        return Preview(kind, size, numbers[:MAX_TEXT], _array_note(value), value)
     if isinstance(value, int | float | np.generic):
         return Preview("number", size, str(value), value=value)
-    return _of_text("json", json.dumps(value, indent=2, ensure_ascii=False, default=_stand_in), size, value)
+    text = json.dumps(value, indent=2, ensure_ascii=False, default=_stand_in)
+    return _of_text("json", text, size, value)
 
 
-def _of_start(name: str, start: bytes, size: int) -> Preview:
-    if _DECODER.is_plain_npy(name):
+def _of_large(snapshot: Snapshot, field: Field, position: int, size: int) -> Preview:
+    if field.kind == "array":
+        (shape,) = snapshot.shapes(np.array([position]), field)
+        return _of_shape(field.dtype, shape, size)
+    start = b"".join(snapshot.stream(position, field, 0, HEADER_PROBE))
+    if _DECODER.is_plain_npy(field.name):
         header = parse_header(start)
         return _of_shape(header.dtype, header.shape, size)
-    return _of_bytes(start, size, whole=False)
+    if has_image_signature(start) and size <= MAX_READ:
+        return Preview("image", size)
+    return _of_bytes(start, size, is_whole=False)
+
+
+def _of_image(data: bytes, size: int) -> Preview:
+    image = open_picture(data)
+    return Preview(
+        "image", size, note=f"{image.format} {image.width}x{image.height} {image.mode}", value=data
+    )
+
+
+def with_range(name: str, preview: Preview) -> Preview:
+    """Adds the range of an image that is shown stretched. That takes decoding it."""
+    if preview.kind != "image" or not isinstance(preview.value, bytes):
+        return preview
+    try:
+        numbers = numbers_to_stretch(open_picture(preview.value))
+    except Exception as error:  # Pillow raises all sorts.
+        return Preview("error", preview.size, decode_failure(name, error))
+    if numbers is None:
+        return preview
+    return replace(preview, note=preview.note + _range_note(numbers))
+
+
+def _of_media(media_type: str, size: int) -> Preview:
+    return Preview(media_type.partition("/")[0], size)
 
 
 def _of_shape(dtype: Any, shape: Sequence[int], size: int) -> Preview:
-    return Preview("array", size, note=f"{dtype}{list(shape)}")
+    kind = "image" if holds_pixels(dtype, tuple(shape)) and size <= MAX_READ else "array"
+    return Preview(kind, size, note=f"{dtype}{list(shape)}")
 
 
-def _of_bytes(start: bytes, size: int, *, whole: bool) -> Preview:
+def _of_bytes(start: bytes, size: int, *, is_whole: bool) -> Preview:
+    media_type = sniffed_media_type(start)
+    if media_type:
+        return _of_media(media_type, size)
     try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(start, final=whole)
+        text = codecs.getincrementaldecoder("utf-8")().decode(start, final=is_whole)
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" not in text:
-        return Preview("text", size, _shown(text), "" if whole else "only the start is shown")
-    lines = [start[at : at + 16].hex(" ") for at in range(0, min(len(start), 128), 16)]
-    return Preview("bytes", size, "\n".join(lines) + ("\n…" if len(start) > 128 else ""), "binary")
+        return _of_binary(start, size)
+    if "\0" in text:
+        return _of_binary(start, size)
+    if is_whole:
+        return Preview("text", size, _shown(text), value=start)
+    return Preview("text", size, _shown(text), _CUT_NOTE)
+
+
+def _of_binary(start: bytes, size: int) -> Preview:
+    lines = [start[at : at + 16].hex(" ") for at in range(0, min(len(start), _HEX_BYTES), 16)]
+    if len(start) > _HEX_BYTES:
+        lines.append("…")
+    return Preview("bytes", size, "\n".join(lines), "binary")
 
 
 def _of_text(kind: str, text: str, size: int, value: Any) -> Preview:
-    return Preview(kind, size, _shown(text), "only the start is shown" if len(text) > MAX_TEXT else "", value)
+    note = _CUT_NOTE if len(text) > MAX_TEXT else ""
+    return Preview(kind, size, _shown(text), note, value)
 
 
 def _shown(text: str) -> str:
@@ -184,25 +213,25 @@ def _shown(text: str) -> str:
 
 
 def _array_note(array: np.ndarray) -> str:
-    note = f"{array.dtype}{list(array.shape)}"
+    return f"{array.dtype}{list(array.shape)}{_range_note(array)}"
+
+
+def _range_note(array: np.ndarray) -> str:
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
     if array.size == 0 or array.dtype.kind not in "biuf":
-        return note
+        return ""
     if array.dtype.kind != "f":
-        return f"{note}, from {array.min()} to {array.max()}"
+        return f", from {array.min()} to {array.max()}"
     numbers = array[~np.isnan(array)]
+    note = ""
     if numbers.size:
         note += f", from {float(numbers.min()):.5g} to {float(numbers.max()):.5g}"
-    return note + (f", {array.size - numbers.size:,} NaN" if numbers.size < array.size else "")
+    if numbers.size < array.size:
+        note += f", {array.size - numbers.size:,} NaN"
+    return note
 
 
 def _stand_in(value: Any) -> str:
     """For what `npz`, `ten` and msgpack values hold and JSON cannot."""
     return _array_note(value) if isinstance(value, np.ndarray) else shortened(repr(value), 200)
-
-
-def read_ids(ds: Dataset, rows: Sequence[int]) -> list[str]:
-    """The ids of some samples, fit to be shown."""
-    previews = read_previews(ds, "__key__", rows)
-    return [printable(p.value) if p and p.kind == "text" else "(unreadable id)" for p in previews]

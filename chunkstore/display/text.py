@@ -7,14 +7,14 @@ import math
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.progress import counted, size_text  # noqa: F401
-
-if TYPE_CHECKING:
-    from chunkstore.api.dataset import Dataset
+from chunkstore.codecs.values import numpy_dtype
+from chunkstore.format.manifest import Field
+from chunkstore.progress import size_text
+from chunkstore.read.selection import Selection
 
 # Control characters, line separators, marks that reorder text, and the stand-ins for bytes that are not
 # UTF-8.
@@ -22,9 +22,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def printable(text: str, *, keep: str = "") -> str:
-    """The text with a backslash escape for each character that could steer a terminal, except those in
-    `keep`.
-    """
+    """With a backslash escape for each character that could steer a terminal, except those in `keep`."""
     if text.isprintable():
         return text
 
@@ -41,6 +39,11 @@ def printable(text: str, *, keep: str = "") -> str:
 
 def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def shortened_id(key: str, limit: int) -> str:
+    """Long ids are mostly paths, which differ at their ends."""
+    return key if len(key) <= limit else "…" + key[1 - limit :]
 
 
 def plain(value: Any) -> Any:
@@ -71,17 +74,19 @@ class FieldRow(NamedTuple):
     stored: str
 
 
-def field_rows(ds: Dataset) -> list[FieldRow]:
-    rows, fields = [], ds.fields
-    for name in ds.field_names:
-        info = fields[name]
-        kind = str(info.dtype) if info.kind in ("array", "scalar") else info.kind
-        if info.kind == "array":
-            kind += _shape_bounds(info.min_shape, info.max_shape)
-        stored = size_text(info.stored_nbytes) + (f" {info.compression}" if info.compression else "")
-        mean = size_text(info.nbytes / info.length) if info.length else ""
-        rows.append(FieldRow(printable(name), kind, f"{info.length:,}", size_text(info.nbytes), mean, stored))
-    return rows
+def field_rows(selection: Selection) -> list[FieldRow]:
+    return list(map(_field_row, selection.fields))
+
+
+def _field_row(field: Field) -> FieldRow:
+    kind = str(numpy_dtype(field.dtype)) if field.kind in ("array", "scalar") else field.kind
+    if field.kind == "array":
+        kind += _shape_bounds(field.min_shape, field.max_shape)
+    stored = size_text(field.stored_nbytes)
+    if field.compression:
+        stored += f" {field.compression}"
+    mean = size_text(field.nbytes / field.length) if field.length else ""
+    return FieldRow(printable(field.name), kind, f"{field.length:,}", size_text(field.nbytes), mean, stored)
 
 
 def _shape_bounds(low: tuple[int, ...] | None, high: tuple[int, ...] | None) -> str:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from chunkstore.codecs.images import without_png_annotations
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -15,66 +17,117 @@ MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "AVIF", "BMP", "TIFF", "PPM", "JPEG2000", "ICO", "QOI", "TGA")
 _BROWSER_TYPES = {"JPEG": "image/jpeg", "PNG": "image/png", "GIF": "image/gif", "WEBP": "image/webp"}
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a")
+_CHANNELS = (1, 3, 4)
+_SMALLEST_SIDE = 8
+_DIM = 64
+"""Bytes that are all below this look black. They are most likely the classes of a mask."""
+_UNLABELLED = 255
+"""What masks use for the pixels that have no class."""
+
+
+class Picture(NamedTuple):
+    media_type: str
+    data: bytes
 
 
 def has_image_signature(data: bytes) -> bool:
-    return data.startswith(_SIGNATURES) or (data[:4], data[8:12]) == (b"RIFF", b"WEBP")
+    is_webp = data[:4] == b"RIFF" and data[8:12] == b"WEBP"
+    return is_webp or data.startswith(_SIGNATURES)
 
 
 def holds_pixels(dtype: Any, shape: tuple[int, ...]) -> bool:
-    """Whether an array is most likely a picture: bytes, as height by width, with or without channels."""
-    planes = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
-    return planes and str(dtype) == "uint8" and min(shape[:2]) >= 8
+    """Whether an array can be drawn: height by width, with any channels first or last."""
+    if not str(dtype).startswith(("bool", "uint", "int", "float", "bfloat")):
+        return False
+    if len(shape) == 3 and shape[2] in _CHANNELS:
+        shape = shape[:2]
+    elif len(shape) == 3 and shape[0] in _CHANNELS:
+        shape = shape[1:]
+    return len(shape) == 2 and min(shape) >= _SMALLEST_SIDE
 
 
-def open_image(value: bytes | np.ndarray) -> Image:
+def open_picture(data: bytes) -> Image:
     """Read an image's header. Its pixels are decoded on first use."""
     from PIL import Image, UnidentifiedImageError
 
-    if isinstance(value, np.ndarray):
-        return Image.fromarray(value[..., 0] if value.shape[2:] == (1,) else value)
     Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        image = Image.open(io.BytesIO(value), formats=[name for name in _FORMATS if name in Image.OPEN])
+        image = Image.open(io.BytesIO(without_png_annotations(data)), formats=formats)
     except UnidentifiedImageError:
-        raise ValueError(f"not an image that can be shown; it starts with {value[:16]!r}") from None
+        raise ValueError(f"not an image that can be shown; it starts with {data[:16]!r}") from None
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"an image of {image.width:,} by {image.height:,} pixels is too large to show")
     return image
 
 
-def render(value: bytes | np.ndarray, side: int) -> tuple[str, bytes]:
-    """The media type and bytes of a picture at most `side` pixels wide and high."""
+def numbers_to_stretch(image: Image) -> np.ndarray | None:
+    """The pixels of a depth map or a mask, which would be all white or all black as they are."""
+    if image.mode.startswith(("I", "F")):
+        return np.asarray(image)
+    if image.has_transparency_data or (image.format == "JPEG" and image.mode != "L"):
+        return None
+    pixels = np.asarray(image.convert("RGB"))
+    grey = pixels[..., 0]
+    if _is_dim(grey) and (pixels == grey[..., None]).all():
+        return grey
+    return None
+
+
+def render(value: bytes | np.ndarray, side: int) -> Picture:
+    """A picture that is at most `side` pixels wide and high."""
     from PIL import ImageOps
 
-    image = open_image(value)
-    if isinstance(value, bytes) and image.format in _BROWSER_TYPES and _fits(image, len(value), side):
-        # A browser draws what it can of a damaged image and says nothing, so decode it here first.
-        image.load()
-        return _BROWSER_TYPES[image.format], value
+    if isinstance(value, np.ndarray):
+        return _encoded(_image_of(value), side)
+    image = open_picture(value)
+    fits = max(image.size) <= side and len(value) <= 4 * side * side
     image.draft(None, (side, side))
-    image = _with_eight_bits(ImageOps.exif_transpose(image))
-    transparent = image.has_transparency_data
-    image = image.convert("RGBA" if transparent else "RGB")
-    lossless = transparent or max(image.size) <= side // 2
+    # A browser draws what it can of a damaged image and says nothing, so it is always decoded here.
+    image.load()
+    numbers = numbers_to_stretch(image)
+    if numbers is not None:
+        return _encoded(_image_of(numbers), side)
+    if fits and image.format in _BROWSER_TYPES:
+        return Picture(_BROWSER_TYPES[image.format], value)
+    return _encoded(ImageOps.exif_transpose(image), side)
+
+
+def _encoded(image: Image, side: int) -> Picture:
+    is_transparent = image.has_transparency_data
+    image = image.convert("RGBA" if is_transparent else "RGB")
+    is_lossless = is_transparent or max(image.size) <= side // 2
     image.thumbnail((side, side))
+    form = "PNG" if is_lossless else "JPEG"
     output = io.BytesIO()
-    image.save(output, "PNG" if lossless else "JPEG", quality=85, compress_level=1)
-    return "image/png" if lossless else "image/jpeg", output.getvalue()
+    image.save(output, form, quality=85, compress_level=1)
+    return Picture(_BROWSER_TYPES[form], output.getvalue())
 
 
-def _fits(image: Image, nbytes: int, side: int) -> bool:
-    return max(image.size) <= side and nbytes <= 4 * side * side and not _is_deep(image)
+def _image_of(array: np.ndarray) -> Image:
+    from PIL import Image
+
+    if array.ndim == 3 and array.shape[2] not in _CHANNELS:
+        array = np.moveaxis(array, 0, 2)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    return Image.fromarray(np.ascontiguousarray(_as_visible_bytes(array)))
 
 
-def _is_deep(image: Image) -> bool:
-    return image.mode.startswith(("I", "F"))
+def _as_visible_bytes(array: np.ndarray) -> np.ndarray:
+    if array.dtype == np.uint8 and not _is_dim(array):
+        return array
+    numbers = array.astype(np.float64)
+    counted = array != _UNLABELLED if array.dtype == np.uint8 else np.isfinite(numbers)
+    if not counted.any():
+        return np.zeros(array.shape, np.uint8)
+    low = numbers[counted].min()
+    high = numbers[counted].max()
+    if low == high:
+        low = min(low, 0)
+    scaled = (numbers - low) * (255 / ((high - low) or 1))
+    return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
 
 
-def _with_eight_bits(image: Image) -> Image:
-    """Stretch a depth map or a 16-bit scan over 0 to 255, where Pillow would clip it to white."""
-    if not _is_deep(image):
-        return image
-    pixels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    low, high = float(pixels.min()), float(pixels.max())
-    return open_image(((pixels - low) * (255 / ((high - low) or 1))).round().astype(np.uint8))
+def _is_dim(pixels: np.ndarray) -> bool:
+    return bool(0 < pixels.max(where=pixels != _UNLABELLED, initial=0) < _DIM)

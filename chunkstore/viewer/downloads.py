@@ -13,6 +13,7 @@ from chunkstore.display.text import plain
 from chunkstore.errors import UnknownKeyError
 
 _PIECE = 8 << 20
+_SUFFIXES = {"bytes": "", "str": ".txt", "array": ".npy"}
 
 
 @dataclass(frozen=True)
@@ -33,23 +34,26 @@ class Download:
             yield self.read_stored(at - skip, min(at + _PIECE, end) - skip)
 
 
-def download_of(ds: Dataset, row: int, name: str) -> Download:
+def download_of(ds: Dataset, index: int, name: str) -> Download:
     """Bytes as they are, text as UTF-8, an array as `.npy`, and anything else as JSON."""
     values = ds.field(name)
-    size = int(values.sizes([row])[0])
+    size = int(values.sizes([index])[0])
     if size < 0:
-        raise UnknownKeyError(f"The sample at position {row} has no value for {name!r}.")
-    view = selection_of(ds)
-    info = view.stored_field(name)
-    position = int(view.rows[row])
+        raise UnknownKeyError(f"The sample at position {index} has no value for {name!r}.")
+    selection = selection_of(ds)
+    field = selection.stored_field(name)
+    position = int(selection.rows[index])
 
     def read_stored(start: int, end: int) -> bytes:
-        return b"".join(view.snapshot.stream(position, info, start, end))
+        return b"".join(selection.snapshot.stream(position, field, start, end))
 
-    if info.kind in ("bytes", "str"):
-        suffix, head = ".txt" * (info.kind == "str"), b""
-    elif info.kind == "array":
-        suffix, head = ".npy", encode_header(numpy_dtype(info.dtype), values.shape(row))
-    else:
-        suffix, head, size = ".json", json.dumps(plain(values[row])).encode(), 0
-    return Download("" if f".{name}".endswith(suffix) else suffix, len(head) + size, head, read_stored)
+    suffix = _SUFFIXES.get(field.kind, ".json")
+    head = b""
+    if field.kind == "array":
+        head = encode_header(numpy_dtype(field.dtype), values.shape(index))
+    elif suffix == ".json":
+        head = json.dumps(plain(values[index])).encode()
+        size = 0
+    if f".{name}".endswith(suffix):
+        suffix = ""
+    return Download(suffix, len(head) + size, head, read_stored)

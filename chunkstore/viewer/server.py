@@ -1,37 +1,26 @@
-"""The HTTP side of the page: loopback only, GET only, and stored bytes never served as a document."""
+"""The HTTP side of the page: loopback only, GET only, and only for its own site."""
 
 from __future__ import annotations
 
-import json
 import re
+import selectors
+import socket
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from importlib.resources import files
 from itertools import chain
 from socketserver import ThreadingTCPServer
 from typing import Any
-from urllib.parse import parse_qsl, quote
 
-from chunkstore.api.dataset import Dataset
-from chunkstore.display.previews import decode_failure, media_type, read_ids, read_previews
-from chunkstore.display.text import printable, size_text
-from chunkstore.display.thumbnails import render
+from chunkstore.display.text import printable
 from chunkstore.errors import DatasetNotFoundError, DecodeError, UnknownKeyError, UsageError
-from chunkstore.viewer import samples
-from chunkstore.viewer.catalog import Catalog, Choice
-from chunkstore.viewer.downloads import Download, download_of
-
-MAX_PAGE = 200
-THUMBNAIL_SIDE = 360
-PICTURE_SIDE = 2048
+from chunkstore.viewer.routes import Answer, Query, all_routes, json_answer
+from chunkstore.viewer.shelf import Shelf
 
 # Any port will do, so that a forwarded one works: it is the name that DNS rebinding changes.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _RANGE = re.compile(r"bytes=(\d{1,20})-(\d{0,20})")
-_STATIC_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "media-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -42,118 +31,14 @@ _HEADERS = {
 }
 
 
-@dataclass(frozen=True)
-class Reply:
-    media_type: str
-    body: bytes | Download
-    status: int = HTTPStatus.OK
-    headers: dict[str, str] = field(default_factory=dict)
-
-
-def _json(content: Any, status: int = HTTPStatus.OK) -> Reply:
-    return Reply("application/json", json.dumps(content).encode(), status)
-
-
-class Query:
-    """A request's parameters, checked. Fields go by number, since a name need not survive a URL."""
-
-    def __init__(self, catalog: Catalog, text: str) -> None:
-        self.catalog = catalog
-        self.values = dict(parse_qsl(text, errors="surrogateescape"))
-
-    def number(self, name: str, end: int = 1 << 63) -> int:
-        text = self.values.get(name, "")
-        if not re.fullmatch(r"[0-9]{1,19}", text) or int(text) >= end:
-            raise UsageError(f"There is no {name} {text!r}.")
-        return int(text)
-
-    def choice(self) -> Choice:
-        version = self.number("version") if "version" in self.values else None
-        return Choice(self.values.get("split"), version, self.values.get("view"))
-
-    def dataset(self) -> Dataset:
-        return self.catalog.opened(self.values.get("dataset", ""))
-
-    def sample(self) -> tuple[Dataset, int]:
-        ds = self.dataset()
-        return ds, self.number("position", len(ds))
-
-    def value(self) -> tuple[Dataset, int, str]:
-        ds, position = self.sample()
-        return ds, position, ds.field_names[self.number("field", len(ds.field_names))]
-
-
-def _page(query: Query) -> Reply:
-    ds, start = query.dataset(), query.number("start")
-    return _json(samples.cards(ds, range(len(ds))[start : start + query.number("count", MAX_PAGE + 1)]))
-
-
-def _picture(query: Query, side: int) -> Reply:
-    ds, position, name = query.value()
-    [preview] = read_previews(ds, name, [position])
-    if preview is None:
-        raise UnknownKeyError(f"This sample has no {name}.")
-    if preview.kind == "error":
-        raise DecodeError(preview.text)
-    if preview.kind != "image":
-        raise DecodeError(f"Cannot show {name} ({size_text(preview.size)}) as an image.")
-    try:
-        picture = render(preview.value, side)
-    except Exception as error:  # Pillow raises all sorts.
-        raise DecodeError(decode_failure(name, error)) from error
-    # The address holds the dataset's token, so its content never changes.
-    return Reply(*picture, headers={"Cache-Control": "private, max-age=3600"})
-
-
-def _media(query: Query) -> Reply:
-    ds, position, name = query.value()
-    playable = media_type(ds, name)
-    if playable is None:
-        raise UsageError(f"{name} is neither sound nor video.")
-    return Reply(playable, download_of(ds, position, name))
-
-
-def _download(query: Query) -> Reply:
-    ds, position, name = query.value()
-    download = download_of(ds, position, name)
-    stem = read_ids(ds, [position])[0].rpartition("/")[2][:100]
-    file_name = quote(f"{stem}.{printable(name)[-100:]}{download.suffix}", safe="")
-    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{file_name}"}
-    return Reply("application/octet-stream", download, headers=headers)
-
-
-def _routes() -> dict[str, Callable[[Query], Reply]]:
-    routes: dict[str, Callable[[Query], Reply]] = {
-        "/api/dataset": lambda query: _json(query.catalog.describe(query.choice())),
-        "/api/versions": lambda query: _json(query.catalog.versions(query.choice().split)),
-        "/api/page": _page,
-        "/api/find": lambda query: _json(samples.find(query.dataset(), query.values.get("text", ""))),
-        "/api/sample": lambda query: _json(samples.details(*query.sample())),
-        "/thumbnail": lambda query: _picture(query, THUMBNAIL_SIDE),
-        "/picture": lambda query: _picture(query, PICTURE_SIDE),
-        "/media": _media,
-        "/download": _download,
-    }
-    for file in (files("chunkstore.viewer") / "static").iterdir():
-        if kind := _STATIC_TYPES.get(file.name.rpartition(".")[2]):
-            reply = Reply(f"{kind}; charset=utf-8", file.read_bytes())
-            routes[f"/{file.name}".removesuffix("index.html")] = _always(reply)
-    return routes
-
-
-def _always(reply: Reply) -> Callable[[Query], Reply]:
-    return lambda query: reply
-
-
-def _failure(error: Exception) -> Reply:
-    status = HTTPStatus.INTERNAL_SERVER_ERROR
+def _status_of(error: Exception) -> HTTPStatus:
     if isinstance(error, DatasetNotFoundError | UnknownKeyError):
-        status = HTTPStatus.NOT_FOUND
-    elif isinstance(error, UsageError):
-        status = HTTPStatus.BAD_REQUEST
-    elif isinstance(error, DecodeError):
-        status = HTTPStatus.UNPROCESSABLE_ENTITY
-    return _json({"error": printable(str(error) or type(error).__name__)}, status)
+        return HTTPStatus.NOT_FOUND
+    if isinstance(error, UsageError):
+        return HTTPStatus.BAD_REQUEST
+    if isinstance(error, DecodeError):
+        return HTTPStatus.UNPROCESSABLE_ENTITY
+    return HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -165,62 +50,85 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             status, headers, pieces = self._prepare(self._answer())
         except Exception as error:
-            status, headers, pieces = self._prepare(_failure(error))
+            status, headers, pieces = self._prepare(self._failure(error))
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        # An error from here on closes the connection short of its length, which the browser reports.
-        for piece in pieces if self.command == "GET" else ():
-            self.wfile.write(piece)
+        if self.command == "GET":
+            # An error from here on closes the connection short of its length, which the browser reports.
+            for piece in pieces:
+                self.wfile.write(piece)
 
     do_HEAD = do_GET
 
-    def _answer(self) -> Reply:
+    def _answer(self) -> Answer:
         path, _, query = self.path.partition("?")
         if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
-            return _json({"error": f"This page answers only at {self.server.url}"}, HTTPStatus.FORBIDDEN)
+            return json_answer(
+                {"error": f"This page answers only at {self.server.url}"}, HTTPStatus.FORBIDDEN
+            )
         if path != "/" and self.headers.get("Sec-Fetch-Site", "none") not in ("same-origin", "none"):
-            return _json({"error": "Other sites may not read from this page."}, HTTPStatus.FORBIDDEN)
+            return json_answer({"error": "Other sites may not read from this page."}, HTTPStatus.FORBIDDEN)
         if path not in self.server.routes:
-            return _json({"error": "There is no such page."}, HTTPStatus.NOT_FOUND)
-        return self.server.routes[path](Query(self.server.catalog, query))
+            return json_answer({"error": "There is no such page."}, HTTPStatus.NOT_FOUND)
+        return self.server.routes[path](Query(self.server.shelf, query, self._has_hung_up))
 
-    def _prepare(self, reply: Reply) -> tuple[int, dict[str, str], Any]:
-        """The status, headers and pieces to send.
+    def _failure(self, error: Exception) -> Answer:
+        message = self.server.shelf.with_split_names(str(error) or type(error).__name__)
+        return json_answer({"error": printable(message)}, _status_of(error))
 
-        The first piece is read here, while an error can be told.
-        """
-        headers = {**_HEADERS, "Content-Type": reply.media_type, **reply.headers}
-        if isinstance(reply.body, bytes):
-            return reply.status, {**headers, "Content-Length": str(len(reply.body))}, [reply.body]
-        status, size = reply.status, reply.body.size
-        start, end = 0, size
-        # Players seek with one plain range. HTTP lets a server answer any other with the whole.
-        if asked := _RANGE.fullmatch(self.headers.get("Range", "")):
-            first, last = int(asked[1]), min(int(asked[2] or size), size - 1)
-            if first <= last:
-                status, start, end = HTTPStatus.PARTIAL_CONTENT, first, last + 1
-                headers["Content-Range"] = f"bytes {first}-{last}/{size}"
-        headers |= {"Accept-Ranges": "bytes", "Content-Length": str(end - start)}
-        pieces = reply.body.pieces(start, end)
+    def _has_hung_up(self) -> bool:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.connection, selectors.EVENT_READ)
+            if not selector.select(0):
+                return False
+        try:
+            return not self.connection.recv(1, socket.MSG_PEEK)
+        except ConnectionError:
+            return True
+
+    def _prepare(self, answer: Answer) -> tuple[int, dict[str, str], Iterable[bytes]]:
+        """The status, headers and pieces to send. The first piece is read now, while an error can be told."""
+        headers = {**_HEADERS, "Content-Type": answer.media_type, **answer.headers}
+        if isinstance(answer.body, bytes):
+            headers["Content-Length"] = str(len(answer.body))
+            return answer.status, headers, [answer.body]
+        status = answer.status
+        size = answer.body.size
+        span = self._asked_range(size)
+        if span:
+            status = HTTPStatus.PARTIAL_CONTENT
+            headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{size}"
+        else:
+            span = range(size)
+        headers |= {"Accept-Ranges": "bytes", "Content-Length": str(len(span))}
+        pieces = answer.body.pieces(span.start, span.stop)
         return status, headers, chain([next(pieces, b"")], pieces)
+
+    def _asked_range(self, size: int) -> range | None:
+        """Players seek with one plain range. HTTP lets a server answer any other with the whole."""
+        asked = _RANGE.fullmatch(self.headers.get("Range", ""))
+        if asked is None:
+            return None
+        last = int(asked[2] or size)
+        return range(int(asked[1]), min(last + 1, size))
 
     def log_message(self, format: str, *args: Any) -> None:
         """Requests are not logged: their lines could hold anything."""
 
 
 class ViewServer(ThreadingTCPServer):
-    """Serves a catalog on loopback. Port 0 takes any free one."""
+    """Serves a shelf on loopback. Port 0 takes any free one."""
 
     daemon_threads = True
     allow_reuse_address = sys.platform != "win32"
     request_queue_size = 64
 
-    def __init__(self, catalog: Catalog, port: int = 0) -> None:
+    def __init__(self, shelf: Shelf, port: int = 0) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
-        self.catalog = catalog
-        self.routes = _routes()
+        self.shelf = shelf
+        self.routes = all_routes()
         self.url = f"http://127.0.0.1:{self.server_address[1]}/"
 
     def handle_error(self, request: Any, client_address: Any) -> None:

@@ -1,86 +1,165 @@
-// The address after "#" says all that is shown: split, version, view, start and sample.
-// Controls only change the address, so links, reloads and the back button all work.
+// Shows what the address names, and wires the controls to the address.
 
+import { address, FIRST_PAGE, go, link, NO_SAMPLE } from "./address.js";
 import { card, counted, element, failure, fieldItem, highlighted, number, sampleColumns, versionItem } from "./render.js";
 import { api, query } from "./server.js";
 
 const PAGE = 60;
+const PATIENCE_MS = 2000;
 const $ = (id) => document.getElementById(id);
 
-const shown = { choice: null, dataset: null, start: null };
+// Each step is kept with the key of what it was asked for, and is asked for again only when that changes.
+// `listed` is what the grid pages through: the dataset, or the filter's matches.
+const shown = { choice: null, dataset: null, filter: null, listed: null, page: null, position: null };
 let matches = { positions: [], count: 0 };
-let turn = 0; // An answer to an earlier turn is dropped.
+let turn = new AbortController();
 
-function address() {
-  const parameters = new URLSearchParams(location.hash.slice(1));
-  const whole = (name) => (/^\d{1,15}$/.test(parameters.get(name)) ? Number(parameters.get(name)) : null);
-  const [split, view] = [parameters.get("split"), parameters.get("view")];
-  return { split, version: whole("version"), view, start: whole("start"), sample: whole("sample") };
+const pageOf = (position) => position - (position % PAGE);
+const toPosition = (position) => ({ ...FIRST_PAGE, sample: position });
+const anchor = (text, href) => element("a", { href }, text);
+
+function say(id, message, ...links) {
+  $(id).replaceChildren(message ?? "", ...links);
+  $(id).hidden = !message;
 }
 
-const link = (changes) => `#${query({ ...address(), ...changes })}`;
-const go = (changes) => location.assign(link(changes));
-const pageOf = (position) => position - (position % PAGE);
-const toSample = (position) => ({ start: pageOf(position), sample: position });
-
-function notify(message) {
-  $("notice").textContent = message ?? "";
-  $("notice").hidden = !message;
+function notify(message, ...links) {
+  say("notice", message, ...links);
   if (message) scrollTo(0, 0);
 }
 
 async function show() {
-  const mine = ++turn;
-  const { split, version, view, start: asked, sample } = address();
+  // Hanging up also stops a filter that the server is running.
+  turn.abort();
+  turn = new AbortController();
+  const { signal } = turn;
+  const asked = address();
+  const ask = async (name, parameters) => {
+    try {
+      return await api(name, parameters, signal);
+    } finally {
+      signal.throwIfAborted();
+    }
+  };
   document.body.classList.add("busy");
   notify(null);
   $("versions").close();
-  if (sample === null) $("sample").close();
+  const timer = setTimeout(() => signal.aborted || showWaiting(asked), PATIENCE_MS);
   try {
-    const choice = query({ split, version, view });
-    if (choice !== shown.choice) {
-      const dataset = await api("dataset", { split, version, view });
-      if (mine !== turn) return;
-      Object.assign(shown, { choice, dataset, start: null });
-      matches = { positions: [], count: 0 };
-      showDataset(dataset);
-    }
-    const { token, samples } = shown.dataset;
-    const start = pageOf(Math.max(0, Math.min(asked ?? sample ?? 0, samples - 1)));
-    showPager(start);
-    const ifCurrent = (display) => (answer) => mine === turn && display(answer);
-    await Promise.all([
-      start !== shown.start &&
-        api("page", { dataset: token, start, count: PAGE }).then(ifCurrent((cards) => showGrid(start, cards))),
-      sample !== null && api("sample", { dataset: token, position: sample }).then(ifCurrent(showSample)),
-    ]);
+    await loadDataset(asked, ask);
+    await loadFilter(asked, ask);
+    const position = await loadSample(asked, ask);
+    await loadPage(asked, position, ask);
+    showMatches();
   } catch (error) {
-    if (mine !== turn) return;
-    // What was shown before must not pass for what the address names.
-    Object.assign(shown, { choice: null, start: null });
-    $("grid").replaceChildren();
-    $("sample").close();
-    notify(error.message);
+    if (!signal.aborted) showFailure(asked, error);
   } finally {
-    if (mine === turn) document.body.classList.remove("busy");
+    clearTimeout(timer);
+    if (!signal.aborted) document.body.classList.remove("busy");
   }
+}
+
+async function loadDataset({ split, version, view }, ask) {
+  const choice = query({ split, version, view });
+  if (choice === shown.choice) return;
+  Object.assign(shown, { choice: null, listed: null });
+  const dataset = await ask("dataset", { split, version, view });
+  Object.assign(shown, { choice, dataset });
+  showDataset(dataset);
+}
+
+async function loadFilter({ filter }, ask) {
+  if (shown.listed && filter === shown.filter) return;
+  $("filter-text").value = filter ?? "";
+  shown.listed = null;
+  const listed = filter ? await ask("filter", { dataset: shown.dataset.token, text: filter }) : shown.dataset;
+  Object.assign(shown, { filter, listed });
+  matches = { positions: [], count: 0 };
+}
+
+/** The position of the sample that is now open, if one is. A sample that is gone leaves the grid in view. */
+async function loadSample({ id, row, sample: position }, ask) {
+  if (id !== null || position !== null) {
+    try {
+      const sample = await ask("sample", { dataset: shown.listed.token, id, row, position });
+      history.replaceState(null, "", link({ ...FIRST_PAGE, ...sample.link }));
+      showSample(sample);
+      return sample.position;
+    } catch (error) {
+      if (error.name === "AbortError") throw error;
+      notify(error.message);
+    }
+  }
+  shown.position = null;
+  $("sample").close();
+  return null;
+}
+
+async function loadPage(asked, position, ask) {
+  const { token, samples } = shown.listed;
+  const start = pageOf(Math.max(0, Math.min(position ?? asked.start ?? 0, samples - 1)));
+  const parameters = { dataset: token, start, count: PAGE };
+  for (const role of ["picture", "caption"]) {
+    const field = shown.dataset.fields.findIndex((each) => each.field === asked[role]);
+    $(role).selectedIndex = field + 1;
+    if (field >= 0) parameters[role] = field;
+  }
+  showPager(start);
+  const page = query({ ...parameters, choice: shown.choice, filter: shown.filter });
+  if (page === shown.page) return;
+  showGrid(await ask("page", parameters));
+  shown.page = page;
+}
+
+const clearFilter = (text) => anchor(text, link({ ...FIRST_PAGE, filter: null }));
+
+function showWaiting({ filter }) {
+  if (filter && shown.choice !== null && !shown.listed) say("status", "Still filtering…", clearFilter("Cancel"));
+  else say("status", "Still waiting for the store. If it does not answer, the error can take a minute to come.");
+}
+
+function showMatches() {
+  if (!shown.filter) return say("status", null);
+  const { samples, is_condition } = shown.listed;
+  const how = is_condition ? "the condition" : "all these words";
+  const verb = samples === 1 ? "matches" : "match";
+  say("status", `${number(samples)} of ${counted(shown.dataset.samples, "sample")} ${verb} ${how}.`, clearFilter("Clear"));
+}
+
+function showFailure({ split, version, view, filter }, error) {
+  // What was shown before must not pass for what the address names.
+  Object.assign(shown, { page: null, position: null });
+  $("grid").replaceChildren();
+  $("sample").close();
+  say("status", null);
+  if (!shown.listed) showPager(0);
+  if (shown.choice !== null && filter && !shown.listed) return notify(error.message, clearFilter("Clear the filter"));
+  shown.choice = null;
+  const wayBack = version === null && view === null ? "#" : `#${query({ split })}`;
+  if (location.hash.length > 1) notify(error.message, anchor("Show the whole dataset", wayBack));
+  else notify(error.message);
 }
 
 function fillChoice(name, options, selected) {
   $(name).replaceChildren(...options.map(([text, value]) => new Option(text, value, false, value === selected)));
 }
 
-function showDataset({ url, samples, size, version, split, splits, view, views, fields, attrs }) {
-  const name = url.replace(/\/+$/, "").split("/").pop();
+function showDataset({ url, samples, size, version, version_samples, split, splits, view, views, fields, attrs }) {
+  const name = [url.replace(/[\\/]+$/, "").split(/[\\/]/).pop(), split].filter(Boolean).join(" · ");
   document.title = `${name} · chunkstore`;
   $("name").textContent = name;
   $("url").textContent = url;
   $("totals").textContent = `${counted(samples, "sample")} · ${view ? "about " : ""}${size}`;
   $("version").textContent = version;
-  fillChoice("split", splits.map((each) => [each, each]), split);
-  fillChoice("view", [["All samples", ""], ...views.map((each) => [each, each])], view ?? "");
+  const named = (each) => [each, each];
+  fillChoice("split", splits.map(named), split);
+  fillChoice("view", [["All samples", ""], ...views.map(named)], view ?? "");
+  for (const role of ["picture", "caption"]) {
+    fillChoice(role, [["Best guess", ""], ...fields.map((each) => named(each.field))], "");
+  }
   $("split-choice").hidden = !splits.length;
   $("view-choice").hidden = !views.length && !view;
+  $("fields-title").textContent = view ? `Fields of the whole dataset (${counted(version_samples, "sample")})` : "Fields";
   const largest = Math.max(...fields.map((field) => field.bytes));
   $("fields").replaceChildren(...fields.map((field) => fieldItem(field, largest)));
   $("attrs").hidden = !attrs;
@@ -88,24 +167,27 @@ function showDataset({ url, samples, size, version, split, splits, view, views, 
 }
 
 function showPager(start) {
-  const { samples } = shown.dataset;
+  const samples = shown.listed?.samples ?? 0;
   const last = Math.min(start + PAGE, samples) - 1;
   $("range").textContent = samples ? `${number(start)}–${number(last)} of ${number(samples)}` : "";
   $("previous").disabled = start === 0;
   $("next").disabled = start + PAGE >= samples;
   $("random").disabled = samples <= PAGE;
-  $("previous").onclick = () => go({ start: start - PAGE, sample: null });
-  $("next").onclick = () => go({ start: start + PAGE, sample: null });
+  $("previous").onclick = () => go({ ...NO_SAMPLE, start: start - PAGE });
+  $("next").onclick = () => go({ ...NO_SAMPLE, start: start + PAGE });
   $("random").onclick = () => {
     const pages = Math.ceil(samples / PAGE);
     const step = 1 + Math.floor(Math.random() * (pages - 1));
-    go({ start: ((start / PAGE + step) % pages) * PAGE, sample: null });
+    go({ ...NO_SAMPLE, start: ((start / PAGE + step) % pages) * PAGE });
   };
 }
 
-function showGrid(start, cards) {
-  shown.start = start;
-  $("grid").replaceChildren(...cards.map((each) => card(shown.dataset.token, each, link(toSample(each.position)))));
+function showGrid(cards) {
+  const made = cards.map((each) => {
+    const byLabel = each.label_filter && link({ ...FIRST_PAGE, filter: each.label_filter });
+    return card(shown.listed.token, each, link({ ...FIRST_PAGE, ...each.link }), byLabel);
+  });
+  $("grid").replaceChildren(...made);
   $("grid").classList.toggle("wide", !cards.some((each) => each.visual?.kind === "image"));
   if (!cards.length) $("grid").append(element("p", { className: "muted" }, "There are no samples here."));
   scrollTo(0, 0);
@@ -113,23 +195,25 @@ function showGrid(start, cards) {
 
 function showSample(sample) {
   const { position } = sample;
+  shown.position = position;
   $("sample-id").textContent = sample.id;
   $("sample-position").textContent = `#${position}`;
   $("sample-previous").disabled = position === 0;
-  $("sample-next").disabled = position === shown.dataset.samples - 1;
+  $("sample-next").disabled = position === shown.listed.samples - 1;
   $("matches").hidden = matches.count < 2 || !matches.positions.includes(position);
   $("matches").replaceChildren(
     `${number(matches.count)} samples have this id:`,
-    ...matches.positions.map((each) => element("a", { href: link(toSample(each)) }, `#${each}`)),
+    ...matches.positions.map((each) => anchor(`#${each}`, link(toPosition(each)))),
   );
-  $("sample-fields").replaceChildren(...sampleColumns(shown.dataset.token, sample));
+  $("sample-fields").replaceChildren(...sampleColumns(shown.listed.token, sample));
   if (!$("sample").open) $("sample").showModal();
 }
 
 function stepSample(step) {
-  const position = address().sample + step;
+  // A position in the address is one that is still on its way.
+  const position = (address().sample ?? shown.position) + step;
   // Replacing the address lets the back button leave the sample, however far one has stepped.
-  if (position >= 0 && position < shown.dataset.samples) location.replace(link(toSample(position)));
+  if (position >= 0 && position < shown.listed.samples) location.replace(link(toPosition(position)));
 }
 
 async function showVersions() {
@@ -147,19 +231,28 @@ async function showVersions() {
 
 $("find").onsubmit = async (event) => {
   event.preventDefault();
-  if (!$("find-text").value || !shown.dataset) return;
+  if (!$("find-text").value || !shown.listed) return;
   try {
-    matches = await api("find", { dataset: shown.dataset.token, text: $("find-text").value });
+    matches = await api("find", { dataset: shown.listed.token, text: $("find-text").value });
     $("find-text").blur();
-    go(toSample(matches.positions[0]));
+    go(toPosition(matches.positions[0]));
   } catch (error) {
     notify(error.message);
   }
 };
 
-const FROM_THE_TOP = { version: null, view: null, start: null, sample: null };
-$("split").onchange = () => go({ ...FROM_THE_TOP, split: $("split").value });
-$("view").onchange = () => go({ ...FROM_THE_TOP, view: $("view").value || null });
+$("filter").onsubmit = (event) => {
+  event.preventDefault();
+  $("filter-text").blur();
+  go({ ...FIRST_PAGE, filter: $("filter-text").value.trim() || null });
+};
+// The browser's own button for clearing the box submits nothing.
+$("filter-text").oninput = (event) => !event.inputType && !event.target.value && go({ ...FIRST_PAGE, filter: null });
+
+$("split").onchange = () => go({ ...FIRST_PAGE, version: null, view: null, split: $("split").value });
+$("view").onchange = () => go({ ...FIRST_PAGE, version: null, view: $("view").value || null });
+$("picture").onchange = () => go({ picture: $("picture").value || null });
+$("caption").onchange = () => go({ caption: $("caption").value || null });
 $("version").onclick = showVersions;
 $("version-list").onclick = (event) => event.target.closest("a") && $("versions").close();
 $("sample-previous").onclick = () => stepSample(-1);
@@ -167,10 +260,10 @@ $("sample-next").onclick = () => stepSample(1);
 $("sample").onclose = () => {
   if ($("sample").open) return;
   $("sample-fields").replaceChildren(); // Stops whatever is playing.
-  const { sample } = address();
-  if (sample === null || shown.choice === null) return;
-  go({ start: pageOf(sample), sample: null });
-  document.querySelector(`.card[data-position="${sample}"] a`)?.focus();
+  const { position } = shown;
+  if (position === null) return;
+  go({ ...NO_SAMPLE, start: pageOf(position) });
+  document.querySelector(`.card[data-position="${position}"] a`)?.focus();
 };
 
 for (const dialog of document.querySelectorAll("dialog")) {
@@ -180,19 +273,26 @@ for (const dialog of document.querySelectorAll("dialog")) {
 
 document.onkeydown = (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || $("versions").open) return;
-  if (event.target.matches("input, select, audio, video")) return;
+  if (event.target.matches("input, audio, video")) return;
+  // A list keeps its letters, and the arrows up and down.
+  if (event.target.matches("select") && !event.key.startsWith("Arrow")) return;
   const actions = $("sample").open
     ? { ArrowLeft: () => stepSample(-1), ArrowRight: () => stepSample(1) }
     : {
         ArrowLeft: () => $("previous").click(),
         ArrowRight: () => $("next").click(),
         r: () => $("random").click(),
+        f: () => $("filter-text").select(),
         "/": () => $("find-text").select(),
       };
   if (!actions[event.key]) return;
   event.preventDefault();
   actions[event.key]();
 };
+
+const wide = matchMedia("(min-width: 761px)");
+wide.onchange = () => ($("about").open = wide.matches);
+wide.onchange();
 
 addEventListener("hashchange", show);
 show();

@@ -1,6 +1,6 @@
 // The server's answers as elements. Stored text only ever becomes a text node, never markup.
 
-import { get, query } from "./server.js";
+import { api, get, query } from "./server.js";
 
 export const number = (value) => value.toLocaleString("en-US");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
@@ -47,26 +47,33 @@ function player(kind, src, preload) {
   return node;
 }
 
-export function card(dataset, sample, href) {
+function label(text, href) {
+  if (!href) return element("span", { className: "label", title: text }, text);
+  return element("a", { className: "label", href, title: `Show only ${text}` }, text);
+}
+
+/** `href` opens the sample, and `labelHref` filters by its label. */
+export function card(dataset, sample, href, labelHref) {
   const { position, visual } = sample;
   const where = visual && query({ dataset, position, field: visual.field });
   const pictured = visual?.kind === "image";
   const others = (sample.others ?? []).map(([name, line]) => box("other", element("b", {}, name), " ", line));
+  const id = element("span", { className: "id", title: sample.id }, element("bdi", { dir: "ltr" }, sample.id));
   const link = element(
     "a",
-    { href },
+    { className: "open", href },
     pictured && box("thumbnail", picture(`thumbnail?${where}`, "")),
     box(
       "words",
-      box("heading", element("span", { className: "id", title: sample.id }, sample.id), span("muted", `#${position}`)),
+      box("heading", id, span("muted", `#${position}`)),
       sample.caption && element("p", { className: "caption", dir: "auto" }, sample.caption),
       ...others,
       sample.error && failure(sample.error),
     ),
-    sample.label && element("span", { className: "label", title: sample.label }, sample.label),
   );
   const media = visual && !pictured && player(visual.kind, `media?${where}`, "none");
-  const node = element("article", { className: pictured ? "card pictured" : "card" }, link, media);
+  const tag = sample.label && label(sample.label, labelHref);
+  const node = element("article", { className: pictured ? "card pictured" : "card" }, link, tag, media);
   node.dataset.position = position;
   return node;
 }
@@ -79,11 +86,27 @@ function content({ kind, text, name }, where) {
   return text && element("pre", { className: kind, dir: "auto" }, text);
 }
 
+/** A button that lists all of an array, in place of its edges. */
+function allNumbers(count, parameters) {
+  const button = element("button", {}, `Show all ${number(count)} values`);
+  button.onclick = async () => {
+    try {
+      const { text } = await api("numbers", parameters);
+      button.parentElement.querySelector("pre")?.remove();
+      button.replaceWith(element("pre", { className: "array" }, text));
+    } catch (error) {
+      button.replaceWith(failure(error.message));
+    }
+  };
+  return button;
+}
+
 /** A sample's fields: pictures and video in one column, the rest in another. */
 export function sampleColumns(dataset, { position, fields }) {
   const [visuals, rest] = [box("visuals"), box("rest")];
   for (const value of fields) {
-    const where = query({ dataset, position, field: value.field });
+    const parameters = { dataset, position, field: value.field };
+    const where = query(parameters);
     const heading = box(
       "heading",
       element("h3", {}, value.name),
@@ -91,7 +114,8 @@ export function sampleColumns(dataset, { position, fields }) {
       element("a", { href: `download?${where}`, download: "" }, "Download"),
     );
     const column = value.kind === "image" || value.kind === "video" ? visuals : rest;
-    column.append(element("section", {}, heading, content(value, where)));
+    const more = value.numbers && allNumbers(value.numbers, parameters);
+    column.append(element("section", {}, heading, content(value, where), more));
   }
   if (!fields.length) rest.append(span("muted", "This sample has an id and no fields."));
   return [visuals, rest].filter((column) => column.hasChildNodes());

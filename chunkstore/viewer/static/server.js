@@ -6,10 +6,10 @@ export function query(parameters) {
 }
 
 /** The JSON at an address. Throws an Error with the server's own message. */
-export async function get(address) {
+export async function get(address, signal) {
   let response;
   try {
-    response = await fetch(address);
+    response = await fetch(address, { signal });
   } catch {
     throw new Error("The server does not answer. Is chunkstore view still running?");
   }
@@ -17,6 +17,6 @@ export async function get(address) {
   return response.json();
 }
 
-export function api(name, parameters) {
-  return get(`api/${name}?${query(parameters)}`);
+export function api(name, parameters, signal) {
+  return get(`api/${name}?${query(parameters)}`, signal);
 }

@@ -1,0 +1,170 @@
+"""A card for each sample in the grid, made of the few fields that tell most about it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.display.media import named_media_type
+from chunkstore.display.previews import (
+    IMAGE_EXTENSIONS,
+    Preview,
+    extension,
+    read_ids,
+    read_previews,
+    shown_id,
+)
+from chunkstore.display.text import printable, shortened, shortened_id
+from chunkstore.display.thumbnails import holds_pixels
+from chunkstore.errors import CorruptionError
+from chunkstore.format.manifest import Field
+from chunkstore.viewer.filters import equality_condition
+from chunkstore.viewer.samples import THREADS, class_name, links_to
+
+_CARD_READ = 256 << 10
+_PREFETCH = 64 << 20
+_CAPTION_LENGTH = 400
+_FIELDS_IN_ROLE = {"picture": 12, "media": 12, "label": 3, "caption": 3, "other": 4}
+"""Pictures and media cost only their sizes, and a dataset may have them under many extensions."""
+
+_CAPTION_WORDS = ("caption", "txt", "text", "transcript", "sentence", "question", "prompt", "title")
+_LABEL_WORDS = frozenset({"cls", "label", "class", "cls2", "target"})
+_PICTURE_WORDS = frozenset({"image", "img", "photo", "picture", "rgb"})
+_MEDIA_WORDS = frozenset({"audio", "speech", "sound", "video", "clip"})
+_ANNOTATION_WORDS = frozenset({"mask", "seg", "segmentation", "depth", "normal", "label", "labels", "alpha"})
+_IDENTIFIER_WORDS = frozenset({"id", "uid", "uuid", "key", "url", "path", "file", "hash", "md5", "sha256"})
+_FEATURE_WORDS = frozenset({"emb", "embedding", "embeddings", "features", "latent", "logits", "tokens"})
+
+
+class Chosen(NamedTuple):
+    """The fields that the user wants on the cards, in place of a guess."""
+
+    picture: Field | None = None
+    caption: Field | None = None
+
+
+def cards(ds: Dataset, indexes: range, chosen: Chosen) -> list[dict[str, Any]]:
+    selection = selection_of(ds)
+    roles = _card_fields(selection.fields, chosen)
+    with ThreadPoolExecutor(THREADS) as pool:
+        keys = pool.submit(read_ids, selection, indexes)
+        reads = {
+            (role, field.name): pool.submit(_read_column, ds, role, field, indexes)
+            for role, fields in roles.items()
+            for field in fields
+        }
+    links = links_to(selection, indexes, keys.result())
+    made = []
+    for place, key in enumerate(keys.result()):
+        card = {"position": indexes[place], "id": shortened_id(shown_id(key), 300), "link": links[place]}
+        for (role, name), read in reads.items():
+            preview = read.result()[place]
+            if preview:
+                _add(card, ds, role, name, preview)
+        made.append(card)
+    return made
+
+
+def _card_fields(fields: Sequence[Field], chosen: Chosen) -> dict[str, list[Field]]:
+    """By role, the most promising first."""
+    roles: dict[str, list[Field]] = {role: [] for role in _FIELDS_IN_ROLE}
+    for field in sorted(fields, key=_promise):
+        roles[_role(field)].append(field)
+    if chosen.picture:
+        roles["picture"] = []
+        roles["media"] = [chosen.picture]
+    if chosen.caption:
+        roles["caption"] = [chosen.caption]
+    if roles["picture"] or chosen.picture:
+        # Beside a picture, other fields matter only if they may hold its caption.
+        objects = [field for field in roles["other"] if "json" in (field.kind, extension(field.name))]
+        roles["other"] = [] if roles["caption"] else objects
+    return {role: own[: _FIELDS_IN_ROLE[role]] for role, own in roles.items()}
+
+
+def _words(field: Field) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", field.name.lower()))
+
+
+def _promise(field: Field) -> tuple[Any, ...]:
+    """Less is better: by its name, and then by how common it is."""
+    words = _words(field)
+    is_aside = bool(words & (_ANNOTATION_WORDS | _IDENTIFIER_WORDS))
+    is_matrix = field.kind == "array" and field.dtype != "uint8"
+    caption_rank = min(
+        map(_CAPTION_WORDS.index, words.intersection(_CAPTION_WORDS)), default=len(_CAPTION_WORDS)
+    )
+    return is_aside, not words & _PICTURE_WORDS, is_matrix, caption_rank, -field.length
+
+
+def _role(field: Field) -> str:
+    """What a field is to a card, as far as its name and type tell."""
+    words = _words(field)
+    last = extension(field.name.removesuffix(".gz"))
+    if field.kind == "bytes" and (last in IMAGE_EXTENSIONS or last in _PICTURE_WORDS):
+        return "picture"
+    if field.kind == "array" and not words & _FEATURE_WORDS:
+        bounds = (field.min_shape or (), field.max_shape or ())
+        if all(holds_pixels(field.dtype, shape) for shape in bounds):
+            return "picture"
+    if named_media_type(field) or (field.kind == "bytes" and last in _MEDIA_WORDS):
+        return "media"
+    if last in _LABEL_WORDS:
+        return "label"
+    is_text = field.kind == "str" or last in _CAPTION_WORDS
+    return "caption" if is_text and not words & _IDENTIFIER_WORDS else "other"
+
+
+def _read_column(ds: Dataset, role: str, field: Field, indexes: range) -> list[Preview | None]:
+    if role == "picture" or (role == "media" and _role(field) == "picture"):
+        return _pictures(ds, field.name, indexes)
+    return read_previews(selection_of(ds), field.name, indexes, _CARD_READ)
+
+
+def _pictures(ds: Dataset, name: str, indexes: range) -> list[Preview | None]:
+    """Which samples have this picture. The browser asks for each thumbnail by itself."""
+    try:
+        sizes = ds.field(name).sizes(np.arange(indexes.start, indexes.stop))
+    except CorruptionError as error:
+        return [Preview("error", 0, printable(str(error)))] * len(indexes)
+    if 0 < sizes.clip(0).sum() <= _PREFETCH:
+        # A few large requests now spare one for each thumbnail, which is also where damage gets shown.
+        with suppress(CorruptionError):
+            ds.select(name).prefetch(indexes)
+    return [None if size < 0 else Preview("image", size) for size in sizes.tolist()]
+
+
+def _add(card: dict[str, Any], ds: Dataset, role: str, name: str, preview: Preview) -> None:
+    """The first value for each place on the card keeps it."""
+    inner_caption = _inner_caption(preview.value)
+    if preview.kind == "error":
+        card.setdefault("error", preview.text)
+    elif preview.kind in ("image", "audio", "video") and _may_be_drawn(ds, role, name):
+        card.setdefault("visual", {"kind": preview.kind, "field": ds.field_names.index(name)})
+    elif role == "label" and "label" not in card:
+        card["label"] = class_name(ds, name, preview) or preview.line(60)
+        card["label_filter"] = equality_condition(name, preview.value)
+    elif inner_caption and "caption" not in card:
+        card["caption"] = printable(shortened(" ".join(inner_caption.split()), _CAPTION_LENGTH))
+    elif role == "caption" and "caption" not in card:
+        card["caption"] = preview.line(_CAPTION_LENGTH)
+    elif "visual" not in card:
+        card.setdefault("others", []).append([printable(name), preview.line(120)])
+
+
+def _may_be_drawn(ds: Dataset, role: str, name: str) -> bool:
+    if role == "other":
+        return not _words(selection_of(ds).stored_field(name)) & _FEATURE_WORDS
+    return role in ("picture", "media")
+
+
+def _inner_caption(value: Any) -> str | None:
+    if not isinstance(value, dict):
+        return None
+    return next((value[key] for key in _CAPTION_WORDS if isinstance(value.get(key), str)), None)

@@ -1,0 +1,176 @@
+"""What each address answers. Stored bytes are never served as a document."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from importlib.resources import files
+from typing import Any
+from urllib.parse import parse_qsl, quote
+
+import numpy as np
+
+from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.display import previews
+from chunkstore.display.media import SIGNATURE_BYTES, named_media_type, sniffed_media_type
+from chunkstore.display.text import printable
+from chunkstore.display.thumbnails import render
+from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
+from chunkstore.format.manifest import Field
+from chunkstore.progress import size_text
+from chunkstore.viewer import filters, samples
+from chunkstore.viewer.cards import Chosen, cards
+from chunkstore.viewer.downloads import Download, download_of
+from chunkstore.viewer.shelf import Choice, Shelf
+
+MAX_PAGE = 200
+THUMBNAIL_SIDE = 360
+PICTURE_SIDE = 2048
+
+_STATIC_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+
+
+@dataclass(frozen=True)
+class Answer:
+    media_type: str
+    body: bytes | Download
+    status: int = HTTPStatus.OK
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+def json_answer(content: Any, status: int = HTTPStatus.OK) -> Answer:
+    return Answer("application/json", json.dumps(content).encode(), status)
+
+
+class Query:
+    """A request's parameters, checked. Fields go by number, since a name need not survive a URL."""
+
+    def __init__(self, shelf: Shelf, text: str, is_abandoned: Callable[[], bool]) -> None:
+        self.shelf = shelf
+        self.values = dict(parse_qsl(text, errors="surrogateescape"))
+        self.is_abandoned = is_abandoned
+
+    def number(self, name: str, end: int = 1 << 63) -> int:
+        text = self.values.get(name, "")
+        if not re.fullmatch(r"[0-9]{1,19}", text) or int(text) >= end:
+            raise UsageError(f"There is no {name} {text!r}.")
+        return int(text)
+
+    def optional_number(self, name: str) -> int | None:
+        return self.number(name) if name in self.values else None
+
+    def choice(self) -> Choice:
+        return Choice(self.values.get("split"), self.optional_number("version"), self.values.get("view"))
+
+    def dataset(self) -> Dataset:
+        return self.shelf.opened(self.values.get("dataset", ""))
+
+    def index(self) -> int:
+        if "id" in self.values:
+            return samples.follow_link(self.dataset(), self.values["id"], self.optional_number("row"))
+        return self.number("position", len(self.dataset()))
+
+    def field(self, name: str = "field") -> Field:
+        fields = selection_of(self.dataset()).fields
+        return fields[self.number(name, len(fields))]
+
+    def preview(self) -> previews.Preview:
+        name = self.field().name
+        (preview,) = previews.read_previews(selection_of(self.dataset()), name, [self.index()])
+        if preview is None:
+            raise UnknownKeyError(f"This sample has no {name}.")
+        if preview.kind == "error":
+            raise DecodeError(preview.text)
+        return preview
+
+
+Route = Callable[[Query], Answer]
+
+
+def all_routes() -> dict[str, Route]:
+    routes: dict[str, Route] = {
+        "/api/dataset": lambda query: json_answer(query.shelf.describe(query.choice())),
+        "/api/versions": lambda query: json_answer(query.shelf.versions(query.choice().split)),
+        "/api/filter": _filter,
+        "/api/page": _page,
+        "/api/find": lambda query: json_answer(samples.find(query.dataset(), query.values.get("text", ""))),
+        "/api/sample": lambda query: json_answer(samples.details(query.dataset(), query.index())),
+        "/api/numbers": _numbers,
+        "/thumbnail": lambda query: _picture(query, THUMBNAIL_SIDE),
+        "/picture": lambda query: _picture(query, PICTURE_SIDE),
+        "/media": _media,
+        "/download": _download,
+    }
+    for file in (files("chunkstore.viewer") / "static").iterdir():
+        media_type = _STATIC_TYPES.get(file.name.rpartition(".")[2])
+        if media_type:
+            path = f"/{file.name}".removesuffix("index.html")
+            routes[path] = _always(Answer(f"{media_type}; charset=utf-8", file.read_bytes()))
+    return routes
+
+
+def _always(answer: Answer) -> Route:
+    return lambda query: answer
+
+
+def _filter(query: Query) -> Answer:
+    ds = query.dataset()
+    text = query.values.get("text", "")
+    found = filters.search(ds, text, query.is_abandoned)
+    return json_answer(
+        query.shelf.keep(found) | {"is_condition": filters.is_condition(selection_of(ds), text)}
+    )
+
+
+def _page(query: Query) -> Answer:
+    ds = query.dataset()
+    start = query.number("start")
+    indexes = range(len(ds))[start : start + query.number("count", MAX_PAGE + 1)]
+    chosen = Chosen(**{role: query.field(role) for role in Chosen._fields if role in query.values})
+    return json_answer(cards(ds, indexes, chosen))
+
+
+def _numbers(query: Query) -> Answer:
+    array = query.preview().value
+    if not isinstance(array, np.ndarray):
+        raise UsageError(f"{query.field().name} is not an array that can be listed. Download it.")
+    return json_answer({"text": previews.numbers_text(array, previews.MAX_NUMBERS)})
+
+
+def _picture(query: Query, side: int) -> Answer:
+    name = query.field().name
+    preview = query.preview()
+    if preview.kind != "image":
+        raise DecodeError(f"Cannot show {name} ({size_text(preview.size)}) as an image.")
+    try:
+        picture = render(preview.value, side)
+    except Exception as error:  # Pillow raises all sorts.
+        raise DecodeError(previews.decode_failure(name, error)) from error
+    # The address holds the dataset's token, so its content never changes.
+    return Answer(picture.media_type, picture.data, headers={"Cache-Control": "private, max-age=3600"})
+
+
+def _media(query: Query) -> Answer:
+    field = query.field()
+    download = download_of(query.dataset(), query.index(), field.name)
+    media_type = named_media_type(field)
+    if media_type is None and field.kind == "bytes":
+        media_type = sniffed_media_type(download.read_stored(0, SIGNATURE_BYTES))
+    if media_type is None:
+        raise UsageError(f"{field.name} is neither sound nor video.")
+    return Answer(media_type, download)
+
+
+def _download(query: Query) -> Answer:
+    ds = query.dataset()
+    index = query.index()
+    name = query.field().name
+    download = download_of(ds, index, name)
+    (key,) = previews.read_ids(selection_of(ds), [index])
+    stem = previews.shown_id(key).rpartition("/")[2][:100]
+    file_name = quote(f"{stem}.{printable(name)[-100:]}{download.suffix}", safe="")
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{file_name}"}
+    return Answer("application/octet-stream", download, headers=headers)

@@ -1,0 +1,183 @@
+"""The page, in Chromium."""
+
+import re
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+import chunkstore as cs
+from tests.support import build
+from tests.viewer.pages import MARKUP, mixed_store, serving
+
+api = pytest.importorskip("playwright.sync_api")
+expect = api.expect
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    quiet = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    expect.set_options(timeout=30_000)
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+
+
+@pytest.fixture
+def page(browser):
+    faults = []
+    with browser.new_page() as page:
+        page.on("pageerror", faults.append)
+        yield page
+    assert faults == []
+
+
+def enter(page, box, text):
+    page.fill(box, text)
+    page.press(box, "Enter")
+
+
+def numbered(count=130):
+    return [
+        {"__key__": f"k{n}", "txt": f"A {'dog' if n % 2 else 'cat'} {n}", "cls": n % 10} for n in range(count)
+    ]
+
+
+def test_stored_text_stays_text_and_every_control_works(page):
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    with serving(mixed_store()) as server:
+        page.goto(server.url)
+        expect(page.locator(".card")).to_have_count(60)
+        expect(page.locator(".card img").first).to_have_js_property("naturalWidth", 40)
+        expect(page.locator(".card").nth(1)).to_contain_text("Cannot")
+        expect(page.locator(".card").nth(2)).to_contain_text(MARKUP)
+        enter(page, "#find-text", "k100")
+        expect(page.locator("#sample-fields")).to_contain_text(MARKUP)
+        expect(page.locator("#sample-fields")).to_contain_text("float32")
+        expect(page.locator("#sample-fields audio")).to_have_count(1)
+        assert page.locator("b:text-is('bold'), img[src=x]").count() == 0
+        page.keyboard.press("Escape")
+        expect(page).to_have_url(re.compile("#start=60$"))
+        page.click("#next")
+        expect(page.locator(".card")).to_have_count(9)
+        page.click("#version")
+        page.locator("#version-list a").last.click()
+        expect(page.locator(".card")).to_have_count(10)
+        page.select_option("#view", "three")
+        expect(page.locator(".card")).to_have_count(3)
+        expect(page.locator("#fields-title")).to_contain_text("whole dataset (129 samples)")
+    assert page.title() != "owned"
+    assert all(url.startswith((server.url, "data:")) for url in asked)
+
+
+@pytest.mark.slow
+def test_the_filter_box_takes_a_condition_words_or_a_label(page):
+    pytest.importorskip("duckdb")
+    build(store := cs.MemoryStorage(), numbered())
+    with serving(store) as server:
+        page.goto(server.url)
+        page.locator(".label").nth(3).click()
+        expect(page.locator("#status")).to_contain_text("13 of 130 samples match the condition")
+        expect(page.locator("#filter-text")).to_have_value("cls = 3")
+        expect(page.locator(".id").nth(1)).to_have_text("k13")
+        enter(page, "#filter-text", "DOG")
+        expect(page.locator("#status")).to_contain_text("65 of 130 samples match all these words")
+        page.keyboard.press("ArrowRight")
+        expect(page.locator(".card")).to_have_count(5)
+        page.reload()
+        expect(page.locator(".id")).to_have_text(["k121", "k123", "k125", "k127", "k129"])
+        enter(page, "#filter-text", "clss = 3")
+        expect(page.locator("#notice")).to_contain_text("Did you mean cls?")
+        expect(page.locator(".card")).to_have_count(0)
+        page.click("#notice a")
+        expect(page.locator(".card")).to_have_count(60)
+
+
+@pytest.mark.slow
+def test_a_slow_filter_can_be_left(page):
+    pytest.importorskip("duckdb")
+    build(store := cs.MemoryStorage(), numbered())
+    with serving(store) as server:
+        page.goto(server.url)
+        enter(page, "#filter-text", "cls < (SELECT sum(hash(range)) FROM range(1000000000000))")
+        page.click("#status a:text-is('Cancel')")
+        expect(page.locator("body")).not_to_have_class("busy")
+        expect(page.locator(".card")).to_have_count(60)
+        expect(page.locator("#filter-text")).to_have_value("")
+
+
+def test_a_samples_address_outlasts_a_delete(page):
+    build(store := cs.MemoryStorage(), numbered())
+    with serving(store) as server:
+        page.goto(server.url + "#start=60&sample=99")
+        expect(page.locator("#sample-id")).to_have_text("k99")
+        page.keyboard.press("ArrowRight")
+        expect(page.locator("#sample-id")).to_have_text("k100")
+        with cs.edit(store) as writer:
+            writer.delete(range(50))
+        page.reload()
+        expect(page.locator("#sample-position")).to_have_text("#50")
+        expect(page.locator("#sample-id")).to_have_text("k100")
+        with cs.edit(store) as writer:
+            writer.delete("k100")
+        page.reload()
+        expect(page.locator("#notice")).to_have_text("No sample has the id 'k100'.")
+        expect(page.locator(".card")).to_have_count(60)
+
+
+def test_splits_have_names_and_a_view_that_is_gone_has_a_way_back(page, tmp_path):
+    for split in ("test", "train", "val"):
+        build(tmp_path / "pets", numbered(), split=split)
+    with serving(tmp_path / "pets") as server:
+        page.goto(server.url + "#view=gone")
+        page.click("#notice a")
+        expect(page.locator("#name")).to_have_text("pets · train")
+        page.select_option("#split", "test")
+        expect(page).to_have_title("pets · test · chunkstore")
+        expect(page.locator("body")).not_to_have_class("busy")
+        page.press("#split", "ArrowRight")
+        expect(page.locator("#range")).to_have_text("60\N{EN DASH}119 of 130")
+        expect(page.locator("#split")).to_have_value("test")
+
+
+def test_a_narrow_window_shows_samples_first_and_the_end_of_a_long_id(page):
+    build(
+        store := cs.MemoryStorage(),
+        [{"__key__": "folder/" * 60 + "end", "emb": np.arange(100), "txt": "words"}],
+    )
+    page.set_viewport_size({"width": 390, "height": 800})
+    with serving(store) as server:
+        page.goto(server.url)
+        assert page.locator(".card").bounding_box()["y"] < 400
+        box = page.locator(".id").bounding_box()
+        text = page.locator(".id bdi").bounding_box()
+        assert text["x"] + text["width"] == pytest.approx(box["x"] + box["width"], abs=2)
+        expect(page.locator(".id")).to_contain_text("folder/end")
+        page.click("#about > summary")
+        page.select_option("#caption", "emb")
+        expect(page.locator(".caption")).to_contain_text("int64[100]")
+        page.click(".card a")
+        page.click("text=Show all 100 values")
+        expect(page.locator("pre.array")).to_contain_text("50")
+
+
+@pytest.mark.slow
+def test_a_silent_store_gets_a_notice(page):
+    answer = threading.Event()
+
+    class Silent(cs.MemoryStorage):
+        def read(self, *arguments):
+            answer.wait()
+            return super().read(*arguments)
+
+    answer.set()
+    build(store := Silent(), numbered(3))
+    answer.clear()
+    with serving(store) as server:
+        page.goto(server.url)
+        expect(page.locator("#status")).to_contain_text("Still waiting for the store")
+        answer.set()
+        expect(page.locator(".card")).to_have_count(3)
+        expect(page.locator("#status")).to_be_hidden()
