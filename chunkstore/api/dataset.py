@@ -20,7 +20,7 @@ from chunkstore.read import lookup
 from chunkstore.read.batches import cut_batches, read_ahead
 from chunkstore.read.lookup import Ids
 from chunkstore.read.matching import carry_over
-from chunkstore.read.selection import Sample, Selection, unknown_field
+from chunkstore.read.selection import Sample, Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.versions import check_version, newest, not_found, read_version, remember
 from chunkstore.tables.extra import require_sql
@@ -47,7 +47,7 @@ class Dataset:
     def __init__(self, view: Selection) -> None:
         self._selection = view
         # The commonest reads skip every layer that has nothing to do for them.
-        is_plain = view.is_whole and not view.decoder and not view.with_source
+        is_plain = view.is_whole and not (view.decoder or view.with_source or view.alternatives)
         self._local: Any = view.snapshot.local if is_plain else None
         self._local_fields = view.local_fields
         self._local_length = len(view) if self._local else 0
@@ -92,7 +92,7 @@ class Dataset:
     @property
     def field_names(self) -> tuple[str, ...]:
         """The fields that this view reads."""
-        return tuple(field.name for field in self._selection.fields)
+        return tuple(self._selection.names)
 
     @property
     def nbytes(self) -> int:
@@ -127,7 +127,7 @@ class Dataset:
     def _repr_html_(self) -> str:
         from chunkstore.display.notebook import dataset_html
 
-        return dataset_html(self)
+        return dataset_html(self._selection)
 
     @overload
     def __getitem__(self, index: slice) -> Dataset: ...
@@ -187,19 +187,21 @@ class Dataset:
         return found[0]
 
     def field(self, name: str) -> FieldReader:
-        return FieldReader(self._selection, self._selection.stored_field(name))
+        """One stored field, whether or not this view reads it."""
+        options = self._selection.names.get(name, (name,)) if self._selection.alternatives else (name,)
+        if len(options) > 1:
+            raise UsageError(
+                f"In this view, {name!r} is the first of {', '.join(options)} that a sample has, and `field` "
+                "reads one stored field. Call it before `select`, or read samples."
+            )
+        return FieldReader(self._selection, self._selection.stored_field(options[0]))
 
     def select(self, *fields: str) -> Dataset:
-        """A view that reads only these fields, and the id."""
-        own = {field.name: field for field in self._selection.fields}
-        for name in fields:
-            if not isinstance(name, str):
-                raise UsageError(
-                    f"Give each field as an argument, as in select('jpg', 'cls'); not {name!r:.60}."
-                )
-            if name not in own and name != KEY:
-                raise unknown_field(name, list(own))
-        return self._but(fields=tuple(own[name] for name in dict.fromkeys(fields) if name != KEY))
+        """A view that reads only these fields, and the id.
+
+        `"jpg;png"` gives the first of them that a sample has, under the first name, decoded as what it is.
+        """
+        return Dataset(self._selection.select(fields))
 
     def subset(self, ids: Ids) -> Dataset:
         """A view of the samples with these ids or positions, in that order, or of those that a mask marks."""
@@ -218,9 +220,7 @@ class Dataset:
         view = self._selection
         if fields is not None:
             names = [fields] if isinstance(fields, str) else fields
-            view = view.but(
-                fields=tuple(view.stored_field(name) for name in dict.fromkeys(names) if name != KEY)
-            )
+            view = view.select(names, among_stored=True)
         verdicts = (_verdict(predicate, sample) for sample in Dataset(view))
         return self.subset(np.fromiter(verdicts, bool, len(self)))
 
@@ -350,10 +350,14 @@ def identity_of(ds: Dataset) -> dict[str, Any]:
             digest.update(rows[start : start + _HASHED_AT_ONCE].astype("<i8").tobytes())
         picked = f"{len(rows)} samples, {digest.hexdigest()}"
     names = xxhash.xxh3_64_hexdigest(b"\0".join(sorted(field.stored_name for field in view.fields)))
+    if len(view.fields) == len(manifest.schema):
+        names = "all"
+    if view.alternatives:
+        names += " " + xxhash.xxh3_64_hexdigest(ascii(sorted(view.alternatives.items())).encode())
     return {
         "dataset": manifest.lineage.hex(),
         "version": manifest.version,
         "commit": manifest.commit.hex(),
         "view": picked,
-        "fields": "all" if len(view.fields) == len(manifest.schema) else names,
+        "fields": names,
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from chunkstore.read.plans import Plan, together
 from chunkstore.read.selection import Selection, decode_value
 from chunkstore.read.slicing import read_part
 from chunkstore.read.typed import misfit
+from chunkstore.read.value_file import ValueFile
 
 _NUMBERS = ("int", "float", "bool", "scalar")
 _MASK_WINDOW = 1 << 20
@@ -161,6 +162,16 @@ class FieldReader:
         if self._field.kind in _NUMBERS:
             return ()
         return self._whole_array(position).shape
+
+    def open(self, index: int | str) -> BinaryIO:
+        """One value's stored bytes as a seekable file, which fetches and checks only what is read."""
+        if self._field.kind not in ("bytes", "str"):
+            raise SchemaError(
+                f"Only bytes and text open as a file, and field {self._field.name!r} is of kind "
+                f"{self._field.kind}. For a part of an array, index it, as in f[id, 10:20]."
+            )
+        column, entry = self._entry(position_of(self._selection, index))
+        return cast(BinaryIO, ValueFile(self._snapshot, column, entry))
 
     def locate(self, index: int | str) -> Location:
         """The entry of the index map for one value."""

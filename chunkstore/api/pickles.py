@@ -48,6 +48,7 @@ def to_plain_values(selection: Selection) -> PlainValues:
         "fields": [field.name for field in selection.fields],
         "decode": selection.decoder.options if selection.decoder else None,
         "with_source": selection.with_source,
+        "alternatives": selection.alternatives,
     }
 
 
@@ -62,6 +63,7 @@ def from_plain_values(values: PlainValues) -> Selection:
         tuple(manifest.fields[name] for name in values["fields"]),
         None if values["decode"] is None else Decoder(**values["decode"]),
         values["with_source"],
+        values.get("alternatives"),
     )
 
 

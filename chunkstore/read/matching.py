@@ -28,7 +28,20 @@ def carry_over(selection: Selection, other: Snapshot) -> Selection:
             unmatched = (found < 0).nonzero()[0]
             found[unmatched] = _by_id(selection.snapshot.keys(positions[unmatched]), other)
         parts.append(_as_range_if_possible(found[found >= 0]))
-    return selection.but(snapshot=other, rows=_joined(parts), fields=_same_fields(selection, other))
+    carried = selection.but(
+        snapshot=other, rows=_joined(parts), fields=other.manifest.schema, alternatives=None
+    )
+    if selection.alternatives:
+        return carried.named(
+            {
+                name: tuple(_same_field(selection, option, other).name for option in options)
+                for name, options in selection.alternatives.items()
+            }
+        )
+    if selection.fields == selection.snapshot.manifest.schema:
+        return carried
+    fields = (_same_field(selection, field.name, other) for field in selection.fields)
+    return carried.but(fields=tuple(dict.fromkeys(fields)))
 
 
 def same_samples(snapshot: Snapshot, positions: Ints, other: Snapshot) -> Ints:
@@ -73,18 +86,13 @@ def _joined(parts: Sequence[Positions]) -> Positions:
     return np.concatenate(list(map(as_array, parts)))
 
 
-def _same_fields(selection: Selection, other: Snapshot) -> tuple[Field, ...]:
+def _same_field(selection: Selection, name: str, other: Snapshot) -> Field:
     """A field keeps its name or, if the other version has no such name, follows its renaming."""
     manifest = other.manifest
-    if selection.fields == selection.snapshot.manifest.schema:
-        return manifest.schema
-    by_id = {}
+    if name in manifest.fields:
+        return manifest.fields[name]
     if manifest.lineage == selection.snapshot.manifest.lineage:
-        by_id = {field.id: field for field in manifest.schema}
-    fields = []
-    for field in selection.fields:
-        same = manifest.fields.get(field.name) or by_id.get(field.id)
-        if same is None:
-            raise unknown_field(field.name, list(manifest.fields))
-        fields.append(same)
-    return tuple(dict.fromkeys(fields))
+        for field in manifest.schema:
+            if field.id == selection.stored_field(name).id:
+                return field
+    raise unknown_field(name, list(manifest.fields))

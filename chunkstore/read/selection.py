@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from chunkstore.codecs.decoding import Decode, Decoder
-from chunkstore.errors import DecodeError, UnknownKeyError
+from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Index, Ints, Position
 from chunkstore.read.batches import Positions, as_array, cut_batches, pick_rows, read_ahead
@@ -17,6 +17,8 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.mapping import keep_freed_memory
 
 Sample = dict[str, Any]
+Alternatives = dict[str, tuple[str, ...]]
+"""For each name that samples get, the stored fields that may give its value, the best first."""
 
 _BULK_FROM = 16
 """Values that are not mapped are read by plans in bulk, once a batch has this many."""
@@ -51,7 +53,10 @@ def decode_value(decode: Decode, data: bytes, field: str, key: str) -> Any:
 
 
 class Selection:
-    """It never changes: `but` makes another. `rows` has the position of each of its samples."""
+    """It never changes: `but` makes another. `rows` has the position of each of its samples.
+
+    `fields` are those that are read. Each comes under its own name, unless there are `alternatives`.
+    """
 
     def __init__(
         self,
@@ -60,20 +65,22 @@ class Selection:
         fields: tuple[Field, ...],
         decoder: Decoder | None = None,
         with_source: bool = False,
+        alternatives: Alternatives | None = None,
     ) -> None:
         self.snapshot = snapshot
         self.rows = rows
         self.fields = fields
         self.decoder = decoder
         self.with_source = with_source
+        self.alternatives = alternatives
         self.is_whole = isinstance(rows, range) and rows == range(len(snapshot))
         self.local_fields = snapshot.local.fields((KEY_FIELD, *fields)) if snapshot.local else ()
         """The id and the fields, as the local reader takes them."""
-        self.decoders: list[tuple[str, Decode]] = []
+        self.decoders: dict[str, Decode] = {}
         for field in fields:
             decode = self.decoder_of(field)
             if decode:
-                self.decoders.append((field.name, decode))
+                self.decoders[field.name] = decode
         self._is_mapped = all(map(snapshot.maps, (KEY_FIELD, *fields)))
         self._sample_bytes = sum(field.nbytes for field in fields) // max(len(snapshot), 1)
         self._sorted: tuple[Ints | None, Ints] | None = None
@@ -90,6 +97,41 @@ class Selection:
 
     def but(self, **changes: Any) -> Selection:
         return Selection(**(self._arguments() | changes))
+
+    @property
+    def names(self) -> Alternatives:
+        """What a sample may have besides its id, and where from."""
+        return self.alternatives or {field.name: (field.name,) for field in self.fields}
+
+    def named(self, names: Alternatives) -> Selection:
+        """The same samples, with only these."""
+        stored = dict.fromkeys(name for options in names.values() for name in options)
+        is_plain = all(options == (name,) for name, options in names.items())
+        fields = tuple(map(self.stored_field, stored))
+        return self.but(fields=fields, alternatives=None if is_plain else names)
+
+    def select(self, texts: Iterable[str], among_stored: bool = False) -> Selection:
+        """Each text is a name, or names with `;` between them, of which one at least must exist."""
+        known = self.names
+        if among_stored:
+            known = {name: (name,) for name in self.snapshot.manifest.fields} | known
+        names: Alternatives = {}
+        for text in texts:
+            if not isinstance(text, str):
+                raise UsageError(
+                    f"Give each field as an argument, as in select('jpg', 'cls'); not {text!r:.60}."
+                )
+            if text == KEY:
+                continue
+            parts = [text] if text in known else [part.strip() for part in text.split(";") if part.strip()]
+            options = tuple(dict.fromkeys(option for part in parts for option in known.get(part, ())))
+            if not options or (";" not in text and text not in known):
+                raise unknown_field(text, list(known))
+            if parts[0] == KEY or names.setdefault(parts[0], options) != options:
+                raise UsageError(
+                    f"Two things would have the name {parts[0]!r}. Put another first in {text!r}."
+                )
+        return self.named(names)
 
     def stored_field(self, name: str) -> Field:
         """A field of the version, whether or not it is selected."""
@@ -153,7 +195,7 @@ class Selection:
     def finish(self, samples: list[Sample], positions: Sequence[int] | Ints) -> list[Sample]:
         if self.with_source:
             samples = list(self._with_sources(samples, positions))
-        if self.decoders:
+        if self.decoders or self.alternatives:
             samples = list(map(self._decoded, samples))
         return samples
 
@@ -169,7 +211,7 @@ class Selection:
         for samples, positions in stored:
             if self.with_source:
                 samples = self._with_sources(samples, as_array(positions))
-            if self.decoders:
+            if self.decoders or self.alternatives:
                 # A decoded batch may be far larger than the budget, so each sample is decoded in its turn.
                 samples = (self._decoded(dict(sample)) for sample in samples)
             yield samples
@@ -181,6 +223,7 @@ class Selection:
             "fields": self.fields,
             "decoder": self.decoder,
             "with_source": self.with_source,
+            "alternatives": self.alternatives,
         }
 
     def _mapped_batches(self) -> Iterator[tuple[Iterable[Sample], Positions]]:
@@ -205,9 +248,23 @@ class Selection:
             yield sample if name is None else sample | {"__url__": name}
 
     def _decoded(self, sample: Sample) -> Sample:
-        for name, decode in self.decoders:
+        if self.alternatives:
+            return self._chosen(sample, self.alternatives)
+        for name, decode in self.decoders.items():
             if name in sample:
                 sample[name] = decode_value(decode, sample[name], name, sample[KEY])
+        return sample
+
+    def _chosen(self, stored: Sample, alternatives: Alternatives) -> Sample:
+        sample = {KEY: stored[KEY]}
+        for name, options in alternatives.items():
+            found = next((option for option in options if option in stored), None)
+            if found in self.decoders:
+                sample[name] = decode_value(self.decoders[found], stored[found], found, stored[KEY])
+            elif found is not None:
+                sample[name] = stored[found]
+        if self.with_source and "__url__" in stored:
+            sample["__url__"] = stored["__url__"]
         return sample
 
 
