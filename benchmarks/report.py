@@ -96,6 +96,10 @@ def _conditions(results: Results) -> str:
     for name, outcome in results.cases.items():
         if outcome.error:
             parts.append(f"**`{name}` failed:** {outcome.error}")
+    rounds = {len(row.figures) for outcome in results.cases.values() for row in outcome.rows} - {1}
+    if rounds:
+        counts = " or ".join(map(str, sorted(rounds)))
+        parts[0] += f"\n- Rounds: {counts}. A figure with no range was measured once, or never varied"
     scales = sorted({outcome.scale for outcome in results.cases.values()} - {1})
     if scales:
         parts.append(f"**Not at full size:** some cases ran at scale {', '.join(map(number, scales))}.")

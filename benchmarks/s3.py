@@ -5,6 +5,7 @@ A cold open is a fresh process with an empty cache. Its libraries are imported b
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import time
@@ -17,7 +18,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import s3fs
+import soundfile
 
 import chunkstore as cs
 from benchmarks import jobs, peers
@@ -33,6 +36,8 @@ LATENCY = 0.1
 SERIAL = "one request at a time"
 SERIAL_READS = 16
 CPU_BATCHES = 4
+CLIP_SECONDS = 5
+SOUND_RATE = 16_000
 
 
 @dataclass(frozen=True)
@@ -228,6 +233,41 @@ def _read_epoch(url: str, workload: Workload, cache: Path, cache_size: int, shuf
     workload.check(dataset.subset(order) if shuffled else dataset, order, OURS)
 
 
+def clips(bench: Bench) -> Iterator[Row]:
+    site = bench.shared(serve_images)
+    seconds = bench.scaled(3600, least=2 * CLIP_SECONDS)
+    sound = np.random.default_rng(0).normal(0, 1000, seconds * SOUND_RATE).astype(np.int16)
+    url = site.urls[OURS] + "-sound"
+    sizes = {}
+    for form in ("WAV", "FLAC"):
+        recording = io.BytesIO()
+        soundfile.write(recording, sound, SOUND_RATE, format=form)
+        sizes[form] = len(recording.getvalue())
+        probe(_store_recording, f"{url}-{form}", recording.getvalue(), watch=False)
+
+    def share(form: str, seeds: Iterator[int]) -> float:
+        start = np.random.default_rng(next(seeds)).integers(seconds - CLIP_SECONDS) * SOUND_RATE
+        with bench.scratch() as cache:
+            clip, stats = site.watch(partial(probe, _read_clip, f"{url}-{form}", start, cache, watch=False))
+        check(np.array_equal(clip.value, sound[start : start + CLIP_SECONDS * SOUND_RATE]), "the clip")
+        return stats.bytes_down / sizes[form]
+
+    for form in sizes:
+        shares = bench.interleave({OURS: partial(share, form, count())})
+        work = f"S3: cold open, then {CLIP_SECONDS} s of a one-hour {form} at 16 kHz, by `f.open`"
+        yield cost_row(work, "of its bytes", shares, 0.05)
+
+
+def _store_recording(url: str, recording: bytes) -> None:
+    with cs.create(url) as writer:
+        writer.append({"__key__": "talk", "sound": recording})
+
+
+def _read_clip(url: str, start: int, cache: Path) -> np.ndarray:
+    with cs.open(url, cache_dir=cache).field("sound").open("talk") as file:
+        return soundfile.read(file, start=start, frames=CLIP_SECONDS * SOUND_RATE, dtype="int16")[0]
+
+
 CASES: dict[str, Case] = {
     "take/images": cold_take,
     "id/images": cold_id,
@@ -235,5 +275,6 @@ CASES: dict[str, Case] = {
     "cpu/images": client_cpu,
     "labels/images": all_labels,
     "epochs/images": second_epoch,
+    "clips/images": clips,
     "transfers/images": transfers,
 }
