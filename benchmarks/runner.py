@@ -20,7 +20,7 @@ from benchmarks.results import OURS, Outcome, Results
 from benchmarks.workloads import SAMPLES
 from chunkstore.read.compiled import FORM
 
-SUITES = ("local", "s3", "in_place", "edits", "scale", "training")
+SUITES = ("local", "s3", "in_place", "edits", "scale", "tables", "training")
 PACKAGES = (
     "numpy",
     "webdataset",
@@ -28,6 +28,7 @@ PACKAGES = (
     "lmdb",
     "array-record",
     "pylance",
+    "duckdb",
     "mosaicml-streaming",
     "wids",
     "s3fs",

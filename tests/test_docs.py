@@ -24,7 +24,7 @@ def examples(page):
 def members(number):
     Image.new("RGB", (16, 16), (number % 256, 0, 0)).save(image := io.BytesIO(), "JPEG")
     values = {"cls": b"%d" % (number % 10), "jpg": image.getvalue(), "txt": b"a caption"}
-    values["json"] = json.dumps({"width": number}).encode()
+    values["json"] = json.dumps({"uid": f"u{number}", "width": number}).encode()
     return [(f"{number:06d}.{field}", value) for field, value in values.items()]
 
 

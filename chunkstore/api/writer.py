@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,7 +24,7 @@ from chunkstore.read.tar_locations import OWN_STORE, TarAccess
 from chunkstore.read.versions import newest
 from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options
-from chunkstore.tables.extra import require_sql
+from chunkstore.tables.extra import names_files, require_sql
 from chunkstore.write.intake import Encoders
 from chunkstore.write.layout import Layout
 from chunkstore.write.schema import check_attrs
@@ -181,7 +180,7 @@ class Writer:
                 staging.extend(columns)
             return
         is_table = any(hasattr(columns, name) for name in ("__arrow_c_stream__", "scanner", "iter_batches"))
-        if not is_table and not isinstance(columns, str | os.PathLike):
+        if not is_table and not names_files(columns):
             raise SchemaError(
                 "extend takes a dict of columns, or a table. For a list of samples, call append for each."
             )

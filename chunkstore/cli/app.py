@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from chunkstore.cli import demo, maintenance, reading, transfer
+from chunkstore.cli import curating, demo, maintenance, reading, transfer
 from chunkstore.cli.failures import guarded
 
 app = typer.Typer(
@@ -27,6 +27,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "ls": reading.ls,
     "get": reading.get,
     "view": reading.view,
+    "query": curating.query,
+    "join": curating.join,
+    "delete": curating.delete,
+    "save-view": curating.save_view,
     "verify": maintenance.verify,
     "repair": maintenance.repair,
     "log": maintenance.log,

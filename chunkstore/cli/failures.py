@@ -56,7 +56,7 @@ def _showing_warnings(show: Callable[..., None]) -> Iterator[None]:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, ChunkstoreError):
+    if isinstance(error, ChunkstoreError | ImportError):
         return str(error)
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)

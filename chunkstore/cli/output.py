@@ -80,7 +80,13 @@ def _without_dataclasses(result: Any) -> Any:
     return result
 
 
-def say_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, numeric: Collection[str] = ()) -> None:
+def say_table(
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    *,
+    numeric: Collection[str] = (),
+    heading: bool = True,
+) -> None:
     """Aligned columns, never cut or wrapped, so that `grep` and `awk` see what a person sees."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
@@ -92,7 +98,8 @@ def say_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, numeric: 
             padded.append(gap + cell if name in numeric else cell + gap)
         return "  ".join(padded).rstrip()
 
-    say_heading(line(cells[0]))
+    if heading:
+        say_heading(line(cells[0]))
     say(*map(line, cells[1:]))
 
 

@@ -16,6 +16,7 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
 from chunkstore.cli import options as flags
+from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
 from chunkstore.display.media import named_media_type
 from chunkstore.display.previews import read_previews
@@ -92,10 +93,10 @@ def _tars_of(ds: cs.Dataset) -> dict[str, Any] | None:
 
 
 def _say_info(ds: cs.Dataset, facts: dict[str, Any]) -> None:
-    chosen = [f"{name} {facts[name]}" for name in ("split", "version", "view") if facts[name] is not None]
+    named = [f"{name} {facts[name]}" for name in ("split", "version", "view") if facts[name] is not None]
     say_heading(ds.url)
     about = "about " if facts["view"] else ""
-    say(f"{counted(len(ds), 'sample')}, {about}{size_text(ds.nbytes)}; {', '.join(chosen)}")
+    say(f"{counted(len(ds), 'sample')}, {about}{size_text(ds.nbytes)}; {', '.join(named)}")
     say(f"read {facts['read']}")
     tars = facts["in_place"]
     if tars:
@@ -126,16 +127,21 @@ def ls(
     version: flags.Version = None,
     split: flags.Split = None,
     view: flags.SavedView = None,
+    where: Where = None,
+    ids: IdsFile = None,
     storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
     cache_dir: flags.CacheDir = None,
     no_cache: flags.NoCache = False,
     json: flags.Json = False,
 ) -> None:
     """List the ids, in order."""
-    cache = flags.cache_options(cache_dir, None, no_cache)
+    reading = flags.cache_options(cache_dir, None, no_cache) | flags.tar_options(source_root, source_option)
     ds = cs.open(
-        url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **cache
+        url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **reading
     )
+    ds = chosen(ds, where, ids)
     keys = iter(ds[start:][:limit].keys())
     batches = iter(lambda: list(islice(keys, _IDS_A_WRITE)), [])
     if not json:

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.cli import options as flags
+from chunkstore.cli.choosing import IdsFile, Where, chosen, chosen_of_each
 from chunkstore.cli.failures import when_stopped
 from chunkstore.cli.output import say, say_json, tell, writing
 from chunkstore.progress import counted, size_text
@@ -93,6 +94,9 @@ def import_(
         OnDuplicate | None, Option(help="What to do with a repeated id. [default: keep]")
     ] = None,
     key_split: KeySplitFlag = None,
+    id_from: Annotated[
+        str | None, Option(metavar="KEY", help="Take each id from this field or JSON key, such as json.uid.")
+    ] = None,
     class_folders: Annotated[
         bool | None,
         Option(
@@ -138,6 +142,7 @@ def import_(
         on_error=on_error and on_error.value,
         on_duplicate=on_duplicate and on_duplicate.value,
         key_split=key_split and key_split.value,
+        id_from=id_from,
     )
     for_images = flags.given(shuffle_seed=shuffle_seed, layout=layout and layout.value)
     _check_destination(url, shared.get("storage_options"))
@@ -227,6 +232,8 @@ def export(
     version: flags.Version = None,
     split: flags.Split = None,
     view: flags.SavedView = None,
+    where: Where = None,
+    ids: IdsFile = None,
     fields: flags.Fields = None,
     max_count: Annotated[
         int | None, Option(min=1, metavar="N", help="Samples a shard. [default: 100000]")
@@ -270,6 +277,7 @@ def export(
         source_root, source_option
     )
     ds = cs.open(url, version=version, split=split, view=view, storage_options=storage_options, **reading)
+    ds = chosen(ds, where, ids)
     if names := flags.listed(fields):
         ds = ds.select(*names)
     options = flags.given(
@@ -361,6 +369,8 @@ def copy(
         str | None, Option(metavar="NAME", help="Only this split, as a plain dataset. [default: each one]")
     ] = None,
     view: flags.SavedView = None,
+    where: Where = None,
+    ids: IdsFile = None,
     fields: flags.Fields = None,
     append: Append = False,
     on_duplicate: Annotated[
@@ -393,13 +403,18 @@ def copy(
         single_writer=single_writer,
         storage_options=flags.pairs(target_option, "--target-option") or storage_options,
     )
-    parts: dict[str | None, list[cs.Dataset]] = {}
+    splits = []
+    datasets = []
     for url in urls:
         for name in flags.splits_meant(url, split, storage_options):
             ds = cs.open(url, version=version, split=name, view=view, cache_dir=None, **reading)
             if fields:
                 ds = ds.select(*flags.listed(fields) or ())
-            parts.setdefault(None if split else name, []).append(ds)
+            splits.append(None if split else name)
+            datasets.append(ds)
+    parts: dict[str | None, list[cs.Dataset]] = {}
+    for name, ds in zip(splits, chosen_of_each(datasets, where, ids), strict=True):
+        parts.setdefault(name, []).append(ds)
     if None in parts and len(parts) > 1:
         raise cs.UsageError("Only some of the datasets have splits. Copy them one at a time, with --append.")
     reports = {}

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from chunkstore.codecs.decoding import Decode, Decoder
+from chunkstore.codecs.decoding import Decoder
 from chunkstore.codecs.npy import encode_npy
 from chunkstore.codecs.values import numpy_dtype, unpack_plain
 from chunkstore.errors import DecodeError, SchemaError
@@ -29,7 +29,10 @@ KeyPath = tuple[str, ...]
 Axes = tuple[int | None, ...]
 """The length of each axis of some arrays, or `None` where they differ."""
 
+_QuickDecoder = msgspec.json.Decoder | msgspec.msgpack.Decoder
+
 _BOM = "\ufeff"
+_DECODED_AT_ONCE = 2048
 _MAX_VALUE = (1 << 31) - 2
 
 
@@ -250,26 +253,62 @@ class DocumentColumn(ArrowColumn):
         super().__init__(snapshot, field)
         self.parts = {path: Settled() for path in sorted(paths) if not _is_inside_any(path, paths)}
         self._is_whole = () in self.parts
-        self._decode = self._quick_decoder()
+        self._decoder = self._quick_decoder(Any)
+        self._number_decoder = None if self._is_whole else self._quick_decoder(int)
 
     @property
     def type(self) -> pa.DataType:
         return _nest({path: pa.array([], part.type) for path, part in self.parts.items()}).type
 
     def settle(self, positions: Ints) -> None:
-        for path, values in self.values_at_paths(self._stored(positions)).items():
-            self.parts[path].add(values)
+        for piece in self._pieces(positions):
+            for path, values in self.values_at_paths(self._stored(piece)).items():
+                self.parts[path].add(values)
+
+    def read(self, positions: Ints) -> pa.Array:
+        read_piece = super().read
+        pieces = self._pieces(positions)
+        before = self._types()
+        arrays = list(map(read_piece, pieces))
+        if len(pieces) > 1 and self._types() != before:
+            arrays = list(map(read_piece, pieces))
+        return pa.concat_arrays(arrays)
+
+    def _types(self) -> list[object]:
+        return [(part.type, part.json_text_paths()) for part in self.parts.values()]
+
+    def _pieces(self, positions: Ints) -> list[Ints]:
+        """From a local store, so few at a time that their objects stay in the processor's cache."""
+        if self.snapshot.remote:
+            return [positions]
+        return np.split(positions, range(_DECODED_AT_ONCE, len(positions), _DECODED_AT_ONCE))
 
     def _convert(self, stored: StoredValues) -> pa.Array:
-        arrays = {}
-        for path, values in self.values_at_paths(stored).items():
-            self.parts[path].add(values)
-            arrays[path] = self.parts[path].to_array(values)
-        return _nest(arrays)
+        numbers = self._as_whole_numbers(stored)
+        if numbers is not None:
+            return _nest(numbers)
+        found = self.values_at_paths(stored)
+        return _nest({path: part.add_and_convert(found[path]) for path, part in self.parts.items()})
+
+    def _as_whole_numbers(self, stored: StoredValues) -> dict[KeyPath, pa.Array] | None:
+        """The commonest condition is on sizes. While every sample has them, msgspec checks their types."""
+        if self._number_decoder is None or any(part.type != pa.int64() for part in self.parts.values()):
+            return None
+        try:
+            records = _decode_all(self._number_decoder, stored)
+            numbers = {
+                path: np.fromiter(map(_getter(path), records), np.int64, len(records)) for path in self.parts
+            }
+        except (msgspec.DecodeError, ValueError, RecursionError, TypeError, OverflowError):
+            self._number_decoder = None
+            return None
+        for path, own in numbers.items():
+            self.parts[path].add_bounds(int(own.min(initial=0)), int(own.max(initial=0)))
+        return {path: pa.array(own) for path, own in numbers.items()}
 
     def values_at_paths(self, stored: StoredValues) -> dict[KeyPath, list[Any]]:
         try:
-            documents = list(map(self._decode, stored.values.to_numpy(zero_copy_only=False).tolist()))
+            documents = _decode_all(self._decoder, stored)
         except (msgspec.DecodeError, ValueError, RecursionError):
             # The general decoder also takes NaN, a BOM and gzip, and names the sample that is broken.
             documents = self._decoded(stored)
@@ -278,23 +317,36 @@ class DocumentColumn(ArrowColumn):
             return {(): documents}
         return {path: list(map(_getter(path), documents)) for path in self.parts}
 
-    def _quick_decoder(self) -> Decode:
+    def _quick_decoder(self, leaf: Any) -> _QuickDecoder | None:
         is_json = format_of(self.field) == "json"
-        if self._is_whole and is_json:
-            return msgspec.json.Decoder().decode
-        if self._is_whole and self.field.kind == "json":
-            return unpack_plain
         if self._is_whole:
-            return Decoder().for_field(self.field.name) or bytes
+            return msgspec.json.Decoder() if is_json else None
         try:
-            record = _record_type(list(self.parts))
+            record = _record_type(list(self.parts), leaf)
         except ValueError:
-            return _decline  # msgspec takes no key with a quote or a backslash in it.
-        return (msgspec.json if is_json else msgspec.msgpack).Decoder(record).decode
+            return None  # msgspec takes no key with a quote or a backslash in it.
+        return (msgspec.json if is_json else msgspec.msgpack).Decoder(record)
 
 
-def _decline(data: bytes) -> Any:
-    raise ValueError
+def _decode_all(decoder: _QuickDecoder | None, stored: StoredValues) -> list[Any]:
+    if decoder is None:
+        raise ValueError("only the general decoder will do")
+    if isinstance(decoder, msgspec.json.Decoder) and _are_in_braces(stored):
+        # No JSON value goes on across `}`, a line break and `{`. So if the count is right, each is one.
+        empty, newline = pa.array([b"", b"\n"], pa.large_binary())
+        lines = pc.binary_join_element_wise(stored.values, empty, newline)
+        documents = decoder.decode_lines(stored._replace(values=lines).joined())
+        if len(documents) == len(lines):
+            return documents
+    return list(map(decoder.decode, stored.values.to_numpy(zero_copy_only=False).tolist()))
+
+
+def _are_in_braces(stored: StoredValues) -> bool:
+    offsets = stored.offsets()
+    if len(offsets) < 2 or (offsets[1:] == offsets[:-1]).any():
+        return False
+    letters = np.frombuffer(stored.joined(), np.uint8)
+    return bool((letters[offsets[:-1]] == ord("{")).all() and (letters[offsets[1:] - 1] == ord("}")).all())
 
 
 def _is_inside_any(path: KeyPath, paths: Collection[KeyPath]) -> bool:
@@ -309,16 +361,16 @@ def _getter(path: KeyPath) -> attrgetter:
     return attrgetter(".".join(map(_attribute, path)))
 
 
-def _record_type(paths: list[KeyPath]) -> Any:
+def _record_type(paths: list[KeyPath], leaf: Any) -> Any:
     """The type into which msgspec decodes these parts of an object, skipping all the others."""
     fields = []
     keys = dict.fromkeys(path[0] for path in paths)
     for key in keys:
         rests = [path[1:] for path in paths if path[0] == key]
         if () in rests:
-            fields.append((_attribute(key), Any, None))
+            fields.append((_attribute(key), leaf, None))
         else:
-            inner = _record_type(rests)
+            inner = _record_type(rests, leaf)
             fields.append((_attribute(key), inner, msgspec.field(default_factory=inner)))
     return msgspec.defstruct("Parts", fields, rename={_attribute(key): key for key in keys}, gc=False)
 

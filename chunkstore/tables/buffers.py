@@ -28,9 +28,11 @@ class StoredValues(NamedTuple):
         """The position of the sample that has one of the values, as a batch of one."""
         return self.positions[self.places[turn : turn + 1]]
 
+    def offsets(self) -> Ints:
+        return np.frombuffer(self.values.buffers()[1], np.int64, len(self.values) + 1)
+
     def joined(self) -> pa.Buffer:
-        _, offsets, data = self.values.buffers()
-        return data[: np.frombuffer(offsets, np.int64)[len(self.values)]]
+        return self.values.buffers()[2][: self.offsets()[-1]]
 
     def spread(self, converted: pa.Array) -> pa.Array:
         """An item for each value, as an item for each sample: null where it has none."""
@@ -72,7 +74,8 @@ def _read_entries(column: ColumnReader, entries: Ints) -> Plan[pa.LargeBinaryArr
     pages = range(first // PAGE_ENTRIES, (end - 1) // PAGE_ENTRIES + 1)
     pieces = yield from together(_read_in_page(column, number, first, end) for number in pages)
     offsets = np.asarray(column.offsets[first : end + 1]) - column.offsets[first]
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(pieces))]
+    data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(entries), buffers)
 
 

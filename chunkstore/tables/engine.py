@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import duckdb
@@ -22,15 +24,25 @@ _SETTINGS = {
 _RESULT_ROWS = 1 << 14
 
 
+def _connect(**settings: Any) -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(":memory:", config=_SETTINGS | settings)
+    connection.execute("SET enable_progress_bar = false")
+    connection.execute("SET disabled_filesystems = 'LocalFileSystem'; SET lock_configuration = true")
+    return connection
+
+
+@cache
+def _shared_database(process: int) -> duckdb.DuckDBPyConnection:
+    """Opening one takes as long as a condition on a million numbers. It has no threads to lose in a fork."""
+    return _connect(threads=1)
+
+
 class Engine:
     """One locked connection, for one thread. Its errors are DuckDB's."""
 
     def __init__(self, **settings: Any) -> None:
-        self._connection = duckdb.connect(":memory:", config=_SETTINGS | settings)
-        self._connection.execute(
-            "SET enable_progress_bar = false; SET disabled_filesystems = 'LocalFileSystem'; "
-            "SET lock_configuration = true"
-        )
+        """With DuckDB's `settings`, it has a database of its own."""
+        self._connection = _connect(**settings) if settings else _shared_database(os.getpid()).cursor()
 
     def check(self) -> None:
         """Raises if the work is to stop. Long jobs call it between batches."""

@@ -1,6 +1,13 @@
-"""The check that comes before any import of the modules that need pyarrow or DuckDB."""
+"""The checks that come before any import of the modules that need pyarrow or DuckDB."""
 
+import os
 from importlib.util import find_spec
+
+
+def names_files(table: object) -> bool:
+    """Whether a table is given as a path, or as a list of them."""
+    paths = table if isinstance(table, list | tuple) else [table]
+    return bool(paths) and all(isinstance(path, str | os.PathLike) for path in paths)
 
 
 def require_sql(what: str) -> None:

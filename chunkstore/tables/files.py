@@ -1,8 +1,9 @@
-"""Reads the tables that people keep in files: Parquet, CSV and JSON Lines."""
+"""The tables that people keep in files: Parquet, CSV and JSON Lines."""
 
 from __future__ import annotations
 
 import csv
+import io
 import json
 import os
 import warnings
@@ -19,6 +20,7 @@ import pyarrow.parquet
 from braceexpand import braceexpand
 
 from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
+from chunkstore.storage.base import Sink, publishing
 from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options
 from chunkstore.tables.settling import Settled
@@ -45,13 +47,12 @@ _NO_VALUE = pa.array(["", "NA", "N/A", "#N/A", "n/a", "NULL", "null", "None"])
 
 
 class TableFiles:
-    """The files that a path, a URL, a folder or a pattern names, in order. All have one format."""
+    """The files that paths, URLs, folders or patterns name, in order. All have one format."""
 
-    def __init__(self, pattern: str | os.PathLike[str], options: Options = None) -> None:
-        self.label = redact(os.fspath(pattern))
-        self._files = _find(os.fspath(pattern), options or {})
-        if not self._files:
-            raise FileNotFoundError(f"There is no table at {self.label}. Check the path.")
+    def __init__(self, given: Any, options: Options = None) -> None:
+        patterns = list(map(os.fspath, given if isinstance(given, list | tuple) else [given]))
+        self.label = redact(patterns[0]) + (" and the others" if len(patterns) > 1 else "")
+        self._files = [file for pattern in patterns for file in _find(pattern, options or {})]
         formats = {_format_of(file.path) for file in self._files}
         if None in formats or len(formats) > 1:
             raise UsageError(
@@ -120,6 +121,8 @@ def _find(pattern: str, options: dict[str, Any]) -> list[Any]:
             if not found and part != path:
                 raise FileNotFoundError(f"There is no table at {redact(part)}. Check the pattern.")
             paths += found
+    if not paths:
+        raise FileNotFoundError(f"There is no table at {redact(pattern)}. Check the path.")
     return [fsspec.core.OpenFile(filesystem, name, compression="infer") for name in paths]
 
 
@@ -140,6 +143,28 @@ def parquet_batches(file: pyarrow.parquet.ParquetFile) -> Iterator[pa.RecordBatc
         facts = file.metadata.row_group(group)
         rows = max(_BATCH_BYTES * facts.num_rows // max(facts.total_byte_size, 1), 1)
         yield from file.iter_batches(min(rows, 1 << 16), row_groups=[group])
+
+
+def write_parquet(batches: pa.RecordBatchReader, sink: Sink) -> int:
+    """Returns the number of rows. The file gets its name only once it is whole."""
+    count = 0
+    with publishing(sink), pyarrow.parquet.ParquetWriter(_SinkFile(sink), batches.schema) as writer:
+        for batch in batches:
+            writer.write(batch)
+            count += len(batch)
+    return count
+
+
+class _SinkFile(io.RawIOBase):
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._sink.write([bytes(data)])
+        return len(data)
 
 
 def _read_parquet(stream: IO[bytes], choose: Choose) -> pa.Table:
@@ -169,12 +194,11 @@ def _table_of_records(records: list[dict[str, Any]], choose: Choose) -> pa.Table
     for name in choose(list(dict.fromkeys(chain.from_iterable(records)))):
         values = [record.get(name) for record in records]
         settled = Settled()
-        settled.add(values)
+        columns[name] = settled.add_and_convert(values)
         if settled.json_text_paths():
             warnings.warn(
                 f"No one type holds the values of column {name!r}, so some are JSON text.", stacklevel=2
             )
-        columns[name] = settled.to_array(values)
     return pa.table(columns)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ from chunkstore.errors import SchemaError
 from chunkstore.format.manifest import KEY, Field
 from chunkstore.read.by_id import is_frame, is_pandas, labels_of
 from chunkstore.storage.resolve import Options
+from chunkstore.tables.extra import names_files
 from chunkstore.tables.files import Choose, TableFiles, check_unique_names, parquet_batches
 from chunkstore.tables.forms import is_text
 from chunkstore.write.staging import Staging
@@ -52,7 +52,7 @@ def holds_text(staging: Staging, name: str) -> bool:
 
 
 def _batches_of(table: Any, is_text: Callable[[str], bool]) -> Iterator[pa.RecordBatch]:
-    if isinstance(table, str | os.PathLike):
+    if names_files(table):
         return TableFiles(table).batches(is_text)
     if isinstance(table, pyarrow.parquet.ParquetFile):
         return parquet_batches(table)
@@ -77,7 +77,7 @@ def _reader_of(table: Any) -> pa.RecordBatchReader:
 
 def read_table(table: Any, choose: Choose, is_text: Callable[[str], bool], options: Options) -> pa.Table:
     """The chosen columns of all the rows."""
-    if isinstance(table, str | os.PathLike):
+    if names_files(table):
         return TableFiles(table, options).read(choose, is_text)
     if isinstance(table, pyarrow.parquet.ParquetFile):
         return table.read(choose(table.schema_arrow.names))

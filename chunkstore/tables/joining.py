@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -18,6 +17,7 @@ from chunkstore.format.manifest import KEY
 from chunkstore.format.rows import Ints
 from chunkstore.read.selection import Selection, unknown_field
 from chunkstore.storage.resolve import Options
+from chunkstore.tables.extra import names_files
 from chunkstore.tables.files import check_unique_names
 from chunkstore.tables.incoming import holds_text, read_table, to_values
 from chunkstore.tables.references import Name, Wanted
@@ -46,7 +46,7 @@ def join(
     table_keys = _comparable(rows[choice.key], f"Column {choice.key!r}")
     sample_keys = _comparable(_sample_keys(staging.base, name, path), on)
     sample_keys, table_keys = _as_one_type(sample_keys, table_keys, on, choice.key)
-    if isinstance(table, str | os.PathLike):
+    if names_files(table):
         table_keys = _without_stray_spaces(table_keys, sample_keys)
     row_of_sample = _match(sample_keys, table_keys, choice.key)
 

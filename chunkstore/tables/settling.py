@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import warnings
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, repeat
 from types import NoneType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 MAX_KEYS = 1000
 """Objects with more distinct keys than this are a mapping and not a record, so they stay JSON text."""
@@ -31,12 +33,30 @@ class Settled:
         self._is_irregular = False
 
     def add(self, values: list[Any]) -> None:
+        self._add(values, set(map(type, values)))
+
+    def add_and_convert(self, values: list[Any]) -> pa.Array:
+        """The values, in the type that holds them and all the earlier ones."""
         kinds = set(map(type, values))
+        if self.type == pa.int64() and kinds - {NoneType} == {int}:
+            # Arrow finds the bounds several times faster than Python.
+            with suppress(OverflowError):
+                array = pa.array(values, pa.int64())
+                self.add_bounds(*pc.min_max(array).as_py().values())
+                return array
+        self._add(values, kinds)
+        return self._to_array(values)
+
+    def add_bounds(self, least: int, most: int) -> None:
+        """Add whole numbers between these, where some have been added already."""
+        self._least = min(self._least, least)
+        self._most = max(self._most, most)
+
+    def _add(self, values: list[Any], kinds: set[type]) -> None:
         self.kinds |= kinds - {NoneType}
         if int in kinds:
             whole = _only(values, int, kinds)
-            self._least = min(self._least, min(whole))
-            self._most = max(self._most, max(whole))
+            self.add_bounds(min(whole), max(whole))
         if self._is_irregular or self.kinds not in ({dict}, {list}):
             return
         if self._depth >= _MAX_DEPTH:
@@ -56,7 +76,7 @@ class Settled:
         for key in keys:
             if key not in self.keys:
                 self.keys[key] = Settled(self._depth + 1)
-            self.keys[key].add([item.get(key) for item in objects])
+            self.keys[key].add(list(map(dict.get, objects, repeat(key))))
 
     @property
     def is_json_text(self) -> bool:
@@ -97,7 +117,7 @@ class Settled:
             return self._items.json_text_paths()
         return [(key, *path) for key, own in self.keys.items() for path in own.json_text_paths()]
 
-    def to_array(self, values: list[Any]) -> pa.Array:
+    def _to_array(self, values: list[Any]) -> pa.Array:
         """The values must have been added."""
         if self.is_json_text:
             return text_array([None if value is None else json_text(value) for value in values])
@@ -112,10 +132,10 @@ class Settled:
         if self._items:
             lists = [value or () for value in values]
             offsets = pa.array(np.cumsum([0, *map(len, lists)]), pa.int32())
-            items = self._items.to_array(list(chain.from_iterable(lists)))
+            items = self._items._to_array(list(chain.from_iterable(lists)))
             return pa.ListArray.from_arrays(offsets, items, mask=is_null)
         objects = [value or {} for value in values]
-        children = [own.to_array([item.get(key) for item in objects]) for key, own in self.keys.items()]
+        children = [own._to_array([item.get(key) for item in objects]) for key, own in self.keys.items()]
         return pa.StructArray.from_arrays(children, list(self.keys), mask=is_null)
 
 

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from chunkstore.errors import ChunkstoreError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY
 from chunkstore.format.rows import Ints
+from chunkstore.parallel import usable_cores
 from chunkstore.read.selection import Selection, unknown_field
 from chunkstore.tables.arrow_columns import DocumentColumn
 from chunkstore.tables.engine import Engine
@@ -63,7 +64,7 @@ def words_condition(selection: Selection, words: str) -> tuple[str, list[str]]:
 @contextmanager
 def query(selection: Selection, sql: str) -> Iterator[pa.RecordBatchReader]:
     """The result of one SELECT over the table `samples`. It must be read inside the block."""
-    with closing(Engine()) as engine:
+    with closing(Engine(threads=usable_cores())) as engine:
         yield _Statement(selection, sql, (), engine, "query").result()
 
 
@@ -114,7 +115,7 @@ class _Statement:
 
     def _try_on_no_samples(self) -> None:
         """Find what mistakes can be found before anything is read."""
-        if self._table.settles and not self._references.unknown and len(self._selection):
+        if not self._references.unknown and len(self._selection):
             return
         try:
             self._engine.run(self._sql, self._parameters, self._table.schema.empty_table())

@@ -29,7 +29,7 @@ from chunkstore.tables.references import SOURCE, Wanted, sql_name
 T = TypeVar("T")
 
 _BATCH_BYTES = 8 << 20
-_DECODED_BATCH_BYTES = 4 << 20
+_DECODED_BATCH_BYTES = 6 << 20
 """Values that become Python objects grow several times over."""
 _BATCH_ROWS = 1 << 18
 _DECODED_BATCH_ROWS = 1 << 15
@@ -84,6 +84,9 @@ class SampleTable:
         most = _DECODED_BATCH_ROWS if decodes else _BATCH_ROWS
         numbers = [field for field in fields if field.dtype and field.kind != "array"]
         for first in range(0, len(selection), most):
+            if len(numbers) == len(fields) <= budget // (8 * most):
+                yield slice(first, min(first + most, len(selection)))
+                continue
             positions = selection.positions(first, first + most)
             sizes = np.full(len(positions), 8 * len(numbers))
             for field in fields:

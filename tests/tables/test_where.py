@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
-from chunkstore.tables import sql, streams
+from chunkstore.tables import arrow_columns, sql, streams
 from chunkstore.tables.sandbox import Sandbox
 from tests.support import build, run_python
 
@@ -31,6 +31,7 @@ def documents(values, field="json"):
 def small_batches(monkeypatch):
     monkeypatch.setattr(streams, "_BATCH_ROWS", 4)
     monkeypatch.setattr(streams, "_DECODED_BATCH_ROWS", 4)
+    monkeypatch.setattr(arrow_columns, "_DECODED_AT_ONCE", 2)
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +155,10 @@ def test_types_are_settled_over_all_the_samples(small_batches):
     assert len(documents([{"x": 1}] * 8 + [{"x": 1.25}]).where("json.x::VARCHAR = '1.0'")) == 8
     assert keys(documents([{}] * 8 + [{"late": "a"}]).where("json.late = 'a'")) == ["s8"]
     assert keys(documents([{"x": 2**63 + 1}, {"x": 2**63}]).where("json.x = ?", 2**63)) == ["s1"]
+    for late in (2**70, True, "1"):
+        with pytest.raises(cs.UsageError, match="JSON text"):
+            documents([{"x": 1}] * 8 + [{"x": late}]).where("json.x > 0")
+    assert keys(documents([{"x": 1}] * 8 + [{}]).where("json.x IS NULL")) == ["s8"]
     assert len(documents([{"x": None}]).where("json.x IS NULL")) == 1
     mixed = documents([{"x": "7"}] * 8 + [{"x": 7}])
     with pytest.warns(UserWarning, match="json.x, so it is JSON text"):
@@ -205,7 +210,7 @@ def test_names_that_differ_only_in_case_are_not_confused():
         ds.where("json.a < json.A")
 
 
-@pytest.mark.parametrize("broken", [b'{"x": 1', b"", b'{"x": 1} {"x": 2}', b'{"x": 1,}'])
+@pytest.mark.parametrize("broken", [b'{"x": 1', b"", b'{"x": 1} {"x": 2}', b'{"x": {}', b'{"x": 1,}'])
 @pytest.mark.parametrize("condition", ["json.x = 1", "json.x = (SELECT max(json.x) FROM samples)"])
 def test_broken_json_names_its_sample(broken, condition):
     samples = [{"__key__": "good", "json": b'{"x": 1}'}, {"__key__": "bad", "json": broken}]
