@@ -26,7 +26,10 @@ def carry_over(selection: Selection, other: Snapshot) -> Selection:
         if selection.snapshot.manifest.lineage != other.manifest.lineage:
             # An overwrite has given the samples that it wrote again new row numbers.
             unmatched = (found < 0).nonzero()[0]
-            found[unmatched] = _by_id(selection.snapshot.keys(positions[unmatched]), other)
+            keys = selection.snapshot.keys(positions[unmatched])
+            # An id that several samples shared does not tell which of them is left.
+            is_unique = _by_id(keys, selection.snapshot) >= 0
+            found[unmatched] = np.where(is_unique, _by_id(keys, other), -1)
         parts.append(_as_range_if_possible(found[found >= 0]))
     carried = selection.but(
         snapshot=other, rows=_joined(parts), fields=other.manifest.schema, alternatives=None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ from chunkstore.read.mapped import why_field_is_unmapped, why_unmapped
 from chunkstore.read.plans import Plan, Where, read_blob, scatter, together, within
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.tar_files import TarFiles
-from chunkstore.read.tar_locations import OWN_STORE, TarAccess, real_address
+from chunkstore.read.tar_locations import OWN_STORE, TarAccess
 from chunkstore.read.typed import convert_all
 from chunkstore.read.versions import reopen
 from chunkstore.storage.base import Storage
@@ -110,15 +110,6 @@ class Snapshot:
         """The same version, keeping little of what it has read; without `cached`, nothing on disk either."""
         cache = self.cache if cached else None
         return Snapshot(self.storage, self.manifest, cache, self.memory_map, memory, self.access)
-
-    def tars_among(self, urls: Iterable[str]) -> list[str]:
-        """Those of these files that may be its own tars, which nothing is to write to."""
-        if not self.fetcher.tars:
-            return []
-        locator = self.fetcher.tars.locator
-        tars = (tar for reader in self.catalog for tar in reader.segment.tars)
-        own = {address for tar in tars for address in locator.all_addresses(tar.location)}
-        return [url for url in urls if real_address(url) in own]
 
     def columns_in_tars(self) -> Iterator[tuple[Field, Tar, int]]:
         """Each column that is in a tar: its field, the tar, and its bytes, those of dead values too."""

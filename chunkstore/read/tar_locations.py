@@ -138,6 +138,10 @@ def is_relative(location: str) -> bool:
     return not scheme_of(location) and not location.startswith("/") and not os.path.isabs(location)
 
 
+def _listed_roots() -> list[str]:
+    return [prefix.strip() for prefix in os.environ.get(ROOTS_VARIABLE, "").split(",") if prefix.strip()]
+
+
 class TarLocator:
     """Turns recorded locations into the places that the reader has allowed.
 
@@ -202,9 +206,8 @@ class TarLocator:
                 yield from self._inside(self._own_root(), address.path.lstrip("/"))
             else:
                 yield Candidate(None, address.path)
-        for prefix in os.environ.get(ROOTS_VARIABLE, "").split(","):
-            if prefix.strip():
-                yield from self._as_recorded(prefix.strip(), address)
+        for prefix in _listed_roots():
+            yield from self._as_recorded(prefix, address)
 
     def _as_recorded(self, root: str, address: Address | None) -> Iterator[Candidate]:
         name = address and address.name_in(real_address(root))
@@ -235,10 +238,13 @@ class TarLocator:
         return f"{url.scheme}://{url.netloc}/{query}"
 
     def _options_for(self, root: str) -> Options:
-        """The dataset's own options may hold credentials, which never go to another store."""
-        if self._access.options is not None:
+        """The dataset's options and the tars' may both hold credentials, which never go to another store."""
+        store = Address.of(root).store
+        named = _listed_roots() if self._access.root is None else [self._access.root]
+        is_for_tars = not named or any(Address.of(other).store == store for other in named)
+        if self._access.options is not None and is_for_tars:
             return self._access.options
         address = address_of(self._storage)
-        if address and self._home and Address.of(root).store == self._home.store:
+        if address and self._home and store == self._home.store:
             return address[1]
         return None

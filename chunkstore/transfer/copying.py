@@ -20,6 +20,8 @@ from chunkstore.commit.change import Change, check_message
 from chunkstore.commit.transaction import Transaction, check_writable, find_destination
 from chunkstore.errors import DatasetExistsError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
+from chunkstore.format.records import decode, encode
+from chunkstore.format.residue import unpack_frames
 from chunkstore.format.sources import Source
 from chunkstore.parallel import Report
 from chunkstore.read.batches import Positions, as_array, cut_batches
@@ -111,7 +113,7 @@ def copy(
         assembly.commit(change, crew)
     return ImportReport(
         samples=sum(map(len, views)),
-        shards=sum(shard.residue is not None for piece in pieces for shard in piece.shards),
+        shards=sum(decode(receipt.notes, int, "a receipt") for receipt in assembly.receipts),
         duplicates=assembly.transaction.repeats.samples,
         nbytes=sum(field.nbytes for draft in assembly.drafts for field in draft.fields),
         resumed=resumed,
@@ -222,7 +224,7 @@ def _shards_in(selection: Selection) -> list[Source]:
         own = _indexes_between(rows, positions) if is_increasing else _stretch_of(selection, positions)
         if not own:
             continue
-        details = {key: value for key, value in source.details.items() if key != "in_place"}
+        details = {key: value for key, value in source.details.items() if key not in ("in_place", "location")}
         residue = source.residue
         if len(own) < source.rows:
             details["partial"] = True
@@ -269,9 +271,20 @@ def _write(task: tuple[_Piece, Layout, ReceiptFolder], report: Report) -> Receip
                 writer.add_keys(keys)
             for stored, new in piece.fields:
                 copy_field(snapshot, piece.positions, stored, writer.column(new), report)
-            for shard in piece.shards:
-                blobs = (
-                    writer.folder.add_blob(snapshot.run(read_blob, blob)) for blob in shard.residue or ()
-                )
-                writer.sources.append(dataclasses.replace(shard, residue=shard.residue and tuple(blobs)))
-            return receipts.file(transaction, [piece.fingerprint], [writer.finish()])
+            left_out = {field.stored_name for field in snapshot.manifest.schema}
+            left_out -= {stored.stored_name for stored, _ in piece.fields}
+            writer.sources += [_copy_shard(snapshot, shard, left_out, writer) for shard in piece.shards]
+            whole_shards = sum(shard.residue is not None for shard in writer.sources)
+            return receipts.file(transaction, [piece.fingerprint], [writer.finish()], encode(whole_shards))
+
+
+def _copy_shard(snapshot: Snapshot, shard: Source, left_out: set[bytes], writer: SegmentWriter) -> Source:
+    """One that has lost a field loses its residue, since it cannot be restored."""
+    if shard.residue is None:
+        return shard
+    for blob in shard.residue if left_out else ():
+        frames = unpack_frames(snapshot.run(read_blob, blob), blob.name)
+        if any(left_out.intersection(frame.fields) for frame in frames):
+            return dataclasses.replace(shard, residue=None, details=shard.details | {"partial": True})
+    blobs = [writer.folder.add_blob(snapshot.run(read_blob, blob)) for blob in shard.residue]
+    return dataclasses.replace(shard, residue=tuple(blobs))

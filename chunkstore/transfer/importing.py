@@ -33,12 +33,12 @@ from chunkstore.read.tar_locations import home_of, real_address
 from chunkstore.storage.base import Storage
 from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, Url, resolve
-from chunkstore.tar.damage import TarDamage
 from chunkstore.tar.samples import parts_of_ids
 from chunkstore.transfer.jobs import Assembly, Workers
 from chunkstore.transfer.sample_ids import IdSource
-from chunkstore.transfer.shard_streams import is_local_stream, open_shard
+from chunkstore.transfer.shard_streams import digest_of, is_local_stream
 from chunkstore.transfer.shards import STDIN, Found, Shard, Sources, find_shards, plain_name, with_names
+from chunkstore.transfer.source_options import with_shared_options
 from chunkstore.transfer.unpacking import (
     Outcome,
     Rules,
@@ -114,7 +114,8 @@ def import_tars(
     """Import WebDataset shards as one version, or as one for each split.
 
     The same call again finishes an interrupted import, and does nothing after a finished one.
-    `source_options` are for the shards' store; by default they are `storage_options`.
+    `source_options` are for the shards' store; by default they are `storage_options`, but with `in_place`
+    only for shards in the dataset's own store.
 
     With `in_place`, large values stay in the shards, which must then be kept, and only their places and
     checksums are stored. Ids and small fields are copied.
@@ -138,7 +139,9 @@ def import_tars(
         attrs=check_attrs({} if attrs is None else attrs),
         duplicates="refuse" if on_duplicate == "error" else "count",
     )
-    if source_options is None:
+    if source_options is None and in_place:
+        sources, source_options = with_shared_options(sources, root, storage_options)
+    elif source_options is None:
         source_options = storage_options
     found = find_shards(sources, source_options, missing_ok=on_error != "raise")
     if in_place:
@@ -282,7 +285,10 @@ class _SplitImport:
 
     def _needs_append(self, shard: Shard, sources: list[Source]) -> DatasetExistsError:
         cause = "is not in it"
-        if any(source.details.get("origin") == shard.origin for source in sources):
+        earlier = [source for source in sources if source.details.get("origin") == shard.origin]
+        if any("partial" in source.details for source in earlier):
+            cause = "is in it only in part"
+        elif earlier:
             cause = "has changed since it was imported, or had other options"
         return DatasetExistsError(
             f"There is a dataset at {self.storage} already, and {shard.label} {cause}. "
@@ -341,7 +347,8 @@ class _EarlierShards:
         ]
         # Reading a stream that comes only once would leave nothing to append.
         if alike and not matches and not (self._request.append and is_local_stream(shard)):
-            digest = self._digest(shard)
+            # A shard that has moved, or been touched, is read to find out whether it is the same.
+            digest = digest_of(shard, self._request.source_options)
             matches = [source for source in alike if digest and source.details.get("digest") == digest]
         if not matches:
             return None
@@ -352,17 +359,9 @@ class _EarlierShards:
         on_error = self._request.rules.on_error
         return (
             source.details.get("rules") == details["rules"]
+            and "partial" not in source.details
             and source.details.get("damaged", on_error) == on_error
         )
-
-    def _digest(self, shard: Shard) -> bytes | None:
-        """A shard that has moved, or been touched, is read to find out whether it is the same."""
-        try:
-            with open_shard(shard, self._request.source_options, lambda amount: None) as opened:
-                opened.stream.drain()
-        except TarDamage:
-            return None
-        return None if opened.stream.failure else opened.stream.digest()
 
 
 def _unpack_all(imports: list[_SplitImport], workers: Workers) -> None:

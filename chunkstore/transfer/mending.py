@@ -18,6 +18,7 @@ from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.transfer import tar_donors
 from chunkstore.transfer.pipes import PIPE
 from chunkstore.transfer.shards import STDIN, Sources, find_shards
+from chunkstore.transfer.source_options import with_shared_options
 from chunkstore.upkeep import donors
 from chunkstore.upkeep import repair as steps
 from chunkstore.upkeep.verify import Inspection, inspect, verify
@@ -60,7 +61,9 @@ def repair(
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)
     access = TarAccess.of(source_root, source_options)
-    options = storage_options if source_options is None else source_options
+    options = source_options
+    if options is None:
+        source, options = with_shared_options(source, root, storage_options)
     copy = _as_copy(source, split, options)
     shards = [] if source is None or copy else find_shards(source, options).shards  # type: ignore[arg-type]
     with suppress(CorruptionError):

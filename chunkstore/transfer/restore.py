@@ -20,6 +20,7 @@ from chunkstore.format.manifest import Field
 from chunkstore.format.names import decode_text
 from chunkstore.format.records import Damage, damage
 from chunkstore.format.residue import Frame, unpack_frames
+from chunkstore.format.rows import Ints
 from chunkstore.format.sources import Source
 from chunkstore.parallel import Report
 from chunkstore.read.batches import as_array, read_ahead
@@ -34,9 +35,11 @@ from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import TarStream
 from chunkstore.transfer import paths
 from chunkstore.transfer.jobs import Workers
+from chunkstore.transfer.own_tars import own_tars_among
 from chunkstore.transfer.shards import plain_name
 
 _ZEROS = bytes(BLOCK)
+_SIZE_IN_HEADER = slice(124, 136)
 _JOIN_BELOW = 16 << 10
 
 
@@ -63,7 +66,7 @@ class _RestoreTask(NamedTuple):
     overwrite: bool
     options: Options
     is_own_tar: bool = False
-    """Whether the dataset keeps its values in that very file."""
+    """Whether the dataset has indexed that very file in place."""
 
 
 def restore_tars(
@@ -101,7 +104,7 @@ def restore_tars(
             )
     if not tasks and not refused:
         raise UsageError(f"No sample of {ds.url} was imported from a shard. export_tars writes new ones.")
-    own_tars = set(snapshot.tars_among(task.url for task in tasks))
+    own_tars = set(own_tars_among(snapshot, (task.url for task in tasks)))
     tasks = [task._replace(is_own_tar=task.url in own_tars) for task in tasks]
     files_at(root, storage_options).remove_leftovers([task.url for task in tasks])
     nbytes = sum(_size(task.source) for task in tasks)
@@ -228,11 +231,14 @@ def _rebuild(task: _RestoreTask, frame: Frame) -> Iterator[Sequence[Buffer]]:
     snapshot = task.snapshot
     blocks = frame.blocks.reshape(-1).data
     values: list[Any] = [None] * len(frame.rows)
+    names = list(map(decode_text, frame.fields))
+    spare_fields = [field for name, field in task.fields.items() if name not in names]
     for code in np.unique(frame.codes).tolist():
-        field = task.fields.get(decode_text(frame.fields[code]))
-        if field is None:
-            raise _Changed
         where = (frame.codes == code).nonzero()[0]
+        field = task.fields.get(names[code])
+        if field is None:
+            field = _renamed_field(task, frame, where, spare_fields)
+            spare_fields.remove(field)
         positions = frame.rows[where] + task.first
         if frame.padding == b"" and len(values) == 1:
             return _streamed(blocks, snapshot.stream(int(positions[0]), field), frame.tail)
@@ -255,6 +261,23 @@ def _rebuild(task: _RestoreTask, frame: Frame) -> Iterator[Sequence[Buffer]]:
     if sum(map(len, values)) < _JOIN_BELOW * len(values):
         parts = [b"".join(parts)]
     return iter([parts])
+
+
+def _renamed_field(task: _RestoreTask, frame: Frame, where: Ints, candidates: list[Field]) -> Field:
+    """The first whose values have the sizes in these members' headers. The digest tells if it is right.
+
+    Nothing records a field's earlier names, once `gc` has expired them or `copy` has left them behind.
+    """
+    headers = frame.blocks.reshape(-1, BLOCK)[frame.gaps.cumsum()[where] - 1]
+    try:
+        sizes = [int(header[_SIZE_IN_HEADER].tobytes().strip(b" \0"), 8) for header in headers]
+    except ValueError:
+        raise _Changed from None
+    positions = frame.rows[where] + task.first
+    for field in candidates:
+        if task.snapshot.sizes(positions, [field])[0].tolist() == sizes:
+            return field
+    raise _Changed
 
 
 def _streamed(head: Buffer, pieces: Iterator[bytes], tail: bytes) -> Iterator[Sequence[Buffer]]:

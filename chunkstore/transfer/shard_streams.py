@@ -136,3 +136,13 @@ class OpenShard:
 def open_shard(shard: Shard, options: Options, report: Callable[[int], None]) -> Iterator[OpenShard]:
     with ExitStack() as stack:
         yield OpenShard(shard, options, report, stack)
+
+
+def digest_of(shard: Shard, options: Options) -> bytes | None:
+    """That of the plain tar, which takes reading it; or `None` if it is damaged."""
+    try:
+        with open_shard(shard, options, lambda amount: None) as opened:
+            opened.stream.drain()
+    except TarDamage:
+        return None
+    return None if opened.stream.failure else opened.stream.digest()

@@ -32,6 +32,7 @@ from chunkstore.storage.local import LocalStorage
 from chunkstore.storage.resolve import Options
 from chunkstore.transfer.jobs import Assembly, Workers
 from chunkstore.transfer.sample_ids import IdSource
+from chunkstore.transfer.shard_streams import digest_of
 from chunkstore.transfer.shards import Shard, plain_name
 from chunkstore.transfer.unpacking import Rules, UnpackTask, unpack
 from chunkstore.upkeep.compact import fields_by_id, rewrite_pack
@@ -49,16 +50,33 @@ class Originals:
     def __init__(self, shards: Sequence[Shard], options: Options) -> None:
         self._options = options
         self._by_name: dict[str, list[Shard]] = defaultdict(list)
+        self._by_size: dict[int, list[Shard]] = defaultdict(list)
+        self._digests: dict[str, bytes | None] = {}
         for shard in shards:
+            if shard.stat and shard.stat.size and not shard.is_piped:
+                self._by_size[shard.stat.size].append(shard)
             self._by_name[plain_name(shard.path_parts[-1])].append(shard)
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._open: tuple[Source, Snapshot | None] | None = None
 
     def may_have(self, source: Source) -> bool:
-        return bool(self._namesakes(source))
+        return next(self._candidates(source), None) is not None
 
-    def _namesakes(self, source: Source) -> list[Shard]:
-        return self._by_name.get(plain_name(source.name.rpartition("/")[2]), [])
+    def _candidates(self, source: Source) -> Iterator[Shard]:
+        """The tars of its name; then those with its content under another, which takes reading them."""
+        namesakes = self._by_name.get(plain_name(source.name.rpartition("/")[2]), [])
+        yield from namesakes
+        size = source.details.get("size")
+        digest = source.details.get("digest")
+        if isinstance(size, int) and digest:
+            for shard in self._by_size.get(size, ()):
+                if shard not in namesakes and self._digest(shard) == digest:
+                    yield shard
+
+    def _digest(self, shard: Shard) -> bytes | None:
+        if shard.url not in self._digests:
+            self._digests[shard.url] = digest_of(shard, self._options)
+        return self._digests[shard.url]
 
     def values(self, source: Source, row: int, field: str) -> list[bytes]:
         """What a sample of the shard may have had in a field, which may have been renamed since."""
@@ -80,7 +98,7 @@ class Originals:
     def _unpacked(self, source: Source) -> Snapshot | None:
         if self._open is None or self._open[0] != source:
             self._open = source, None
-            for shard in self._namesakes(source):
+            for shard in self._candidates(source):
                 with suppress(ShardError, SchemaError):
                     snapshot = self._unpack(shard, source)
                     ((found, _),) = snapshot.sources()

@@ -187,6 +187,8 @@ class _ShardSegment:
             }
             rows = self._writer.rows - unpacker.first_row
             outcome = Outcome(rows, stream.size, unpacker.skipped, unpacker.strange)
+        if location:
+            details["location"] = encode_text(location)
         if unpacker.has_left_values:
             details["in_place"] = True
         self._kept_rows += outcome.samples

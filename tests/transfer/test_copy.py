@@ -186,3 +186,47 @@ def test_renaming_a_field_rewrites_no_value():
     assert (ds.field_names, ds.fields["label"].compression) == (("label", "y", "x"), "zstd")
     assert (ds.field("label")[:3].tolist(), ds.field("label").locate(7)) == ([-1, -2, 2], before)
     assert store.bytes_written < 3000
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_shards_restore_after_their_fields_are_renamed(shards, in_place):
+    cs.import_tars("tars", "ds", in_place=in_place)
+    with cs.edit("ds") as writer:
+        writer.add_field("other", [b"x"] * 60)
+        writer.rename_field("jpg", "image")
+        writer.rename_field("cls", "label")
+    cs.gc("ds", older_than=NOW)
+    assert cs.copy(cs.open("ds").select("image", "label", "txt"), "copy").shards == 3
+    for url in ("ds", "copy"):
+        cs.restore_tars(cs.open(url), url + "-back")
+        assert stored_bytes(url + "-back") == stored_bytes("tars")
+    with cs.edit("ds") as writer:
+        writer.drop_field("label")
+    with pytest.raises(cs.ChunkstoreError, match="cannot be restored"):
+        cs.restore_tars(cs.open("ds"), "wrong")
+    assert not stored_bytes("wrong")
+
+
+@pytest.mark.parametrize("part", [lambda ds: ds[::2], lambda ds: ds.select("cls")])
+def test_a_part_of_a_shard_does_not_pass_for_the_whole(shards, part):
+    cs.import_tars("tars", "ds")
+    assert cs.copy(part(cs.open("ds")), "copy").shards == 0
+    with pytest.raises(cs.ChunkstoreError, match="only a part"):
+        cs.restore_tars(cs.open("copy"), "back")
+    with pytest.raises(cs.DatasetExistsError, match="only in part"):
+        cs.import_tars("tars", "copy")
+    with pytest.warns(UserWarning, match="id of an earlier one"):
+        assert cs.import_tars("tars", "copy", append=True).samples == 60
+    assert list(cs.open("copy")[-60:]) == shards[1]
+    assert cs.import_tars("tars", "copy", append=True).unchanged
+
+
+def test_a_deleted_sample_is_not_taken_for_another_with_its_id():
+    with cs.create(store := cs.MemoryStorage(), on_duplicate="keep") as writer:
+        writer.extend({"__key__": ["a", "a", "b"], "x": [1, 2, 3]})
+    first = cs.open(store)
+    with cs.edit(store) as writer:
+        writer.delete(0)
+    cs.revert(store, 2)
+    assert [sample["x"] for sample in first.at()] == [2, 3]
+    assert len(first[:1].at()) == 0

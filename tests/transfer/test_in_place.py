@@ -18,6 +18,7 @@ from chunkstore.format import names
 from chunkstore.read import tar_files
 from chunkstore.storage.resolve import files_at, resolve
 from chunkstore.transfer import unpacking
+from chunkstore.transfer.source_options import with_shared_options
 from tests.storage.mocks import file_in, serving
 from tests.support import NOW, ROOT, exact, members_of, stored_bytes, write_image_shards, write_tar
 from tests.transfer.test_members import PUBLIC
@@ -400,3 +401,46 @@ def test_the_stored_fixture_opens_whole(tmp_path):
     cs.restore_tars(cs.open(folder / "index", version=1), tmp_path / "back")
     assert stored_bytes(tmp_path / "back") == stored_bytes(folder / "tars")
     assert cs.verify(folder / "index").ok
+
+
+@pytest.mark.parametrize("case", ["dropped", "appended later", "only small values"])
+def test_an_export_spares_a_tar_that_its_own_version_does_not_read(shards, case):
+    fields = ["cls"] if case == "only small values" else None
+    cs.import_tars("tars/s-000.tar", "index", in_place=True, fields=fields)
+    ds = cs.open("index")
+    cs.import_tars("tars/s-001.tar", "index", in_place=True, fields=fields, append=True)
+    if case == "dropped":
+        with cs.edit("index") as writer:
+            writer.drop_field("jpg")
+        cs.compact("index")
+    before = stored_bytes("tars")
+    with pytest.raises(cs.DatasetExistsError, match="never overwritten"):
+        cs.export_tars(ds if case == "appended later" else ds.latest(), "tars/s-001.tar", overwrite=True)
+    assert stored_bytes("tars") == before
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_dataset_cannot_draw_the_credentials_of_the_tars_to_its_host(shards, tmp_path, monkeypatch, listed):
+    cs.import_tars("tars", "index", in_place=True)
+    with (
+        serving(lambda asked: file_in(tmp_path / "empty", asked, asked.path)) as mine,
+        serving(lambda asked: file_in(tmp_path, asked, asked.path)) as home,
+    ):
+        monkeypatch.setenv("CHUNKSTORE_SOURCE_ROOTS", mine.url if listed else "")
+        secret = {"headers": {"Authorization": "Bearer mine"}}
+        root = None if listed else mine.url
+        ds = cs.open(home.url + "/index", source_root=root, source_options=secret, cache_dir=None)
+        assert ds[0] == shards[1][0]
+        assert not any("Authorization" in asked.headers for asked in home.requests)
+
+
+def test_indexing_and_repair_pass_the_datasets_options_to_no_other_store(shards, tmp_path, s3_url):
+    secret = {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    with serving(lambda asked: file_in(tmp_path, asked, asked.path)) as tars:
+        urls = [f"{tars.url}/tars/s-000.tar"]
+        assert with_shared_options(iter(urls), resolve(s3_url, secret), secret) == (urls, None)
+        for root in (resolve("index", secret), resolve(tars.url, {"verify": True})):
+            assert with_shared_options(urls, root, secret) == (urls, secret)
+        assert with_shared_options("s3://other/a.tar", resolve(s3_url, secret), secret)[1] == secret
+        assert cs.import_tars(iter(urls), s3_url, in_place=True, storage_options=secret).samples == 20
+        assert cs.repair(s3_url, iter(urls), storage_options=secret, source_root=tars.url).ok

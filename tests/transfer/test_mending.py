@@ -174,3 +174,14 @@ def test_a_split_is_mended_from_the_same_split_of_a_copy(shards):
         path.unlink()
     assert cs.repair("data", "copy", split="train").ok
     assert stored_bytes("data") == stored_bytes("copy")
+
+
+def test_tars_are_known_by_their_content_under_any_name(shards):
+    cs.import_tars("tars", store := cs.MemoryStorage())
+    whole = objects(store)
+    harm(store, cs.open(store).field("jpg").locate(0).chunk_names[0], "removed")
+    Path("backup").mkdir()
+    for number, path in enumerate(reversed(shards[0])):
+        shutil.copy(path, f"backup/{number}.tar")
+    assert cs.repair(store, "backup").ok
+    assert objects(store) == whole

@@ -39,6 +39,7 @@ from chunkstore.transfer.exporting.members import (
 from chunkstore.transfer.exporting.stored import ExportOrder, ExportTask, sample_sizes, write_shard
 from chunkstore.transfer.exporting.targets import Journal, Targets
 from chunkstore.transfer.jobs import Workers
+from chunkstore.transfer.own_tars import own_tars_among
 from chunkstore.transfer.sidecars import SIDECARS, IndexedShard
 from chunkstore.write.schema import check_key
 
@@ -242,7 +243,7 @@ class _Export:
         self.cutter = cutter
         self.style = style
         self.first = int(_at_least("start_shard", start_shard, 0))
-        self._overwrite = overwrite
+        self.overwrite = overwrite
         self._post = post
         for kind in sidecars:
             check_choice("Each of sidecars", kind, tuple(SIDECARS))
@@ -259,7 +260,7 @@ class _Export:
             raise UsageError(
                 "The samples need several shards, but the pattern names one file. Put %06d in it."
             )
-        if not self._overwrite and not is_resumed:
+        if not self.overwrite and not is_resumed:
             self.targets.check_free([*map(self.targets.url, numbers), *self.sidecars.values()])
 
     def after_shard(self, number: int) -> None:
@@ -277,7 +278,7 @@ class _Export:
         if errors:
             notes.append(f"{len(errors):,} samples were left out. The first: {errors[0]}")
         following = self.first + len(done)
-        if self._overwrite and self.targets.is_numbered and self.targets.exists(self.targets.url(following)):
+        if self.overwrite and self.targets.is_numbered and self.targets.exists(self.targets.url(following)):
             notes.append(
                 f"{self.targets.label(following)} is not from this export. Remove it and any later ones, "
                 "if they are stale."
@@ -329,7 +330,7 @@ def _export_dataset(export: _Export, ds: Dataset, shuffle_key: int | None, worke
 
     journal = Journal(targets, export.first, (identity_of(ds), shuffle_key, export.style, cuts))
     numbers = range(export.first, export.first + len(parts))
-    if not export.targets.is_piped:
+    if not targets.is_piped and (export.overwrite or snapshot.fetcher.tars):
         _spare_tars(snapshot, [*map(export.targets.url, numbers), *export.sidecars.values()])
     export.check_free(numbers, journal.is_resumed)
     resumed = len(journal.done)
@@ -364,9 +365,9 @@ def _export_dataset(export: _Export, ds: Dataset, shuffle_key: int | None, worke
 
 
 def _spare_tars(snapshot: Snapshot, urls: list[str]) -> None:
-    for url in snapshot.tars_among(urls):
+    for url in own_tars_among(snapshot, urls):
         raise DatasetExistsError(
-            f"{redact(url)} is one of the tars that the dataset keeps its values in, and is never "
+            f"{redact(url)} is one of the tars that the dataset has indexed in place, and is never "
             "overwritten. Export to another folder."
         )
 
