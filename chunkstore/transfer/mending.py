@@ -64,12 +64,17 @@ def repair(
     options = source_options
     if options is None:
         source, options = with_shared_options(source, root, storage_options)
-    copy = _as_copy(source, split, options)
+    copy_root = _as_copy(source, options)
+    has_splits = copy_root is not None and _has_splits(copy_root)
+    copy = versions.split_storage(copy_root, split) if copy_root and has_splits else copy_root
     shards = [] if source is None or copy else find_shards(source, options).shards  # type: ignore[arg-type]
+    readable = None
     with suppress(CorruptionError):
         readable, _ = versions.last_readable(storage)
         if readable or not copy:
             versions.require_dataset(root, split, readable).check_writable()
+    if copy and has_splits and split is None and readable is None:
+        raise versions.not_found(copy, None)
     check_writable(storage, single_writer)
     with closing(tar_donors.Originals(shards, options)) as originals:
         if source is not None and not _is_related(storage, copy, originals):
@@ -82,6 +87,8 @@ def repair(
             return RepairReport(ok=left.ok, mended=[], lost_keys=left.damaged_keys, problems=left.problems)
         job = _Repair(storage, access, progress, copy, originals if shards else None)
         mended = list(job.run())
+    if split is not None:
+        mended += _mend_list_of_splits(root, copy_root if has_splits else None)
     return RepairReport(
         ok=not job.found.problems,
         mended=mended,
@@ -90,7 +97,19 @@ def repair(
     )
 
 
-def _as_copy(source: object, split: str | None, options: Options) -> Storage | None:
+def _mend_list_of_splits(root: Storage, copy: Storage | None) -> Iterator[str]:
+    """The manifests at the root belong to no split, so the repair of any split mends them."""
+    lines = list(steps.rebuild_manifests(root))
+    if copy:
+        lines += donors.take_manifests(root, copy)
+    with suppress(CorruptionError):
+        last = versions.last_commit(root)
+        if last:
+            lines += steps.renew_copy(root, last)
+    return (f"in the list of splits, {line}" for line in lines)
+
+
+def _as_copy(source: object, options: Options) -> Storage | None:
     """The store of a source that is a dataset."""
     if isinstance(source, Dataset):
         raise UsageError("source is the location of a copy or of tars, not an open dataset. Pass its url.")
@@ -102,11 +121,10 @@ def _as_copy(source: object, split: str | None, options: Options) -> Storage | N
         with suppress(ChunkstoreError):
             root = resolve(source, options)
             if versions.find_last_number(root)[0]:
-                return versions.split_storage(root, split) if _has_splits(root) else root
+                return root
         return None
     if isinstance(source, Storage | dict):
-        root = resolve(source, options)
-        return versions.split_storage(root, split) if _has_splits(root) else root
+        return resolve(source, options)
     return None
 
 

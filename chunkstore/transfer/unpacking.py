@@ -87,7 +87,7 @@ def shard_fingerprint(shard: Shard) -> bytes:
 def details_of(shard: Shard, rules: Rules) -> dict[str, Any]:
     """What a later import compares, to tell whether it has this shard already."""
     fields = None if rules.fields is None else list(rules.fields)
-    recorded = [rules.key_split, fields, rules.prefix]
+    recorded: list[object] = [rules.key_split, fields, rules.prefix]
     if rules.id_from:
         recorded.append(str(rules.id_from))
     return {

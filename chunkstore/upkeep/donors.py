@@ -69,7 +69,8 @@ def take_manifests(storage: Storage, copy: Storage) -> Iterator[str]:
         fence = readable.fence if readable else None
     their_last, _ = versions.find_last_number(copy)
     is_shared = False
-    for version in range(last or their_last, 0, -1):
+    # The newest manifests may be gone without a trace, so the copy's later ones are considered too.
+    for version in range(max(last, their_last), 0, -1):
         ours = _header_of(storage, version)
         theirs = _header_of(copy, version)
         if ours and theirs:
@@ -93,16 +94,29 @@ def _fits(storage: Storage, copy: Storage, manifest: Manifest) -> bool:
         with suppress(FileNotFoundError):
             if manifest.commit in storage.read(name):
                 return True
+    if manifest.lineage == manifest.commit and manifest.operation in ("revert", "repair"):
+        return False  # It names only the objects of an earlier version.
     # Objects have random names, so one that this version made shows that it was committed here.
     made = _objects_of(copy, manifest) - _objects_of(copy, before)
+    if not isinstance(before, Manifest):
+        # The copy has expired that version, so older objects would pass for new ones.
+        made -= _all_objects(storage)
     return any(storage.read_ranges([(name, 0, 1) for name in sorted(made)[:_OBJECTS_TRIED]]))
 
 
-def _objects_of(storage: Storage, header: Header | None) -> set[str]:
+def _all_objects(storage: Storage) -> set[str]:
+    """What the versions that can be read name."""
+    last, _ = versions.find_last_number(storage)
+    headers = versions.read_headers(storage, range(1, last + 1))
+    return _objects_of(storage, *(header for header in headers if isinstance(header, Manifest)))
+
+
+def _objects_of(storage: Storage, *headers: Header | None) -> set[str]:
     inventory = Inventory()
-    if isinstance(header, Manifest):
-        with suppress(CorruptionError):
-            inventory.add(uncached(storage, header))
+    for header in headers:
+        if isinstance(header, Manifest):
+            with suppress(CorruptionError):
+                inventory.add(uncached(storage, header))
     return inventory.objects
 
 

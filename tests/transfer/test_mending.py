@@ -185,3 +185,38 @@ def test_tars_are_known_by_their_content_under_any_name(shards):
         shutil.copy(path, f"backup/{number}.tar")
     assert cs.repair(store, "backup").ok
     assert objects(store) == whole
+
+
+def test_a_copy_brings_back_newest_versions_that_left_no_manifest(edited):
+    whole = objects(edited)
+    store = copy_of(edited)
+    for name in (names.LATEST, names.manifest_name(5), names.manifest_name(4)):
+        store.delete(name)
+    assert cs.repair(store, edited).ok
+    assert objects(store) == whole
+
+
+@pytest.mark.parametrize("change", ["append", "revert", "gc"])
+def test_what_a_copy_has_committed_since_stays_there(edited, change):
+    whole = objects(edited)
+    copy = copy_of(edited)
+    if change == "revert":
+        cs.revert(copy, 3)
+    else:
+        with cs.edit(copy) as writer:
+            writer.append({"__key__": "theirs"})
+    if change == "gc":
+        cs.gc(copy, older_than=NOW)
+    assert cs.repair(edited, copy).mended == []
+    assert objects(edited) == whole
+
+
+def test_the_repair_of_a_split_mends_the_list_of_splits(shards):
+    cs.import_tars("tars", copy := cs.MemoryStorage(), split="train")
+    store = copy_of(copy)
+    for name in (names.LATEST, names.manifest_name(1)):
+        store.put(name, store.read(name)[:-1])
+    with pytest.raises(cs.DatasetNotFoundError, match="split= with one of 'train'"):
+        cs.repair(store, copy)
+    assert len(cs.repair(store, copy, split="train").mended) == 2
+    assert objects(store) == objects(copy)
