@@ -45,7 +45,8 @@ class BlockShuffle:
         self._length = length
         self._block_rows = block_rows
         self._window = block_rows * _WINDOW_BLOCKS
-        self._block_key, self._window_key = derive_key(key, "blocks"), derive_key(key, "windows")
+        self._block_key = derive_key(key, "blocks")
+        self._window_key = derive_key(key, "windows")
         self.lanes = next((count for count in _LANE_COUNTS if 2 * count * block_rows <= length), 1)
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
@@ -78,6 +79,7 @@ class BlockShuffle:
         # Windows line up with the blocks, not with the lane, so no block is needed in two of them.
         place = lane_start + depth
         edge = place - place % self._window
-        start, stop = np.maximum(edge, lane_start), np.minimum(edge + self._window, lane_stop)
+        start = np.maximum(edge, lane_start)
+        stop = np.minimum(edge + self._window, lane_stop)
         shuffled = permute_each(place - start, stop - start, keyed_hash(start, self._window_key))
         return start + shuffled, lane_start, lane_stop

@@ -58,7 +58,8 @@ def spread(positions: np.ndarray, counts: Sequence[int], key: int) -> np.ndarray
     if len(counts) == 1 or not len(positions):
         return positions
     middle = len(counts) // 2
-    left, right = sum(counts[:middle]), sum(counts[middle:])
+    left = sum(counts[:middle])
+    right = sum(counts[middle:])
     is_rare, number = _split(positions, min(left, right), left + right, key)
     is_left = is_rare if left <= right else ~is_rare
     slots = np.empty_like(positions)
@@ -73,7 +74,9 @@ def _split(positions: np.ndarray, rare: int, total: int, key: int) -> tuple[np.n
     if not rare:
         return np.zeros(len(positions), bool), positions
     stretch = _scale(positions, rare, total)
-    start, stop = -_scale(-stretch, total, rare), -_scale(-stretch - 1, total, rare)
+    # Negating twice rounds up.
+    start = -_scale(-stretch, total, rare)
+    stop = -_scale(-stretch - 1, total, rare)
     marked = start + (keyed_hash(stretch, key) % (stop - start).astype(np.uint64)).astype(np.int64)
     is_rare = positions == marked
     return is_rare, np.where(is_rare, stretch, positions - stretch - (positions > marked))
@@ -81,5 +84,5 @@ def _split(positions: np.ndarray, rare: int, total: int, key: int) -> tuple[np.n
 
 def _scale(values: np.ndarray, times: int, over: int) -> np.ndarray:
     """Exactly `values * times // over`. The products wrap around, but their small difference is right."""
-    guess = (values * (times / over)).astype(np.int64)
-    return guess + (values * times - guess * over) // over
+    estimate = (values * (times / over)).astype(np.int64)
+    return estimate + (values * times - estimate * over) // over

@@ -1,47 +1,81 @@
-"""The loader: its arguments, and its place in the run of epochs."""
+"""The loader: its arguments and its loops."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from numbers import Real
 from typing import Any, get_args
+
+import numpy as np
 
 from chunkstore.api.dataset import Dataset
 from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
-from chunkstore.loading.batches import Batch, EpochReader, OnError, Plan, too_many_errors
-from chunkstore.loading.blocks import BlockShuffle, choose_block_rows
-from chunkstore.loading.mixes import Mix, MixSource
+from chunkstore.loading.batches import BadSample, Delivery, EpochReader, too_many_errors
+from chunkstore.loading.blocks import choose_block_rows
+from chunkstore.loading.cursor import Cursor
+from chunkstore.loading.grouping import Grouping
+from chunkstore.loading.measures import Measure
+from chunkstore.loading.mixes import Mix
 from chunkstore.loading.order import Shuffle
-from chunkstore.loading.prefetch import sample_bytes, sources_to_prefetch
-from chunkstore.loading.schedule import Schedule, find_rank
-from chunkstore.loading.state import pinned, read_place
+from chunkstore.loading.plan import LoaderPlan, OnError
+from chunkstore.loading.prefetch import sample_bytes
+from chunkstore.loading.ranks import RankFinder
+from chunkstore.loading.schedule import Schedule
+from chunkstore.loading.sources import MixSource, Sources
 
 logger = logging.getLogger("chunkstore.loader")
 
 _READ_AHEAD_BYTES = 64 << 20
 _READ_AHEAD_SAMPLES = 1024
+# What read-ahead assumes of batches that only max_cost bounds.
+_TYPICAL_BATCH_SIZE = 64
+
+
+class EpochSetter:
+    """Stands as `loader.sampler`, on which Lightning and code for `DistributedSampler` call `set_epoch`."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
+
+    def set_epoch(self, epoch: int) -> None:
+        self.cursor.follow_framework(epoch)
 
 
 class Loader:
     """Lists of samples from a dataset or a mix, in an order that any number of ranks can resume.
 
     Each loop is one epoch, from its beginning or from a loaded position. Finishing it moves on to the next.
-    `batch_size` is for each rank; `shuffle` is `False`, `True` or `"blocks"`. `on_error` says what becomes of
-    a sample that cannot be read, decoded or transformed, up to `max_errors` times an epoch. `read_ahead` is
-    how many batches threads read in advance: by default some for remote data, and none for local.
+    `batch_size` is for each rank, and is 1 unless `max_cost` is given; `shuffle` is `False`, `True` or
+    `"blocks"`. `on_error` says what becomes of a sample that cannot be read, decoded or transformed, up to
+    `max_errors` times an epoch. `read_ahead` is how many batches threads read in advance: by default some for
+    remote data, and none for local.
+
+    `random_transform(sample, rng)` follows `transform`, and draws the same after a resume. `seed_globals`
+    does that for code that uses the global generators. `threads` decode and transform, in the same order.
+
+    `cost` and `bucket_by` are each a field, a JSON key such as `"json.duration"`, or one value for each
+    sample. A batch has one bucket and similar costs; its count times its largest cost is at most `max_cost`.
     """
 
     def __init__(
         self,
         dataset: Dataset | Mix,
-        batch_size: int = 1,
+        batch_size: int | None = None,
         *,
         shuffle: Shuffle = False,
         seed: int = 0,
         drop_last: bool = False,
         transform: Callable[[dict[str, Any]], Any] | None = None,
+        random_transform: Callable[[Any, np.random.Generator], Any] | None = None,
+        seed_globals: bool = False,
+        threads: int | None = None,
+        cost: str | Collection[float] | None = None,
+        max_cost: float | None = None,
+        bucket_by: str | Collection[Any] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         epoch_size: int | None = None,
@@ -55,131 +89,188 @@ class Loader:
             raise UsageError(f'on_error must be "raise", "replace" or "skip", not {on_error!r}.')
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be a function of one sample, not {transform!r}.")
-        self.dataset = dataset
-        self.batch_size = whole_number("batch_size", batch_size, 1)
-        self.rank, self.world_size = find_rank(rank, world_size)
-        mix = _as_mix(dataset, epoch_size)
-        block_rows, prefetched = (
-            _plan_blocks(mix, self.world_size) if shuffle == "blocks" else (1, frozenset())
-        )
+        if random_transform is not None and not callable(random_transform):
+            raise UsageError(
+                f"random_transform must be a function of a sample and a generator, not {random_transform!r}."
+            )
+        threads = 0 if threads is None else whole_number("threads", threads)
+        if seed_globals and threads:
+            raise UsageError(
+                "seed_globals cannot go with threads, which would share the global generators. Use "
+                "random_transform, or the num_workers of chunkstore.torch.DataLoader."
+            )
+        _check_budget(cost, max_cost, batch_size)
+        if batch_size is not None:
+            batch_size = whole_number("batch_size", batch_size, 1)
+        elif max_cost is None:
+            batch_size = 1
+        ranks = RankFinder(rank, world_size)
+        mix = _as_sources(dataset, epoch_size)
+        typical_size = batch_size or _TYPICAL_BATCH_SIZE
         if read_ahead is None:
-            read_ahead = _default_read_ahead(mix, self.batch_size)
-        self._plan = Plan(
+            read_ahead = _default_read_ahead(mix, typical_size)
+        block_rows = 1
+        if shuffle == "blocks":
+            block_rows = choose_block_rows(len(mix), sample_bytes(mix))
+        else:
+            shuffle = bool(shuffle)
+        plan = LoaderPlan(
             mix=mix,
-            schedule=Schedule(len(mix), self.batch_size, bool(drop_last), self.rank, self.world_size),
-            shuffle="blocks" if shuffle == "blocks" else bool(shuffle),
+            schedule=Schedule(len(mix), typical_size, bool(drop_last), rank=0, world_size=1),
+            shuffle=shuffle,
             seed=whole_number("seed", seed, None),
             block_rows=block_rows,
-            prefetched=prefetched,
+            prefetched=frozenset(),
             transform=transform,
             on_error=on_error,
             max_errors=whole_number("max_errors", max_errors),
             read_ahead=whole_number("read_ahead", read_ahead),
+            random_transform=random_transform,
+            seed_globals=bool(seed_globals),
+            threads=threads,
+            grouping=_grouping(mix, cost, max_cost, bucket_by, batch_size, on_error),
         )
-        self._pins: dict[str, Any] | None = None
-        self._padded = False
-        self._epoch = self._start = self._position = self._moves = 0
-        self._delivered_all = False
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self._cursor = Cursor(plan, ranks)
+        self.sampler = EpochSetter(self._cursor)
+        # This warns at once of a cache that is too small, if the rank is known yet.
+        with suppress(UsageError):
+            self._cursor.plan()
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        if "_cursor" not in attributes:
+            # The first release kept the place in the loader itself.
+            ranks = RankFinder(attributes.pop("rank"), attributes.pop("world_size"))
+            cursor = Cursor(attributes.pop("_plan"), ranks)
+            for name in ("epoch", "start", "position", "moves", "delivered_all", "padded"):
+                setattr(cursor, name, attributes.pop(f"_{name}"))
+            attributes |= {"_cursor": cursor, "sampler": EpochSetter(cursor)}
+        vars(self).update(attributes)
+
+    @property
+    def rank(self) -> int:
+        return self._cursor.ranks.find()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._cursor.ranks.find()[1]
 
     @property
     def epoch(self) -> int:
         """The current epoch, from 0."""
-        return self._epoch
+        return self._cursor.epoch
 
     @property
     def padded(self) -> bool:
         """Whether the latest batch is only a repeat that keeps this rank in step with the others."""
-        return self._padded
+        return self._cursor.padded
 
     def __len__(self) -> int:
-        """The steps in a whole epoch, which are the same on every rank."""
-        return self._plan.schedule.steps
+        """The steps in a whole epoch, which are the same on every rank. With `cost` or `bucket_by`, the first
+        call reads all of that column."""
+        return self._cursor.tell_steps()
 
     def __repr__(self) -> str:
-        return (
-            f"<{type(self).__name__}: {len(self):,} batches of {self.batch_size}, "
-            f"shuffle={self._plan.shuffle!r}, rank {self.rank} of {self.world_size}, epoch {self._epoch}>"
-        )
+        plan = self._cursor.given_plan
+        try:
+            rank = f"rank {self.rank} of {self.world_size}"
+            batches = f"{self._cursor.plan().schedule.count_steps():,} batches of {self.batch_size}"
+        except UsageError:
+            rank = "rank unknown"
+            batches = f"batches of {self.batch_size}"
+        if plan.grouping is not None:
+            batches = f"{len(plan.mix):,} samples in batches by cost or bucket"
+        return f"<{type(self).__name__}: {batches}, shuffle={plan.shuffle!r}, {rank}, epoch {self.epoch}>"
 
     def __iter__(self) -> Iterator[Any]:
-        if self._delivered_all:
-            self._move(self._epoch + 1, 0)
-        self._position = self._start
-        return self._deliver(self._batches(self._epoch, self._start), self._start, self._moves)
+        self._cursor.begin_loop()
+        return self._deliver(self._deliveries(), self._cursor.moves)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the beginning of an epoch. In the current one, a loaded position is kept."""
-        if whole_number("epoch", epoch) != self._epoch:
-            self._move(int(epoch), 0)
-        elif self._delivered_all:
-            self._move(self._epoch, self._start)
+        self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches delivered so far: small, fit for JSON, and the same on every rank."""
-        pins = self._pinned()
-        sources = [dict(source) for source in pins["sources"]]
-        return {"epoch": self._epoch, "position": self._position, **pins, "sources": sources}
+        return self._cursor.state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next loop go on from a state, which may be from other ranks, workers and batch sizes."""
-        self._move(*read_place(state, self._pinned(), self._plan.mix.names))
+        self._cursor.load(state)
 
-    def _pinned(self) -> dict[str, Any]:
-        if self._pins is None:
-            plan = self._plan
-            self._pins = pinned(plan.mix, plan.shuffle, plan.seed, plan.block_rows)
-        return self._pins
+    def _deliveries(self) -> Iterator[Delivery]:
+        """Those from the cursor's present start."""
+        cursor = self._cursor
+        return EpochReader(cursor.plan(), cursor.epoch).deliveries(cursor.start)
 
-    def _move(self, epoch: int, start: int) -> None:
-        self._epoch = epoch
-        self._start = self._position = start
-        self._delivered_all = False
-        self._moves += 1
-
-    def _batches(self, epoch: int, start: int) -> Iterator[Batch]:
-        return EpochReader(self._plan, epoch, start).batches()
-
-    def _deliver(self, batches: Iterator[Batch], start: int, moves: int) -> Iterator[Any]:
-        """Count batches as the caller gets them. A loop begun before the latest move no longer counts."""
-        plan = self._plan
-        schedule = replace(plan.schedule, start=start)
-        steps, errors = schedule.steps, 0
-        for step, (samples, failures, padded) in enumerate(batches, 1):
-            for failure in failures:
+    def _deliver(self, deliveries: Iterator[Delivery], moves: int) -> Iterator[Any]:
+        """Count batches as the caller gets them. `moves` is the cursor's count when the loop began."""
+        cursor = self._cursor
+        if moves != cursor.moves and cursor.moved_by_framework:
+            moves = cursor.moves
+            deliveries = self._deliveries()
+        errors = 0
+        for delivery in deliveries:
+            for failure in delivery.failures:
                 errors += 1
-                if errors > plan.max_errors:
-                    raise too_many_errors(plan.max_errors, failure)
-                done = "Skipped" if plan.on_error == "skip" else "Replaced"
-                logger.warning("%s a bad sample. %s", done, failure.message)
-            self._padded = padded
-            if moves == self._moves:
-                # The epoch changes only when the loop ends. A state saved at the last step then names the
-                # epoch that its owner thinks it is in, and set_epoch() with that one replays nothing.
-                self._delivered_all = step == steps
-                self._position = schedule.length if step == steps else schedule.reached(step)
-            yield samples
-        if moves == self._moves:
-            self._move(self._epoch + 1, 0)
+                report_failure(cursor.given_plan, failure, errors)
+            cursor.padded = delivery.padded
+            if moves == cursor.moves:
+                cursor.note_step(delivery.reached)
+            yield delivery.batch
+        if moves == cursor.moves:
+            cursor.end_loop()
 
 
-def _as_mix(dataset: Dataset | Mix, epoch_size: int | None) -> Mix:
+def report_failure(plan: LoaderPlan, failure: BadSample, errors: int) -> None:
+    """Log the epoch's latest bad sample, or raise if there are now too many."""
+    if errors > plan.max_errors:
+        raise too_many_errors(plan.max_errors, failure)
+    done = "Skipped" if plan.on_error == "skip" else "Replaced"
+    logger.warning("%s a bad sample. %s", done, failure.message)
+
+
+def _check_budget(cost: object, max_cost: object, batch_size: int | None) -> None:
+    if max_cost is None:
+        if cost is not None and batch_size is None:
+            raise UsageError("cost needs max_cost or batch_size, to say how large a batch may be.")
+        return
+    if cost is None:
+        raise UsageError("max_cost needs cost, such as cost='json.duration'.")
+    if isinstance(max_cost, bool) or not isinstance(max_cost, Real) or not 0 < float(max_cost) < math.inf:
+        raise UsageError(f"max_cost must be a number above 0, not {max_cost!r}.")
+
+
+def _grouping(
+    mix: Sources, cost: Any, max_cost: float | None, bucket_by: Any, batch_size: int | None, on_error: OnError
+) -> Grouping | None:
+    if cost is None and bucket_by is None:
+        return None
+
+    def measure(argument: str, given: Any) -> Measure | None:
+        if given is None:
+            return None
+        return Measure(argument, given, mix, tolerates_damage=on_error != "raise")
+
+    if max_cost is not None:
+        max_cost = float(max_cost)
+    return Grouping(measure("cost", cost), max_cost, measure("bucket_by", bucket_by), batch_size)
+
+
+def _as_sources(dataset: Dataset | Mix, epoch_size: int | None) -> Sources:
     if epoch_size is not None:
         epoch_size = whole_number("epoch_size", epoch_size, 1)
     if isinstance(dataset, Dataset):
-        return Mix([MixSource(dataset)], epoch_size)
+        return Sources([MixSource(dataset)], epoch_size)
     if isinstance(dataset, Mix):
-        return dataset if epoch_size is None else Mix(dataset.sources, epoch_size)
+        return dataset if epoch_size is None else Sources(dataset.sources, epoch_size)
     raise UsageError(
         f"A loader reads what chunkstore.open, mix or load_mix returns, not a {type(dataset).__name__}."
     )
 
 
-def _plan_blocks(mix: Mix, world_size: int) -> tuple[int, frozenset[int]]:
-    block_rows = choose_block_rows(len(mix), sample_bytes(mix))
-    return block_rows, sources_to_prefetch(mix, BlockShuffle(len(mix), block_rows, 0).rows_in_use(world_size))
-
-
-def _default_read_ahead(mix: Mix, batch_size: int) -> int:
+def _default_read_ahead(mix: Sources, batch_size: int) -> int:
     # A local read is quicker than handing its samples from one thread to another.
     if not any(source.dataset.remote for source in mix.sources):
         return 0

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from chunkstore.errors import UsageError
-from chunkstore.loading.mixes import Sampling
+from chunkstore.loading.sources import Sampling
 
 MAX_BYTES = 16 << 20
 
@@ -100,11 +100,13 @@ def parse_mix_file(data: bytes, name: str) -> MixFile:
     numbered = enumerate(top["datasets"], 1)
     entries = tuple(_entry(item, f"{name}, entry {number}", buckets) for number, item in numbered)
     warnings = []
-    if ignored := [key for key in _IGNORED if any(key in item for item in top["datasets"])]:
+    ignored = [key for key in _IGNORED if any(key in item for item in top["datasets"])]
+    if ignored:
         warnings.append(f"{name}: {', '.join(ignored)} will be ignored, because the loader decides these.")
     if any(entry.sampling.weight is not None for entry in entries):
         for entry in entries:
-            weight, count = entry.sampling.weight, entry.sampling.count
+            weight = entry.sampling.weight
+            count = entry.sampling.count
             if weight is None and count is None:
                 warnings.append(f"{entry.where} has no 'probability', though others do. Its weight is 1.")
             elif weight is not None and count is not None:
@@ -114,7 +116,8 @@ def parse_mix_file(data: bytes, name: str) -> MixFile:
 
 def _check_spaces(text: str, name: str) -> None:
     for number, line in enumerate(text.splitlines(), 1):
-        if match := _FALSE_SPACE.search(line.partition("#")[0]):
+        match = _FALSE_SPACE.search(line.partition("#")[0])
+        if match:
             kind = unicodedata.name(match[1]).lower()
             raise UsageError(
                 f"{name}, line {number} has a {kind} (U+{ord(match[1]):04X}), as text that is copied from a "
@@ -192,7 +195,9 @@ def _shown(value: object) -> str:
     # Aliases can make a list that is far larger in print than in the file.
     if isinstance(value, Mapping):
         return "a mapping (put quotes around a value in braces)"
-    return ("this list" if value else "an empty list") if isinstance(value, list) else repr(value)[:80]
+    if isinstance(value, list):
+        return "this list" if value else "an empty list"
+    return repr(value)[:80]
 
 
 # Each reader raises ValueError with what it wants.
@@ -239,15 +244,17 @@ def _weight(value: object) -> float:
 
 def _fraction(value: object) -> float:
     wanted = "a fraction above 0 and at most 1, such as 0.25"
-    if not 0 < (number := _number(value, wanted)) <= 1:
+    number = _number(value, wanted)
+    if not 0 < number <= 1:
         raise ValueError(wanted)
     return float(number)
 
 
 def _count(value: object) -> int:
     wanted = "a whole number above 0, such as 20000 or 2e4"
+    number = _number(value, wanted)
     # 20.000 is twenty thousand in much of the world.
-    if (number := _number(value, wanted)) < 1 or number.denominator != 1 or str(value).endswith(".000"):
+    if number < 1 or number.denominator != 1 or str(value).endswith(".000"):
         raise ValueError(wanted)
     return int(number)
 
@@ -260,7 +267,8 @@ def _flag(value: object) -> bool:
 
 def _size(value: object) -> int:
     wanted = "a size, such as 50e9, 50GB or 50GiB"
-    if not isinstance(value, str) or not (match := _SIZE.fullmatch(value)):
+    match = isinstance(value, str) and _SIZE.fullmatch(value)
+    if not match:
         raise ValueError(wanted)
     digits, unit, binary = match.groups()
     power = "kmgt".index(unit.lower()) + 1 if unit else 0

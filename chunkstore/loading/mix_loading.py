@@ -14,7 +14,8 @@ from chunkstore.api import opening
 from chunkstore.api.dataset import Dataset, identity_of, selection_of
 from chunkstore.errors import ChunkstoreError, DatasetNotFoundError, ShardError, StorageError, UsageError
 from chunkstore.loading.mix_file import MAX_BYTES, Entry, parse_mix_file
-from chunkstore.loading.mixes import Mix, MixSource, warn_of_unseen
+from chunkstore.loading.mixes import Mix, warn_of_unseen
+from chunkstore.loading.sources import MixSource
 from chunkstore.storage import disk
 from chunkstore.storage.cache import default_cache_dir
 from chunkstore.storage.locks import Locks

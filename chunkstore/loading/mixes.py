@@ -2,48 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.api.dataset import Dataset, identity_of
 from chunkstore.checks import weight, whole_number
 from chunkstore.errors import UsageError
-from chunkstore.loading.interleave import MAX_LENGTH, count_turns
+from chunkstore.loading.order import EpochOrder
+from chunkstore.loading.sources import MixSource, Sampling, Sources
 
-
-@dataclass(frozen=True)
-class Sampling:
-    """How a mix draws on one source. docs/training.md describes each option."""
-
-    weight: float | None = None
-    count: int | None = None
-    subsample: float = 1.0
-    resampled: bool = False
-    shuffle: bool = False
-    epoch_shuffle: bool = False
-
-
-@dataclass(frozen=True)
-class MixSource:
-    """One dataset of a mix."""
-
-    dataset: Dataset
-    name: str | None = None
-    sampling: Sampling = Sampling()
-    identity: Mapping[str, Any] | None = None
-    """Stands in for the dataset's own in a state, where each machine has imported a copy for itself."""
-
-    @property
-    def pool(self) -> int:
-        """How many of its samples one epoch may draw on."""
-        length = len(self.dataset)
-        return min(length, max(1, round(length * self.sampling.subsample)))
+_ITERATED_AT_ONCE = 64
 
 
 class SourceSummary(NamedTuple):
@@ -70,29 +43,8 @@ class MixSummary(tuple[SourceSummary, ...]):
         )
 
 
-class Mix:
-    """Several datasets for one `Loader`, made by `mix` or `load_mix`. Its length is that of an epoch.
-
-    A "row" of a mix is a position in its datasets laid end to end.
-    """
-
-    def __init__(self, sources: Sequence[MixSource], epoch_size: int | None = None) -> None:
-        self.sources = tuple(sources)
-        self.names = [str(n) if source.name is None else source.name for n, source in enumerate(sources)]
-        self.weighted = any(source.sampling.weight is not None for source in sources)
-        self.counts = self._count(epoch_size)
-        self.first_rows = [0, *accumulate(len(source.dataset) for source in sources)]
-        # If any sample has __source__, all do, since collation needs the same keys throughout a batch.
-        self._labelled = any(source.name is not None for source in sources)
-        if sum(self.counts) > MAX_LENGTH:
-            raise UsageError(f"An epoch holds at most {MAX_LENGTH:,} samples, not {sum(self.counts):,}.")
-        for name, source, count in zip(self.names, sources, self.counts, strict=True):
-            if count and not source.pool:
-                which = f"Source {name!r}" if len(sources) > 1 else "The dataset"
-                raise UsageError(f"{which} is empty, so it cannot give {count:,} samples an epoch.")
-
-    def __len__(self) -> int:
-        return sum(self.counts)
+class Mix(Sources):
+    """Several datasets for one `Loader`, made by `mix` or `load_mix`. Its length is that of an epoch."""
 
     def __repr__(self) -> str:
         return f"Mix of {len(self):,} samples an epoch\n{self.summary()}"
@@ -107,77 +59,40 @@ class Mix:
             for name, source, count in zip(self.names, self.sources, self.counts, strict=True)
         )
 
-    def take(self, rows: np.ndarray) -> list[Any]:
-        """The samples in these rows, with one read for each source."""
-        if len(self.sources) == 1:
-            return self._take_from(0, rows)
-        samples: list[Any] = [None] * len(rows)
-        for number, where, positions in split_by_source(rows, self.first_rows):
-            for place, sample in zip(where.tolist(), self._take_from(number, positions), strict=True):
-                samples[place] = sample
-        return samples
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """The samples of the first epoch, unshuffled."""
+        order = EpochOrder(self, shuffle=False, seed=0, epoch=0)
+        for start in range(0, len(self), _ITERATED_AT_ONCE):
+            stop = min(start + _ITERATED_AT_ONCE, len(self))
+            yield from self.take(order.rows(np.arange(start, stop)))
 
-    def ask_ahead(self, rows: np.ndarray) -> None:
-        """Have local disks start on rows that will be taken soon."""
-        if len(self.sources) == 1:
-            selection_of(self.sources[0].dataset).ask_ahead(rows)
-            return
-        for number, _, positions in split_by_source(rows, self.first_rows):
-            selection_of(self.sources[number].dataset).ask_ahead(positions)
+    def __getitems__(self, read: Callable[[], list[Any]]) -> list[Any]:
+        """How a torch loader that is built on the `batch_sampler` of ours reads a batch."""
+        return read()
 
-    def _take_from(self, number: int, positions: np.ndarray) -> list[Any]:
-        samples: list[Any] = self.sources[number].dataset.take(positions)
-        if self._labelled:
-            name = self.names[number]
-            for sample in samples:
-                sample["__source__"] = name
-        return samples
+    def decode(self, *arguments: Any, **options: Any) -> Mix:
+        """The same mix, with `Dataset.decode` applied to each dataset."""
+        return self._of_views(lambda dataset: dataset.decode(*arguments, **options))
 
-    def _count(self, epoch_size: int | None) -> list[int]:
-        """How many samples each source gives an epoch."""
-        options = [source.sampling for source in self.sources]
-        sizes = [s.pool if s.sampling.count is None else s.sampling.count for s in self.sources]
-        if not self.weighted:
-            if epoch_size is None:
-                return sizes
-            if not any(sizes):
-                raise UsageError(f"There are no samples to fill an epoch of {epoch_size:,}.")
-            return count_turns(epoch_size, sizes)
-        total = sum(sizes) if epoch_size is None else epoch_size
-        fixed = [option.count or 0 for option in options]
-        weights = [0 if o.count is not None else 1 if o.weight is None else o.weight for o in options]
-        if not any(weights):
-            if not any(fixed):
-                raise UsageError("Every weight of the mix is 0. Give at least one source a positive weight.")
-            return apportion(sum(fixed) if epoch_size is None else epoch_size, fixed)
-        if sum(fixed) > total:
-            raise UsageError(
-                f"The sources with an 'epoch' of their own give {sum(fixed):,} samples, but an epoch of the "
-                f"mix has only {total:,}. Make it longer, or lower theirs."
-            )
-        return [a + b for a, b in zip(fixed, apportion(total - sum(fixed), weights), strict=True)]
+    def select(self, *fields: str) -> Mix:
+        """The same mix, with `Dataset.select` applied to each dataset."""
+        return self._of_views(lambda dataset: dataset.select(*fields))
 
-
-def apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole numbers that add up to `total`, each within 1 of its exact share (largest remainders)."""
-    exact = [Fraction(str(w)) for w in weights]
-    scale = total / sum(exact, Fraction())
-    counts = [int(w * scale) for w in exact]
-    neediest = sorted(range(len(counts)), key=lambda n: counts[n] - exact[n] * scale)
-    for number in neediest[: total - sum(counts)]:
-        counts[number] += 1
-    return counts
-
-
-def split_by_source(
-    values: np.ndarray, starts: Sequence[int]
-) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For each source that owns some of these rows or slots: its number, where in `values` they are, and
-    their offsets from its start."""
-    owners = np.searchsorted(starts, values, side="right") - 1
-    for number in np.flatnonzero(np.bincount(owners)).tolist():
-        where = np.flatnonzero(owners == number)
-        yield number, where, values[where] - starts[number]
+    def _of_views(self, view_of: Callable[[Dataset], Dataset]) -> Mix:
+        sources = []
+        for name, source in zip(self.names, self.sources, strict=True):
+            try:
+                view = view_of(source.dataset)
+            except Exception as error:
+                error.add_note(f"This is about source {name!r} of the mix.")
+                raise
+            identity = source.identity
+            if identity:
+                identity = {**identity, "fields": identity_of(view)["fields"]}
+            sources.append(replace(source, dataset=view, identity=identity))
+        mixed = copy.copy(self)
+        mixed.sources = tuple(sources)
+        return mixed
 
 
 def warn_of_unseen(mixed: Mix) -> None:
@@ -202,23 +117,30 @@ def mix(
     An epoch has `epoch_size` samples, by default as many as the datasets together. Where `datasets` maps
     names to datasets, each sample has its name as `__source__`, and `weights` may map the same names.
     """
-    if isinstance(datasets, Dataset | str) or not isinstance(datasets, Iterable):
+    if isinstance(datasets, Dataset | Mix | str) or not isinstance(datasets, Iterable):
         raise UsageError("mix takes a list of datasets, such as mix([ds_a, ds_b]). For a file, use load_mix.")
     named: list[tuple[str | None, Dataset]]
-    named = list(datasets.items()) if isinstance(datasets, Mapping) else [(None, ds) for ds in datasets]
+    if isinstance(datasets, Mapping):
+        named = list(datasets.items())
+    else:
+        named = [(None, dataset) for dataset in datasets]
     if not named:
         raise UsageError("A mix needs at least one dataset.")
     for _, dataset in named:
         if not isinstance(dataset, Dataset):
             raise UsageError(f"mix takes datasets from chunkstore.open, not a {type(dataset).__name__}.")
-    shares = [None] * len(named) if weights is None else _listed(weights, [name for name, _ in named])
+    shares = _listed(weights, [name for name, _ in named])
     sources = [MixSource(ds, name, Sampling(share)) for (name, ds), share in zip(named, shares, strict=True)]
-    mixed = Mix(sources, None if epoch_size is None else whole_number("epoch_size", epoch_size, 1))
+    if epoch_size is not None:
+        epoch_size = whole_number("epoch_size", epoch_size, 1)
+    mixed = Mix(sources, epoch_size)
     warn_of_unseen(mixed)
     return mixed
 
 
-def _listed(weights: Iterable[float] | Mapping[Any, float], names: list[str | None]) -> list[Any]:
+def _listed(weights: Iterable[float] | Mapping[Any, float] | None, names: list[str | None]) -> list[Any]:
+    if weights is None:
+        return [None] * len(names)
     if isinstance(weights, Mapping):
         if set(weights) != set(names):
             raise UsageError(f"weights names {list(weights)}, so datasets must be a dict of the same names.")

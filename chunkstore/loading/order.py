@@ -15,7 +15,7 @@ import numpy as np
 
 from chunkstore.loading.blocks import BlockShuffle, permute_blocks
 from chunkstore.loading.interleave import spread, take_turns
-from chunkstore.loading.mixes import Mix, split_by_source
+from chunkstore.loading.sources import Sources, split_by_source
 from chunkstore.permutation import derive_key, keyed_hash, permute
 
 Shuffle = bool | Literal["blocks"]
@@ -25,9 +25,20 @@ _MIN_PICKS = 64
 
 
 class EpochOrder:
-    """Maps the positions of one epoch to rows of a mix. A plain dataset is a mix of one source."""
+    """Maps the positions of one epoch to rows of a mix. A plain dataset is a mix of one source.
 
-    def __init__(self, mix: Mix, shuffle: Shuffle, seed: int, epoch: int, block_rows: int = 1) -> None:
+    With `fixed_slots`, a position has the same slot in every epoch, and only the draws move on.
+    """
+
+    def __init__(
+        self,
+        mix: Sources,
+        shuffle: Shuffle,
+        seed: int,
+        epoch: int,
+        block_rows: int = 1,
+        fixed_slots: bool = False,
+    ) -> None:
         self._mix = mix
         self._shuffle = shuffle
         self._seed = seed
@@ -35,7 +46,10 @@ class EpochOrder:
         self._block_rows = block_rows
         self._key = derive_key("epoch", seed, epoch)
         self._first_slots = [0, *accumulate(mix.counts)]
-        self.blocks = BlockShuffle(len(mix), block_rows, self._key) if shuffle == "blocks" else None
+        self._slot_key = derive_key("epoch", seed, 0) if fixed_slots else self._key
+        self.blocks = None
+        if shuffle == "blocks":
+            self.blocks = BlockShuffle(len(mix), block_rows, self._slot_key)
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         return self.rows_of_slots(self._slots(positions))
@@ -61,15 +75,18 @@ class EpochOrder:
         if self.blocks is not None:
             return self.blocks(positions)
         if self._shuffle:
-            return permute(positions, len(self._mix), self._key)
+            return permute(positions, len(self._mix), self._slot_key)
         if self._mix.weighted or len(self._mix.sources) == 1:
-            return spread(positions, self._mix.counts, self._key)
+            return spread(positions, self._mix.counts, self._slot_key)
         return take_turns(positions, self._mix.counts)
 
     def _draw(self, number: int, draws: np.ndarray) -> np.ndarray:
         """The positions in a source's dataset of its draws, which are numbered from 0 in each epoch."""
-        source, count = self._mix.sources[number], self._mix.counts[number]
-        options, length, pool = source.sampling, len(source.dataset), source.pool
+        source = self._mix.sources[number]
+        count = self._mix.counts[number]
+        options = source.sampling
+        length = len(source.dataset)
+        pool = source.pool
         # Under "blocks", neighbouring draws must stay neighbouring rows.
         grain = max(1, min(self._block_rows, min(count, pool) // _MIN_PICKS))
         if options.resampled:
@@ -84,7 +101,11 @@ class EpochOrder:
                 draws = (self._epoch * count % pool + draws) % pool
         if pool < length:
             return permute_blocks(draws, length, grain, derive_key(self._key, "subsample", number))
-        # A shuffled epoch needs a shuffled cycle only where it holds a part of it.
-        if (count % pool != 0) if self._shuffle else (options.shuffle or options.epoch_shuffle):
+        if self._shuffle:
+            # A shuffled epoch needs a shuffled cycle only where it holds a part of it.
+            shuffles_cycle = count % pool != 0
+        else:
+            shuffles_cycle = options.shuffle or options.epoch_shuffle
+        if shuffles_cycle:
             return permute_blocks(draws, length, grain, derive_key("cycle", self._seed, number))
         return draws

@@ -8,8 +8,8 @@ from collections import OrderedDict
 
 import numpy as np
 
-from chunkstore.loading.mixes import Mix, split_by_source
 from chunkstore.loading.order import EpochOrder
+from chunkstore.loading.sources import Sources, split_by_source
 
 # One call's blocks are in flight together, so this bounds both the memory and the requests.
 _BLOCKS_A_CALL = 64
@@ -17,13 +17,13 @@ _BLOCKS_A_CALL = 64
 _REMEMBERED = 8192
 
 
-def sample_bytes(mix: Mix) -> int:
+def sample_bytes(mix: Sources) -> int:
     """The mean stored size of the samples of an epoch."""
     used = zip(mix.sources, mix.counts, strict=True)
     return sum(s.dataset.nbytes * count // len(s.dataset) for s, count in used if count) // max(len(mix), 1)
 
 
-def sources_to_prefetch(mix: Mix, rows_in_use: int) -> frozenset[int]:
+def sources_to_prefetch(mix: Sources, rows_in_use: int) -> frozenset[int]:
     """The remote sources whose cache holds the blocks in use. Of any other, warn.
 
     A block that is evicted before it is used up is fetched in vain, so single samples cost less then.
@@ -42,7 +42,7 @@ def sources_to_prefetch(mix: Mix, rows_in_use: int) -> frozenset[int]:
             f'shuffle="blocks" needs {needed:,} bytes of disk cache for each rank, but the cache of '
             f"{dataset.url} {cache}. The order is the same, but each sample costs a request. Open the "
             "dataset with a cache_dir and a larger cache_size.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return frozenset(chosen)
 
@@ -50,7 +50,7 @@ def sources_to_prefetch(mix: Mix, rows_in_use: int) -> frozenset[int]:
 class BlockPrefetcher:
     """Asks once for each block of an epoch. The cache keeps other processes from fetching it again."""
 
-    def __init__(self, mix: Mix, order: EpochOrder, sources: frozenset[int]) -> None:
+    def __init__(self, mix: Sources, order: EpochOrder, sources: frozenset[int]) -> None:
         self._mix = mix
         self._order = order
         self._sources = sources

@@ -1,20 +1,32 @@
-"""How the positions of an epoch are dealt to ranks and steps."""
+"""How the positions of an epoch are dealt to ranks and steps, in batches of one size."""
 
 from __future__ import annotations
 
-import os
-import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from chunkstore.checks import whole_number
-from chunkstore.errors import UsageError
+from chunkstore.loading.order import EpochOrder
+
+# Computing the order has a cost for each call, which is shared among several batches.
+_ORDERED_AT_ONCE = 16384
+
+
+class Step(NamedTuple):
+    """What one rank reads in one step. Only in an epoch's last step may that be nothing."""
+
+    positions: np.ndarray
+    rows: np.ndarray
+    reached: int
+    """Where the epoch goes on after this step, on every rank. After the last, it is the epoch's length."""
+    samples_of_all_ranks: int
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """One rank's steps through positions `start` to `length`.
+    """One rank's share of an epoch of `length` positions.
 
     A step is the next `batch_size * world_size` positions, of which rank r takes those with
     p mod `world_size` = r. So a global batch depends on nothing but its size.
@@ -25,50 +37,33 @@ class Schedule:
     drop_last: bool
     rank: int
     world_size: int
-    start: int = 0
 
-    @property
-    def steps(self) -> int:
-        whole, rest = divmod(self.length - self.start, self.batch_size * self.world_size)
-        return whole + (rest > 0 and not self.drop_last)
+    def count_steps(self, start: int = 0) -> int:
+        whole, rest = divmod(self.length - start, self.batch_size * self.world_size)
+        if rest and not self.drop_last:
+            return whole + 1
+        return whole
 
-    def reached(self, steps: int) -> int:
-        """The first position that no rank has had after this many steps."""
-        return min(self.start + steps * self.batch_size * self.world_size, self.length)
+    def count_samples(self) -> int:
+        """This rank's samples in an epoch, not counting a pad."""
+        stop = min(self.count_steps() * self.batch_size * self.world_size, self.length)
+        return len(range(self.rank, stop, self.world_size))
 
-    def positions(self, first_step: int, stop_step: int) -> np.ndarray:
-        """This rank's positions in these steps. Only an epoch's last step may be short, or empty."""
-        first = self.reached(first_step)
-        first += (self.rank - first) % self.world_size
-        return np.arange(first, self.reached(stop_step), self.world_size, dtype=np.int64)
-
-
-def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Fill in what is not given from torch.distributed, else from RANK and WORLD_SIZE, else one process."""
-    if world_size is None:
-        world_size = _of_cluster("get_world_size", "WORLD_SIZE")
-    elif world_size == 1 and rank is None:
-        rank = 0
-    if rank is None:
-        rank = _of_cluster("get_rank", "RANK")
-    world_size = 1 if world_size is None else whole_number("world_size", world_size, 1)
-    if rank is None and world_size > 1:
-        raise UsageError(
-            f"world_size is {world_size}, but this process's rank is unknown. Pass rank=, or set RANK."
-        )
-    rank = 0 if rank is None else whole_number("rank", rank)
-    if rank >= world_size:
-        raise UsageError(f"rank must be below world_size, but rank is {rank} and world_size is {world_size}.")
-    return rank, world_size
-
-
-def _of_cluster(getter: str, variable: str) -> int | None:
-    # A process that has not imported torch.distributed is in no process group.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(getattr(distributed, getter)())
-    text = os.environ.get(variable, "").strip()
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise UsageError(f"The variable {variable} must be a whole number, not {text!r}.") from None
+    def steps(self, order: EpochOrder, start: int) -> Iterator[Step]:
+        size = self.batch_size
+        stride = size * self.world_size
+        stop = min(start + self.count_steps(start) * stride, self.length)
+        span = max(_ORDERED_AT_ONCE // size, 1) * stride
+        for span_start in range(start, stop, span):
+            span_stop = min(span_start + span, stop)
+            first = span_start + (self.rank - span_start) % self.world_size
+            positions = np.arange(first, span_stop, self.world_size, dtype=np.int64)
+            rows = order.rows(positions)
+            offset = 0
+            for step_start in range(span_start, span_stop, stride):
+                own = slice(offset, offset + size)
+                offset += size
+                if step_start + stride < stop:
+                    yield Step(positions[own], rows[own], step_start + stride, stride)
+                else:
+                    yield Step(positions[own], rows[own], self.length, stop - step_start)

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from chunkstore.api.dataset import identity_of
 from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
-from chunkstore.loading.mixes import Mix
 from chunkstore.loading.order import Shuffle
+from chunkstore.loading.sources import Sources
 
 STATE_FORMAT = 1
 
+_OF_GROUPING = ("cost", "max_cost", "bucket_by")
 _SOURCE_DEFAULTS = {"subsample": 1.0, "resampled": False, "shuffle": False, "epoch_shuffle": False}
 
 
-def pinned(mix: Mix, shuffle: Shuffle, seed: int, block_rows: int) -> dict[str, Any]:
+def pinned(mix: Sources, shuffle: Shuffle, seed: int, block_rows: int) -> dict[str, Any]:
     """All that decides the order of the epochs. The shape of the cluster and the batch size do not."""
     sources = []
     for source, count in zip(mix.sources, mix.counts, strict=True):
         pins = dict(source.identity or identity_of(source.dataset))
         for option, default in _SOURCE_DEFAULTS.items():
-            if (value := getattr(source.sampling, option)) != default:
+            value = getattr(source.sampling, option)
+            if value != default:
                 pins[option] = value
-        sources.append({**pins, "count": count} if len(mix.sources) > 1 else pins)
+        if len(mix.sources) > 1:
+            pins["count"] = count
+        sources.append(pins)
     state = {"format": STATE_FORMAT, "seed": seed, "shuffle": shuffle, "epoch_size": len(mix)}
     if shuffle == "blocks":
         state["block_rows"] = block_rows
@@ -45,10 +49,12 @@ def read_place(state: object, pins: Mapping[str, Any], names: list[str]) -> tupl
     sources = state.get("sources")
     if not isinstance(sources, list | tuple) or not all(isinstance(source, Mapping) for source in sources):
         raise UsageError("The state's 'sources' are missing or damaged. Pass what state_dict() returned.")
-    if differences := list(_differences(state, pins, names)):
+    differences = list(_differences(state, pins, names))
+    if differences:
         raise UsageError(
             f"The state is from another order of samples: {'; '.join(differences)}. Build the loader as it "
             "was when the state was saved, or give up the position and call set_epoch()."
+            + _version_hint(sources, pins["sources"])
         )
     epoch = whole_number("The state's epoch", state.get("epoch"))
     position = whole_number("The state's position", state.get("position"))
@@ -64,12 +70,20 @@ def _differences(state: Mapping[str, Any], pins: Mapping[str, Any], names: list[
         for name, saved, own in zip(names, state["sources"], pins["sources"], strict=True):
             of = f" of source {name!r}" if len(names) > 1 else ""
             for key in {**saved, **own}:
-                was, now = (side.get(key, _SOURCE_DEFAULTS.get(key)) for side in (saved, own))
+                was = saved.get(key, _SOURCE_DEFAULTS.get(key))
+                now = own.get(key, _SOURCE_DEFAULTS.get(key))
                 if was != now:
                     yield _differs(f"{key}{of}", was, now)
-    for key, value in pins.items():
-        if key != "sources" and state.get(key) != value:
-            yield _differs(key, state.get(key), value)
+    for key in dict.fromkeys([*pins, *_OF_GROUPING]):
+        if key != "sources" and state.get(key) != pins.get(key):
+            yield _differs(key, state.get(key), pins.get(key))
+
+
+def _version_hint(saved_sources: Sequence[Mapping[str, Any]], sources: Sequence[Mapping[str, Any]]) -> str:
+    for saved, own in zip(saved_sources, sources, strict=False):
+        if saved.get("dataset") == own.get("dataset") and saved.get("version") != own.get("version"):
+            return f" The dataset has changed since; open it with version={saved.get('version')}."
+    return ""
 
 
 def _differs(what: str, saved: object, own: object) -> str:

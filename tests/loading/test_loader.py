@@ -132,6 +132,8 @@ def test_a_state_from_another_order_is_refused_by_name():
     for name, (other, options) in others.items():
         with pytest.raises(cs.UsageError, match=f"{name} is "):
             cs.Loader(other, 2, **{"shuffle": True} | options).load_state_dict(state)
+    with pytest.raises(cs.UsageError, match="open it with version=1"):
+        cs.Loader(ds.latest(), 2, shuffle=True).load_state_dict(state)
 
 
 def test_short_epochs_go_through_all_samples_in_turn():

@@ -136,3 +136,13 @@ def test_a_wrong_mix_file_names_the_entry_and_the_key(load, text, words):
 
 def test_a_command_runs_only_when_allowed(load, tmp_path):
     assert len(load(f"datasets: [{{shards: 'pipe:cat {tmp_path}/tars/x/s-000.tar'}}]", allow_pipe=True)) == 5
+
+
+def test_a_mix_selects_decodes_and_iterates():
+    labels = build(cs.MemoryStorage(), [{"cls": b"%d" % n, "txt": b"t"} for n in range(100)])
+    mixed = cs.mix({"a": labels[:10], "b": labels[10:]}, weights=[1, 2], epoch_size=150)
+    view = mixed.select("cls").decode()
+    assert view.summary() == mixed.summary()
+    assert list(view) == [sample for batch in cs.Loader(view, 7) for sample in batch]
+    assert [sample["cls"] for sample in view] == [int(sample["cls"]) for sample in mixed]
+    assert {key for sample in view for key in sample} == {"__key__", "cls", "__source__"}

@@ -1,0 +1,152 @@
+"""Datasets laid end to end, and how many samples each gives an epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.errors import UsageError
+from chunkstore.loading.interleave import MAX_LENGTH, count_turns
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a mix draws on one source. docs/training.md describes each option."""
+
+    weight: float | None = None
+    count: int | None = None
+    subsample: float = 1.0
+    resampled: bool = False
+    shuffle: bool = False
+    epoch_shuffle: bool = False
+
+
+@dataclass(frozen=True)
+class MixSource:
+    """One dataset of a mix."""
+
+    dataset: Dataset
+    name: str | None = None
+    sampling: Sampling = Sampling()
+    identity: Mapping[str, Any] | None = None
+    """Stands in for the dataset's own in a state, where each machine has imported a copy for itself."""
+
+    @property
+    def pool(self) -> int:
+        """How many of its samples one epoch may draw on."""
+        length = len(self.dataset)
+        return min(length, max(1, round(length * self.sampling.subsample)))
+
+
+class Sources:
+    """What a loader reads: one dataset, or those of a mix. It never changes. Its length is that of an epoch.
+
+    A "row" is a sample's place in the datasets laid end to end.
+    """
+
+    def __init__(self, sources: Sequence[MixSource], epoch_size: int | None = None) -> None:
+        self.sources = tuple(sources)
+        self.names = [str(n) if source.name is None else source.name for n, source in enumerate(sources)]
+        self.weighted = any(source.sampling.weight is not None for source in sources)
+        self.counts = self._count(epoch_size)
+        self.first_rows = [0, *accumulate(len(source.dataset) for source in sources)]
+        # If any sample has __source__, all do, so that it collates as text.
+        self._labelled = any(source.name is not None for source in sources)
+        if sum(self.counts) > MAX_LENGTH:
+            raise UsageError(f"An epoch holds at most {MAX_LENGTH:,} samples, not {sum(self.counts):,}.")
+        for name, source, count in zip(self.names, sources, self.counts, strict=True):
+            if count and not source.pool:
+                which = f"Source {name!r}" if len(sources) > 1 else "The dataset"
+                raise UsageError(f"{which} is empty, so it cannot give {count:,} samples an epoch.")
+
+    def __len__(self) -> int:
+        return sum(self.counts)
+
+    def take(self, rows: np.ndarray) -> list[Any]:
+        """The samples in these rows, with one read for each source."""
+        if len(self.sources) == 1:
+            return self._take_from(0, rows)
+        samples: list[Any] = [None] * len(rows)
+        for number, where, positions in split_by_source(rows, self.first_rows):
+            for place, sample in zip(where.tolist(), self._take_from(number, positions), strict=True):
+                samples[place] = sample
+        return samples
+
+    def ask_ahead(self, rows: np.ndarray) -> None:
+        """Have local disks start on rows that will be taken soon."""
+        if len(self.sources) == 1:
+            selection_of(self.sources[0].dataset).ask_ahead(rows)
+            return
+        for number, _, positions in split_by_source(rows, self.first_rows):
+            selection_of(self.sources[number].dataset).ask_ahead(positions)
+
+    def _take_from(self, number: int, positions: np.ndarray) -> list[Any]:
+        samples: list[Any] = self.sources[number].dataset.take(positions)
+        if self._labelled:
+            name = self.names[number]
+            for sample in samples:
+                sample["__source__"] = name
+        return samples
+
+    def _count(self, epoch_size: int | None) -> list[int]:
+        """How many samples each source gives an epoch."""
+        sizes = [source.sampling.count or source.pool for source in self.sources]
+        if self.weighted:
+            return self._count_by_weight(epoch_size, sum(sizes))
+        if epoch_size is None:
+            return sizes
+        if not any(sizes):
+            raise UsageError(f"There are no samples to fill an epoch of {epoch_size:,}.")
+        return count_turns(epoch_size, sizes)
+
+    def _count_by_weight(self, epoch_size: int | None, default_size: int) -> list[int]:
+        fixed = [source.sampling.count or 0 for source in self.sources]
+        weights = [_weight_of(source.sampling) for source in self.sources]
+        if not any(weights):
+            if not any(fixed):
+                raise UsageError("Every weight of the mix is 0. Give at least one source a positive weight.")
+            return apportion(epoch_size or sum(fixed), fixed)
+        total = epoch_size or default_size
+        if sum(fixed) > total:
+            raise UsageError(
+                f"The sources with an 'epoch' of their own give {sum(fixed):,} samples, but an epoch of the "
+                f"mix has only {total:,}. Make it longer, or lower theirs."
+            )
+        shares = apportion(total - sum(fixed), weights)
+        return [count + share for count, share in zip(fixed, shares, strict=True)]
+
+
+def _weight_of(sampling: Sampling) -> float:
+    if sampling.count is not None:
+        return 0
+    if sampling.weight is None:
+        return 1
+    return sampling.weight
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole numbers that add up to `total`, each within 1 of its exact share (largest remainders)."""
+    exact = [Fraction(str(w)) for w in weights]
+    scale = total / sum(exact, Fraction())
+    counts = [int(w * scale) for w in exact]
+    neediest = sorted(range(len(counts)), key=lambda n: counts[n] - exact[n] * scale)
+    for number in neediest[: total - sum(counts)]:
+        counts[number] += 1
+    return counts
+
+
+def split_by_source(
+    values: np.ndarray, starts: Sequence[int]
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """For each source that owns some of these rows or slots: its number, where in `values` they are, and
+    their offsets from its start."""
+    owners = np.searchsorted(starts, values, side="right") - 1
+    for number in np.flatnonzero(np.bincount(owners)).tolist():
+        where = np.flatnonzero(owners == number)
+        yield number, where, values[where] - starts[number]

@@ -1,0 +1,63 @@
+"""Hugging Face's Trainer, under torchrun."""
+
+import torch
+import transformers
+
+from tests.loading.jobs import BATCHINGS, EPOCHS, folder, make_loader, report
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(3, 1)
+        self.trained = []
+
+    def forward(self, x):
+        self.trained.append(x.tolist())
+        return {"loss": self.layer(x.float()).tanh().sum()}
+
+
+def train(batching, checkpoint=None, prepared=True, **options):
+    loader = make_loader(batching)
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(loader) if prepared else loader
+
+    arguments = transformers.TrainingArguments(
+        folder() / batching,
+        use_cpu=True,
+        ddp_backend="gloo",
+        report_to="none",
+        disable_tqdm=True,
+        num_train_epochs=EPOCHS,
+        **{"save_strategy": "no"} | options,
+    )
+    model = Model()
+    if checkpoint:
+        checkpoint = str(folder() / batching / f"checkpoint-{checkpoint}")
+    trainer = Trainer(model, arguments)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    trainer.accelerator.wait_for_everyone()
+    return model.trained
+
+
+def scenarios(batching):
+    unbroken = train(batching, save_strategy="steps", save_steps=1)
+    steps = len(unbroken) // EPOCHS
+    yield "from 0", unbroken
+    for done in (2, steps, steps + 2):
+        yield f"from {done}", train(batching, done)
+    yield f"not prepared, from {steps + 2}", train(batching, steps + 2, prepared=False)
+    train(batching, save_strategy="epoch")
+    yield f"between epochs, from {2 * steps}", train(batching, 2 * steps)
+
+
+def main():
+    seen = {batching: dict(scenarios(batching)) for batching in BATCHINGS}
+    report(torch.distributed.get_rank(), seen)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
