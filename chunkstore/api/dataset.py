@@ -154,8 +154,11 @@ class Dataset:
             raise UsageError(f"missing must be 'raise' or 'none', not {missing!r}.")
         return lookup.take(self._selection, ids, allow_missing=missing == "none")
 
-    def __getitems__(self, ids: Ids) -> list[Sample]:
+    def __getitems__(self, ids: Ids | Callable[[], list[Sample]]) -> list[Sample]:
         """How torch's `DataLoader` reads a batch."""
+        # One that is built on the `batch_sampler` of chunkstore's loader passes a function that reads it.
+        if callable(ids):
+            return ids()
         return self.take(ids)
 
     def __iter__(self) -> Iterator[Sample]:

@@ -99,7 +99,7 @@ class Grouping:
                 )
                 batches = [batches[turn] for turn in turns.tolist()]
             else:
-                batches.sort(key=np.min)
+                batches = sorted(map(np.sort, batches), key=lambda batch: batch[0])
             for batch in batches:
                 reached += len(batch)
                 if reached > start and not (full_only and len(batch) != self._most):

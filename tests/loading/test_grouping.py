@@ -101,7 +101,14 @@ def test_the_orders_are_pinned():
         first(numbers(), epoch=2, shuffle="blocks", **cost),
         first(numbers()[:50], shuffle=True, bucket_by=np.arange(50) % 3),
         first(cs.mix([numbers()[:100], numbers()[1000:3000]], [1, 2]), epoch=1, shuffle=True, **cost),
-    ] == "PIN"
+    ] == [
+        [[0, 479, 11574], [1, 13309]],
+        [[5566, 31666, 17166], [32531, 10768, 21915]],
+        [[38711, 28017], [32477, 10584]],
+        [[8912], [35012]],
+        [[27, 15, 42], [14]],
+        [[2106], [1122]],
+    ]
 
 
 def test_batches_are_full_have_little_padding_and_change_with_the_epoch():

@@ -18,7 +18,10 @@ def draws(loader, steps=None):
 
 
 def test_the_draws_are_pinned():
-    assert draws(cs.Loader(DS[:2], random_transform=draw)) == "PIN"
+    assert draws(cs.Loader(DS[:2], random_transform=draw)) == [
+        (0, 943761071142301310),
+        (1, 830896800215857895),
+    ]
 
 
 @pytest.mark.parametrize("batching", [{"batch_size": 5}, {"cost": [1] * 30, "max_cost": 5}])
