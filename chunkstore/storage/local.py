@@ -222,7 +222,9 @@ class LocalFiles(Files):
 
     def read(self, url: str, stat: Stat | None = None) -> Reader:
         with _translated("read", url):
-            return open(_path_of(url), "rb", buffering=0)  # type: ignore[return-value]
+            file = open(_path_of(url), "rb", buffering=0)  # noqa: SIM115
+        platform.will_read_in_order(file.fileno())
+        return file  # type: ignore[return-value]
 
     def read_bytes(self, url: str, limit: int = 1 << 62) -> bytes:
         with _translated("read", url), open(_path_of(url), "rb") as file:

@@ -88,6 +88,13 @@ def drop_cached_pages(descriptor: int) -> None:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def will_read_in_order(descriptor: int) -> None:
+    """The kernel then reads further ahead."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+
+
 def despite_sharing(action: Callable[..., T], *arguments: Any) -> T:
     """Open, replace or delete a file. Windows refuses while a reader or a virus scanner has it open."""
     if WINDOWS:

@@ -15,6 +15,9 @@ from chunkstore.tar.stream import TarStream
 WINDOW = 8 << 20
 _FIRST_WINDOW = 256 << 10
 """A tiny shard is not worth a whole window's memory."""
+_WIDENING = 3.75
+"""From 32 MiB on, the C library would map fresh memory for each window."""
+_LARGE_MEMBER = 4 << 10
 
 _REPACK = "Unpack it, and pack its files with tar; or, if they are images, import the folder."
 _EXPAND = "Expand it first, or give it as 'pipe:' with the command that does."
@@ -52,10 +55,15 @@ class MemberBatch:
 
 
 class Scanner:
-    """Iterating yields every whole member before any damage, and then raises `TarDamage`."""
+    """Iterating yields every whole member before any damage, and then raises `TarDamage`.
 
-    def __init__(self, stream: TarStream, window: int | None = None) -> None:
+    One that `widens` reads more at once while members are large. A batch has a fixed cost, which is most
+    of the work for a reader that copies no values.
+    """
+
+    def __init__(self, stream: TarStream, window: int | None = None, *, widens: bool = False) -> None:
         self._stream = stream
+        self._widens = widens
         self._window = window or WINDOW
         self._rest = np.empty(0, np.uint8)
         """What has been read, and is in no batch yet."""
@@ -92,10 +100,15 @@ class Scanner:
             filled = kept + self._stream.fill(window.data[kept:])
             self._rest = window[:filled]
             ended = filled < len(window)
-            size = self._window
             if self._offset == 0:
                 _check_start(self._rest[:BLOCK].tobytes())
-            yield from self._walk()
+            members = 0
+            for batch in self._walk():
+                members += len(batch.members.sizes)
+                yield batch
+            size = self._window
+            if self._widens and members * _LARGE_MEMBER < filled:
+                size = int(size * _WIDENING)
         if len(self._rest) and (self._zero_blocks < 2 or self._rest.any()):
             raise self._cut(self._inside)
         if self._zero_blocks < 2:

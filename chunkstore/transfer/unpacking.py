@@ -267,7 +267,7 @@ class _Unpacker:
         return residue
 
     def _unpack(self, opened: OpenShard) -> tuple[Blob, ...] | None:
-        scanner = Scanner(opened.stream)
+        scanner = Scanner(opened.stream, widens=self._location is not None)
         for batch in scanner:
             if self._location and not batch.offset:
                 self._tar = self._describe_tar(self._location, opened, batch)
