@@ -46,6 +46,8 @@ class Cursor:
         self._has_waiting_loop = False
         self._framework_epoch: int | None = None
         self._framework_lead = 0
+        self._steps_since_resume: int | None = None
+        """Counted from Lightning's resume at an epoch's end, until it names another epoch."""
 
     @property
     def length(self) -> int:
@@ -104,6 +106,7 @@ class Cursor:
         self.is_inexact = False
         self.moved_by_framework = False
         self._is_epoch_named = False
+        self._steps_since_resume = None
 
     def set_epoch(self, epoch: int) -> None:
         if whole_number("epoch", epoch) != self.epoch:
@@ -119,6 +122,10 @@ class Cursor:
         moves = self.moves
         if self._loaded is not None and self._has_waiting_loop:
             self._resume_in_lightning(epoch, *self._loaded)
+        elif self._steps_since_resume == 1 and not self.delivered_all:
+            # With max_steps, Lightning may add one batch to the epoch that it had finished.
+            self.move(self.epoch, self.position)
+            self._framework_lead = epoch - self.epoch
         else:
             self.set_epoch(max(epoch - self._framework_lead, 0))
         if self.moves != moves:
@@ -134,6 +141,7 @@ class Cursor:
         was_left_empty = self._framework_epoch not in (None, named)
         if position == self.length or was_left_empty:
             self.move(epoch + 1, 0)
+            self._steps_since_resume = 0
         self._framework_epoch = named
         self._framework_lead = named - self.epoch
 
@@ -180,6 +188,8 @@ class Cursor:
         self.position = reached
         self.delivered_all = reached == self.length
         self._loaded = None
+        if self._steps_since_resume is not None:
+            self._steps_since_resume += 1
 
     def end_loop(self) -> None:
         self.move(self.epoch + 1, 0)

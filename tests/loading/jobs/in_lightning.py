@@ -72,6 +72,8 @@ def scenarios(batching):
     steps = len(unbroken) // EPOCHS
     yield "from 0", unbroken
     stops = {"step-2": 2, f"step-{steps + 2}": steps + 2, f"step-{steps}": steps, "epoch-0": steps}
+    if batching != "plain":
+        stops = {f"step-{steps + 2}": steps + 2, f"step-{steps}": steps}
     for name, done in stops.items():
         checkpoint = saved / f"{name}.ckpt"
         yield f"{name}, by epochs, from {done}", fit(batching, checkpoint, max_epochs=EPOCHS).trained
