@@ -118,6 +118,10 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         self._is_accelerated = is_accelerate_running()
         return True
 
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """`accelerator.prepare` sets it afterwards."""
+
     def set_epoch(self, epoch: int) -> None:
         """Go to the beginning of an epoch. In the current one, a loaded position is kept."""
         super().set_epoch(epoch)
