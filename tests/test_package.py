@@ -19,7 +19,7 @@ LAYERS = [
     {"read"}, {"write"}, {"commit"}, {"upkeep"}, {"tables"}, {"display"}, {"api"}, {"tar"}, {"transfer"},
     {"loading"}, {"__init__", "dataset"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
 ]  # fmt: skip
-BELOW_TAR = {"errors", "checks", "progress", "format"}
+BELOW_TAR = {"errors", "checks", "progress", "format", "storage"}
 """All that the code for tars may know: no dataset."""
 
 

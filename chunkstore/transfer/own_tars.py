@@ -4,27 +4,69 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, pairwise
 
 from chunkstore.errors import ChunkstoreError, CorruptionError
+from chunkstore.format import names
+from chunkstore.format.manifest import Manifest
 from chunkstore.format.names import decode_text
+from chunkstore.read import versions
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.read.tar_locations import TarLocator, real_address
-from chunkstore.read.versions import newest
+from chunkstore.read.tar_locations import Address, TarLocator, real_address
+from chunkstore.storage.base import Storage
+from chunkstore.storage.prefixed import PrefixedStorage
 
 
 def own_tars_among(snapshot: Snapshot, urls: Iterable[str]) -> list[str]:
-    """Those of these files that this version or the newest has indexed, even if it reads them no more."""
-    locations = set(_locations(snapshot))
-    # A version can be read from the cache alone, or while a later one is damaged.
+    """Those of these files that any kept version of any split has indexed, even if it reads them no more."""
+    own = set(_addresses(snapshot))
+    # A version can be read from the cache alone, or while another is damaged.
     with suppress(ChunkstoreError):
-        last = newest(snapshot.storage)
-        if last and last.commit != snapshot.manifest.commit:
-            locations.update(_locations(snapshot.of_version(last)))
-    if not locations:
+        for storage in _with_other_splits(snapshot.storage):
+            with suppress(ChunkstoreError):
+                for manifest in _fullest_versions(storage):
+                    if manifest.commit != snapshot.manifest.commit:
+                        own.update(
+                            _addresses(Snapshot(storage, manifest, None, False, access=snapshot.access))
+                        )
+    if not own:
         return []
-    locator = TarLocator(snapshot.storage, snapshot.access)
-    own = {address for location in locations for address in locator.all_addresses(location)}
     return [url for url in urls if real_address(url) in own]
+
+
+def _with_other_splits(storage: Storage) -> Iterator[Storage]:
+    yield storage
+    if isinstance(storage, PrefixedStorage) and names.split_folder_of(storage.prefix) == storage.prefix:
+        root = versions.newest(storage.parent)
+        for split in root.splits if root else ():
+            if names.split_folder(split) != storage.prefix:
+                yield versions.split_storage(storage.parent, split)
+
+
+def _fullest_versions(storage: Storage) -> Iterator[Manifest]:
+    """The newest, and each whose next version may have forgotten shards."""
+    last = versions.newest(storage)
+    if last is None:
+        return
+    yield last
+    headers = versions.read_headers(storage, versions.kept_versions(last)[:-1])
+    kept = (header for header in headers if isinstance(header, Manifest))
+    for manifest, later in pairwise(chain(kept, [last])):
+        if manifest.reader_features and not _keeps_shards(manifest, later):
+            yield manifest
+
+
+def _keeps_shards(manifest: Manifest, later: Manifest) -> bool:
+    if later.version != manifest.version + 1 or later.lineage != manifest.lineage:
+        return False
+    has_deleted = later.samples - manifest.samples < later.next_row - manifest.next_row
+    return later.operation != "compact" and not has_deleted
+
+
+def _addresses(snapshot: Snapshot) -> Iterator[Address]:
+    locator = TarLocator(snapshot.storage, snapshot.access)
+    for location in set(_locations(snapshot)):
+        yield from locator.all_addresses(location)
 
 
 def _locations(snapshot: Snapshot) -> Iterator[str]:

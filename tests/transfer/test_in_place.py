@@ -419,6 +419,22 @@ def test_an_export_spares_a_tar_that_its_own_version_does_not_read(shards, case)
     assert stored_bytes("tars") == before
 
 
+@pytest.mark.parametrize("case", ["reverted", "deleted", "another split"])
+def test_an_export_spares_a_tar_that_only_an_older_version_or_another_split_reads(shards, case):
+    cs.import_tars("tars/s-000.tar", "index", in_place=True, split="train")
+    split = "test" if case == "another split" else "train"
+    cs.import_tars("tars/s-001.tar", "index", in_place=True, split=split, append=True)
+    if case == "reverted":
+        cs.revert("index", 1, split="train")
+    elif case == "deleted":
+        first = len(cs.open("index", split="train", version=1))
+        with cs.edit("index", split="train") as writer:
+            writer.delete(range(first, len(cs.open("index", split="train"))))
+        cs.compact("index", split="train")
+    with pytest.raises(cs.DatasetExistsError, match="never overwritten"):
+        cs.export_tars(cs.open("index", split="train"), "tars/s-001.tar", overwrite=True)
+
+
 @pytest.mark.parametrize("listed", [False, True])
 def test_a_dataset_cannot_draw_the_credentials_of_the_tars_to_its_host(shards, tmp_path, monkeypatch, listed):
     cs.import_tars("tars", "index", in_place=True)
