@@ -42,6 +42,7 @@ _WHOLE = r"^[+-]?(0|[1-9][0-9]*)$"
 _NUMBER = r"(?i)^[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,3})?|inf|infinity|nan)$"
 _LONG_WHOLE = r"^[+-]?[0-9]{16,}$"
 _LIKE_A_NUMBER = r"^[-+−($€£ ]*[0-9][0-9.,'\x{a0}\x{202f} ]*[-%)€ ]*$"  # noqa: RUF001
+_GROUPED_BY_POINTS = r"^[+-]?[0-9]{1,3}(\.[0-9]{3})*$"
 _PADDED = r"^0[0-9]+$"
 _NO_VALUE = pa.array(["", "NA", "N/A", "#N/A", "n/a", "NULL", "null", "None"])
 
@@ -72,8 +73,12 @@ class TableFiles:
             raise SchemaError(f"The files of {self.label} disagree: {error}.") from None
         if self.format == "Parquet":
             return table
-        columns = zip(table.column_names, table.columns, strict=True)
-        return pa.table({name: cells if is_text(name) else _typed(name, cells) for name, cells in columns})
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        open_names = [name for name in columns if not is_text(name)]
+        has_decimal_commas = any(_has_decimal_commas(columns[name]) for name in open_names)
+        for name in open_names:
+            columns[name] = _typed(name, columns[name], has_decimal_commas)
+        return pa.table(columns)
 
     def batches(self, is_text: Callable[[str], bool]) -> Iterator[pa.RecordBatch]:
         """Only Parquet streams. The types of the others depend on all their rows."""
@@ -230,7 +235,13 @@ def _bad_row(row: pyarrow.csv.InvalidRow) -> str:
     return "error" if row.text.strip() else "skip"
 
 
-def _typed(name: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+def _has_decimal_commas(cells: pa.ChunkedArray) -> bool:
+    if not pc.any(pc.match_substring(cells, ",")).as_py():
+        return False
+    return _all_match(cells, r"^ *[+-]?[0-9.]+(,[0-9]+)? *$")
+
+
+def _typed(name: str, cells: pa.ChunkedArray, has_decimal_commas: bool) -> pa.ChunkedArray:
     """Numbers or booleans if all the cells plainly are that, and else the text. So `007` stays text."""
     trimmed = pc.utf8_trim_whitespace(cells)
     values = pc.if_else(pc.is_in(trimmed, _NO_VALUE), None, trimmed)
@@ -243,6 +254,13 @@ def _typed(name: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
             return pc.utf8_ltrim(values, "+").cast(pa.int64())
         except pa.ArrowInvalid:
             return cells
+    if has_decimal_commas and _all_match(values, _GROUPED_BY_POINTS):
+        warnings.warn(
+            f"Column {name!r} stays text: the table has decimal commas, so its points may mark thousands. "
+            "Write numbers like 1234.5.",
+            stacklevel=2,
+        )
+        return cells
     if _all_match(values, _NUMBER) and not _count_matches(values, _LONG_WHOLE):
         return values.cast(pa.float64())
     _warn_of_unclear_numbers(name, values)
