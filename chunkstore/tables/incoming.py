@@ -32,7 +32,7 @@ def extend_from(staging: Staging, table: Any) -> None:
     try:
         for batch in _batches_of(table, lambda name: holds_text(staging, name)):
             check_unique_names(batch.schema.names)
-            step = min(max(_BYTES_AT_ONCE * len(batch) // (batch.nbytes + 1), 1), _ROWS_AT_ONCE)
+            step = min(max(_BYTES_AT_ONCE * len(batch) // (_size_of(batch) + 1), 1), _ROWS_AT_ONCE)
             for start in range(0, len(batch), step):
                 arrays = zip(batch.schema.names, batch.slice(start, step).columns, strict=True)
                 staging.extend(
@@ -41,6 +41,14 @@ def extend_from(staging: Staging, table: Any) -> None:
     except BaseException:
         staging.is_torn |= staging.pending.appended > appended
         raise
+
+
+def _size_of(batch: pa.RecordBatch) -> int:
+    try:
+        return batch.nbytes
+    except pa.ArrowTypeError:
+        # Older pyarrow cannot measure the string views that Polars gives.
+        return batch.get_total_buffer_size()
 
 
 def holds_text(staging: Staging, name: str) -> bool:

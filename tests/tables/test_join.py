@@ -115,7 +115,7 @@ def test_what_may_be_a_mistake_is_warned_of(url, tmp_path):
     (tmp_path / "t.csv").write_text("__key__;x\nbare;1,234\n")
     with pytest.warns(UserWarning, match="stays text, because '1,234'"):
         joined(url, tmp_path / "t.csv")
-    (tmp_path / "t.csv").write_text("__key__;x;count\nbare;0,5;1.200\n")
+    (tmp_path / "t.csv").write_text("__key__;y;count\nbare;0,5;1.200\n")
     with pytest.warns(UserWarning, match="stays text"):
         assert joined(url, tmp_path / "t.csv", "count")[0][-1] == "1.200"
     with pytest.warns(UserWarning, match="No row matches.*'000000'.*'u1'"):
