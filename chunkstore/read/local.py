@@ -621,7 +621,7 @@ class LocalReader:
             if page is None or not (page.checked[at] or page.check(at)):
                 return False
             start = page.starts[at]
-            if header_size and primitives.cut(page.data, start, start + header_size) != header:
+            if header_size and not primitives.holds_at(page.data, start, header):
                 return False
             primitives.copy(target, place * size, page.source, start + header_size, size)
         return True

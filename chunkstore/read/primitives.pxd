@@ -2,7 +2,7 @@
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint8_t
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 
 cdef extern from *:
     """
@@ -34,6 +34,13 @@ cdef inline bytes cut(const uint8_t[::1] data, int64_t start, int64_t end):
     if not 0 <= start <= end <= data.shape[0]:
         raise IndexError("a value lies outside its mapping")
     return PyBytes_FromStringAndSize(<const char*> data._data + start, end - start)
+
+
+cdef inline bint holds_at(const uint8_t[::1] data, int64_t start, bytes expected) except -1:
+    cdef Py_ssize_t size = len(expected)
+    if not 0 <= start <= data.shape[0] - size:
+        return False
+    return memcmp(<const char*> data._data + start, <const char*> expected, size) == 0
 
 
 cdef inline int copy(

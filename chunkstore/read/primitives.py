@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import Any
 
-__all__ = ["can_prefetch", "copy", "count_up_to", "cut", "prefetch", "prefetch_item"]
+__all__ = ["can_prefetch", "copy", "count_up_to", "cut", "holds_at", "prefetch", "prefetch_item"]
 
 count_up_to = bisect_right
 """How many of some sorted numbers are no greater than a given one."""
@@ -18,6 +18,11 @@ count_up_to = bisect_right
 def cut(data: Any, start: int, end: int) -> bytes:
     """A copy of some bytes of a mapping."""
     return data[start:end]
+
+
+def holds_at(data: Any, start: int, expected: bytes) -> bool:
+    """Whether a mapping has these bytes there."""
+    return data[start : start + len(expected)] == expected
 
 
 def copy(target: Any, at: int, source: Any, start: int, size: int) -> None:
