@@ -99,7 +99,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         self._set_batching(self.batch_size)
 
     @property
-    def batch_sampler(self) -> StepSampler:
+    def batch_sampler(self) -> Any:
         """Whoever builds a loader on it also copies the workers' settings, which it must allow for."""
         steps: StepSampler = vars(self)["batch_sampler"]
         steps.in_flight = self.num_workers * (self.prefetch_factor or 0)

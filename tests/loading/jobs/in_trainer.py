@@ -17,8 +17,12 @@ class Model(torch.nn.Module):
         return {"loss": self.layer(x.float()).tanh().sum()}
 
 
+def to_model_inputs(samples):
+    return {"x": torch.stack([torch.from_numpy(sample["x"]) for sample in samples])}
+
+
 def train(batching, checkpoint=None, prepared=True, **options):
-    loader = make_loader(batching)
+    loader = make_loader(batching, collate_fn=to_model_inputs)
 
     class Trainer(transformers.Trainer):
         def get_train_dataloader(self):
@@ -54,6 +58,10 @@ def scenarios(batching):
 
 
 def main():
+    # On several CPU processes, Trainer loads the optimizer onto "cpu:0", which torch does not know.
+    torch.serialization.register_package(
+        0, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     seen = {batching: dict(scenarios(batching)) for batching in BATCHINGS}
     report(torch.distributed.get_rank(), seen)
     torch.distributed.destroy_process_group()
