@@ -58,7 +58,7 @@ def scenarios(batching):
 
 
 def main():
-    # On several CPU processes, Trainer loads the optimizer onto "cpu:0", which torch does not know.
+    # In case Trainer loads the optimizer onto the device of a CPU rank, which is "cpu:0".
     torch.serialization.register_package(
         0, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
     )
