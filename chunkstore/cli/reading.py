@@ -28,6 +28,7 @@ from chunkstore.display.text import (
     shortened,
 )
 from chunkstore.progress import counted, size_text
+from chunkstore.transfer.paths import shared_folder
 from chunkstore.viewer.downloads import download_of
 
 DEFAULT_PORT = 8765
@@ -86,7 +87,7 @@ def _tars_of(ds: cs.Dataset) -> dict[str, Any] | None:
     fields = {field.id for field, _, _ in columns}
     return {
         "shards": len(locations),
-        "folder": os.path.commonprefix(addresses).rpartition("/")[0] + "/",  # noqa: RUF071
+        "folder": shared_folder(addresses),
         "fields": [field.name for field in snapshot.manifest.schema if field.id in fields],
         "nbytes": sum(nbytes for _, _, nbytes in columns),
     }

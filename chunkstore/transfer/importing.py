@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
 from collections import defaultdict
@@ -35,6 +34,7 @@ from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.tar.samples import parts_of_ids
 from chunkstore.transfer.jobs import Assembly, Workers
+from chunkstore.transfer.paths import shared_folder
 from chunkstore.transfer.sample_ids import IdSource
 from chunkstore.transfer.shard_streams import digest_of, is_local_stream
 from chunkstore.transfer.shards import STDIN, Found, Shard, Sources, find_shards, plain_name, with_names
@@ -205,7 +205,7 @@ def _root_to_name(imports: list[_SplitImport]) -> str | None:
                 outside.append(str(address))
     if not outside:
         return None
-    return os.path.commonprefix(outside).rpartition("/")[0] + "/"  # noqa: RUF071
+    return shared_folder(outside)
 
 
 def _by_split(found: Found, split: str | None) -> dict[str | None, list[Shard]]:

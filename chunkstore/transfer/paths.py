@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from chunkstore.storage.names import local_path, scheme_of
@@ -47,6 +48,22 @@ def with_slashes(location: str) -> str:
     if scheme_of(location):
         return location
     return location.replace(_system_paths.sep, "/")
+
+
+def shared_length(sequences: Sequence[Sequence[str]]) -> int:
+    """How many characters, or parts, all of these have in common at their start."""
+    length = 0
+    for items in zip(*sequences, strict=False):
+        if len(set(items)) > 1:
+            break
+        length += 1
+    return length
+
+
+def shared_folder(addresses: Sequence[str]) -> str:
+    """The deepest folder that holds them all, with its final slash. Their separator is `/`."""
+    shared = addresses[0][: shared_length(addresses)]
+    return shared.rpartition("/")[0] + "/"
 
 
 def is_relative(location: str) -> bool:

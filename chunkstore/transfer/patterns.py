@@ -24,6 +24,9 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _WILDCARD = re.compile(r"[*?[]")
 # [0-9] is a set of characters. [0..9] and [0-12] would be senseless ones.
 _BRACKET_RANGE = re.compile(r"\[(?![0-9]-[0-9]\])([0-9]+)(?:\.\.|-)([0-9]+)\]")
+# A range or a list of numbers in another notation, which a glob would take for a set of single digits.
+_NUMBERS_IN_BRACKETS = re.compile(r"\[\s*[0-9]+(?:[\s.,:;~\u2026\u2013\u2014-]+[0-9]+)+\s*\]")
+_SET_OF_DIGITS = re.compile(r"\[(?:[0-9-]+|\s*[0-9](?:-[0-9])?(?:[,\s]+[0-9](?:-[0-9])?)+\s*)\]")
 _RANGE = re.compile(r"(?<!\$)\{(?:-?\w+\.\.-?\w+(?:\.\.-?[0-9]+)?|[0-9]+(?:,[0-9]+)+)\}")
 # Control characters, which no pattern has, carry marks through the expansion.
 _MARKED_NUMBER = re.compile("\2([^\3]*)\3")
@@ -51,6 +54,13 @@ def first_variable(text: str) -> str | None:
 
 def with_brace_ranges(text: str) -> str:
     return _BRACKET_RANGE.sub(r"{\1..\2}", text)
+
+
+def with_literal_ranges(text: str) -> str:
+    """The pattern for names that themselves hold what looks like a range, as `photos[2019-2020]` does."""
+    if not has_wildcard(text):
+        return text
+    return _BRACKET_RANGE.sub(lambda match: "[[]" + match[0][1:], text)
 
 
 def expand_braces(pattern: str) -> list[Expansion]:
@@ -94,6 +104,20 @@ def glob(pattern: str, list_folder: ListFolder) -> list[str]:
     return sorted(set(_matches(root, parts[first:], list_folder)), key=paths.natural)
 
 
+def _fits(name: str, part: str) -> bool:
+    if name == part:
+        return True
+    if not fnmatchcase(name, part):
+        return False
+    for numbers in _NUMBERS_IN_BRACKETS.findall(part):
+        if not _SET_OF_DIGITS.fullmatch(numbers):
+            raise UsageError(
+                f"In {part!r}, {numbers} would match just one character, and so miss shards. Write a range "
+                "as {0..12}, or a list as {1,2,10}."
+            )
+    return True
+
+
 def _matches(folder: str, parts: list[str], list_folder: ListFolder) -> Iterator[str]:
     head, *rest = parts
     if head in ("", ".", "..") and rest:
@@ -108,7 +132,7 @@ def _matches(folder: str, parts: list[str], list_folder: ListFolder) -> Iterator
         if head == "**":
             if is_folder and not os.path.islink(child):
                 yield from _matches(child, parts, list_folder)
-        elif name == head or fnmatchcase(name, head):
+        elif _fits(name, head):
             if is_folder and rest:
                 yield from _matches(child, rest, list_folder)
             elif not is_folder and not rest:

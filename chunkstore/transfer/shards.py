@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -29,6 +30,8 @@ _IPV6_HOST = re.compile(r"\[[0-9a-f:]*::")
 _LOOKS_AT_ONCE = 32
 _MAX_FOLDERS = 100
 """What a larger pattern stands for is taken for files, to spare a listing of each one that is missing."""
+_MAX_SEARCHED_FOLDERS = 50
+"""How many are listed in search of shards that the import of a folder leaves out."""
 _STREAM = Stat(None, "", ranges=False)
 
 
@@ -101,6 +104,7 @@ def find_shards(
         finder.add(os.fsdecode(source))
     _check_shards(finder.found.shards, missing_ok)
     finder.note_tables()
+    finder.note_shards_left_out()
     return finder.found
 
 
@@ -137,6 +141,10 @@ class _Finder:
         self._stores: dict[str, Files] = {}
         self._tables: dict[str, str | None] = {}
         """For each folder that has been listed, one of its Parquet files."""
+        self._subfolders: dict[str, list[str]] = {}
+        """For each folder that has been listed, the folders in it."""
+        self._folders: list[str] = []
+        """The sources that are folders."""
         self.found = Found([], [], [])
 
     def add(self, text: str) -> None:
@@ -170,6 +178,30 @@ class _Finder:
                 )
                 return
 
+    def note_shards_left_out(self) -> None:
+        """Look for a shard that is under a folder that was given, but is neither in it nor in a split."""
+        taken = {paths.folder_of(shard.url) for shard in self.found.shards}
+        waiting = deque(map(_folder_key, self._folders))
+        searched = 0
+        while waiting and searched < _MAX_SEARCHED_FOLDERS:
+            folder = waiting.popleft()
+            if folder not in taken:
+                searched += 1
+                if name := self._first_shard_in(folder):
+                    self.found.notes.append(
+                        f"Shards in other folders, such as {redact(paths.join(folder, name))}, were not "
+                        "imported. To take them all, give a pattern such as FOLDER/**/*.tar."
+                    )
+                    return
+            waiting += self._subfolders.get(folder, [])
+
+    def _first_shard_in(self, folder: str) -> str | None:
+        try:
+            entries = self._list(folder)
+        except StorageError:
+            return None
+        return next(iter(_shard_names(entries)), None)
+
     def _files(self, url: str) -> Files:
         scheme = scheme_of(url)
         if scheme not in self._stores:
@@ -179,7 +211,9 @@ class _Finder:
     def _list(self, folder: str) -> dict[str, bool]:
         entries = self._files(folder).children(folder)
         tables = (name for name in entries if name.lower().endswith(".parquet"))
-        self._tables[paths.absolute(folder).removesuffix("/")] = min(tables, default=None)
+        key = _folder_key(folder)
+        self._tables[key] = min(tables, default=None)
+        self._subfolders[key] = [paths.join(key, name) for name in _subfolder_names(entries)]
         return entries
 
     def _look(self, urls: list[str], split: str | None = None) -> list[Shard]:
@@ -218,6 +252,7 @@ class _Finder:
         entries = self._list(url)
         if entries or os.path.isdir(local_path(url) or ""):
             self.found.shards += self._shards_of_folder(url, entries)
+            self._folders.append(url)
             return True
         return False
 
@@ -247,13 +282,16 @@ class _Finder:
         return shards
 
     def _shards_of_pattern(self, pattern: str) -> list[Shard]:
-        expansions = patterns.expand_braces(patterns.with_brace_ranges(pattern))
+        with_braces = patterns.with_brace_ranges(pattern)
+        expansions = patterns.expand_braces(with_braces)
+        matches = self._matches_of_each(expansions)
+        if not any(matches) and with_braces != pattern:
+            literal = patterns.expand_braces(patterns.with_literal_ranges(pattern))
+            literal_matches = self._matches_of_each(literal)
+            if any(literal_matches):
+                expansions = literal
+                matches = literal_matches
         texts = [one.text for one in expansions]
-        may_be_folders = len(texts) < _MAX_FOLDERS
-        matches = [
-            self._matches(text, as_typed, may_be_folders)
-            for text, as_typed in zip(texts, self._look(texts), strict=True)
-        ]
         if not any(matches) and patterns.has_wildcard(texts[0]):
             raise ShardError(
                 f"No shard matches {redact(pattern)}. Check the pattern, and the current folder."
@@ -273,6 +311,14 @@ class _Finder:
                 f"Nothing matches {redact(unmatched[0])}, so the pattern's rest was taken."
             )
         return shards
+
+    def _matches_of_each(self, expansions: list[patterns.Expansion]) -> list[list[Shard]]:
+        texts = [one.text for one in expansions]
+        may_be_folders = len(texts) < _MAX_FOLDERS
+        return [
+            self._matches(text, as_typed, may_be_folders)
+            for text, as_typed in zip(texts, self._look(texts), strict=True)
+        ]
 
     def _matches(self, text: str, as_typed: Shard, may_be_folder: bool) -> list[Shard]:
         if as_typed.stat:
@@ -305,10 +351,9 @@ class _Finder:
             inner = self._list(data)
             if any(inner.values()) or sum(entries.values()) == 1:
                 return self._shards_of_folder(data, inner)
-        for name in sorted(entries, key=paths.natural):
-            if entries[name] and not name.startswith((".", "__")) and not is_system_name(name):
-                subfolder = paths.join(folder, name)
-                shards += self._shards_in(subfolder, self._list(subfolder), name)
+        for name in _subfolder_names(entries):
+            subfolder = paths.join(folder, name)
+            shards += self._shards_in(subfolder, self._list(subfolder), name)
         if not shards:
             example = f", only others such as {max(entries)!r}" if entries else ""
             raise ShardError(
@@ -318,8 +363,7 @@ class _Finder:
         return shards
 
     def _shards_in(self, folder: str, entries: dict[str, bool], split: str | None) -> list[Shard]:
-        names = [name for name, is_folder in entries.items() if not is_folder and SHARD_NAME.fullmatch(name)]
-        shards = self._look([paths.join(folder, name) for name in sorted(names, key=paths.natural)], split)
+        shards = self._look([paths.join(folder, name) for name in _shard_names(entries)], split)
         if shards and "meta.json" in entries:
             self._expect(folder, shards)
         return shards
@@ -329,6 +373,23 @@ class _Finder:
         count = read_expected_count(self._files(url), url)
         if count is not None:
             self.found.expected.append((redact(url), count, shards))
+
+
+def _folder_key(folder: str) -> str:
+    """As `paths.folder_of` gives it for a shard in it."""
+    return paths.absolute(folder).removesuffix("/")
+
+
+def _shard_names(entries: dict[str, bool]) -> list[str]:
+    names = (name for name, is_folder in entries.items() if not is_folder and SHARD_NAME.fullmatch(name))
+    return sorted(names, key=paths.natural)
+
+
+def _subfolder_names(entries: dict[str, bool]) -> list[str]:
+    """But for the hidden ones, and those of the system."""
+    names = (name for name, is_folder in entries.items() if is_folder)
+    visible = (name for name in names if not name.startswith((".", "__")) and not is_system_name(name))
+    return sorted(visible, key=paths.natural)
 
 
 def _substituted(text: str) -> str:
@@ -354,7 +415,7 @@ def with_names(shards: list[Shard], taken: Iterable[str]) -> list[Shard]:
     """Each with a unique name: its path from the folder that all share, behind a number if that is taken."""
     locations = [shard.path_parts for shard in shards]
     folders = [parts[:-1] for parts, shard in zip(locations, shards, strict=True) if not shard.is_piped]
-    shared = len(os.path.commonprefix(folders))  # type: ignore[arg-type]  # noqa: RUF071
+    shared = paths.shared_length(folders)
     used = set(map(plain_name, taken))
     copies: dict[str, int] = {}
     named = []

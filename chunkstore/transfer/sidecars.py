@@ -160,6 +160,16 @@ def _json_entries(text: str, label: str) -> tuple[list[str], int | None]:
     )
 
 
+def _may_be_local(entry: str) -> bool:
+    """A chain such as `zip://a.tar::/b.zip` is read from its last link."""
+    scheme = scheme_of(entry)
+    if "::" in scheme:
+        return True
+    if scheme.startswith("http"):
+        return False
+    return local_path(entry.rpartition("::")[2]) is not None
+
+
 def _located(entry: str, list_url: str, has_options: bool) -> str:
     label = redact(list_url)
     if entry == "-" or re.search(r"(^|::|[/\\])pipe:", entry):
@@ -175,7 +185,7 @@ def _located(entry: str, list_url: str, has_options: bool) -> str:
         if not is_remote and not os.path.exists(beside) and os.path.exists(entry):
             return entry
         return beside
-    if is_remote and (local_path(entry) is not None or "::" in scheme_of(entry)):
+    if is_remote and _may_be_local(entry):
         raise ShardError(f"{label} is remote, and may not name a file of this machine. Download the list.")
     is_other_site = scheme_of(entry).startswith("http") and urlsplit(entry)[:2] != urlsplit(list_url)[:2]
     if is_remote and has_options and is_other_site:

@@ -47,6 +47,13 @@ _CONTAINER_WORDS = {
     "data", "dataset", "files", "set", "split", "seg",
 }  # fmt: skip
 """Words that say nothing of what a folder's images show."""
+_ANNOTATION_WORDS = {
+    "mask", "masks", "label", "labels", "annotation", "annotations", "segmentation", "segmentations", "gt",
+    "depth",
+}  # fmt: skip
+"""Such a folder usually holds a second picture of each sample."""
+_SHARD_NUMBER = re.compile(r"0000[0-9]+")
+"""img2dataset names its folders so."""
 _MAX_DEPTH = 32
 _NAMED_IN_A_NOTE = 5
 
@@ -111,19 +118,22 @@ def read_tree(root: str, layout: TreeLayout | None, options: Options) -> Tree:
         )
 
     wrapper: _Path = ()
-    notes = []
+    is_chosen = layout is None
+    is_certain = True
     if layout is None:
         wrapper = _wrapper_of(images)
         layout, is_certain = _choose_layout([path[len(wrapper) :] for path in images])
-        if wrapper or not is_certain:
-            notes.append(_how_it_was_read(root, wrapper, layout))
     places = _places(images, layout, len(wrapper))
     if not places:
         raise ShardError(
             f"{redact(root)} has no image where layout={layout!r} looks, as in {_EXAMPLES[layout]}. "
             "Choose another layout, or leave it out."
         )
-    tree = Tree(layout, _classes(folders, places), notes=notes)
+    tree = Tree(layout, _classes(folders, places))
+    if is_chosen:
+        if wrapper or not is_certain or any(map(_is_unlikely_class, tree.classes)):
+            tree.notes.append(_how_it_was_read(root, wrapper, layout))
+        _note_untrained_classes(tree, places)
     used = _add_samples(tree, root, places, others)
     _note_gaps(tree, places, [path for path in images if path not in places], set(others) - used)
     return tree
@@ -174,6 +184,13 @@ def _is_container(name: str) -> bool:
     return name.lower() in _CONTAINER_WORDS
 
 
+def _is_unlikely_class(name: str) -> bool:
+    """`images`, `masks`, `trainA` and `00000` may be classes, but are more often something else."""
+    if _is_container(name) or name.lower() in _ANNOTATION_WORDS or _SHARD_NUMBER.fullmatch(name):
+        return True
+    return _is_split(name.removesuffix("A").removesuffix("B"))
+
+
 def _wrapper_of(images: list[_Path]) -> _Path:
     """The folders that hold all the images and are neither a split nor a class, as unpacking leaves them."""
     depth = 0
@@ -210,9 +227,9 @@ def _choose_layout(images: list[_Path]) -> tuple[TreeLayout, bool]:
             return "splits", only_splits
         return "classes", False
 
-    if any(len(path) == 2 for path in images):
-        return "classes", len(tops) > 1
     seconds = Counter(second for _, second in pairs)
+    if any(len(path) == 2 for path in images):
+        return "classes", len(tops) > 1 and not any(map(_is_split, seconds))
     if all(map(_is_split, seconds)):
         return "classes/splits", False
     is_shared = max(seconds.values()) > 1
@@ -286,16 +303,35 @@ def _classes(folders: list[_Path], places: dict[_Path, _Place]) -> list[str]:
     return sorted({path[-1] for path in folders if path[:-1] in parents})
 
 
+def _names_of(image: _Path) -> tuple[_Path, _Path]:
+    """What another file may be named after: both a.txt and a.jpg.txt belong to a.jpg."""
+    stem, _, _ = image[-1].rpartition(".")
+    return (*image[:-1], stem), image
+
+
+def _companions(
+    places: dict[_Path, _Place], others: list[_Path], forbidden: set[str]
+) -> dict[_Path, list[tuple[str, _Path]]]:
+    """For each name of an image, the files that are named after it, each with its field."""
+    owners = {name for image in places for name in _names_of(image)} if others else set()
+    companions = defaultdict(list)
+    for path in others:
+        stem, _, name = path[-1].rpartition(".")
+        # a.en.txt is a field of a.jpg, but a.2.txt is the caption of an image that is missing.
+        while (*path[:-1], stem) not in owners and re.search(r"\.[^\W\d]+$", stem):
+            stem, _, word = stem.rpartition(".")
+            name = f"{word}.{name}"
+        is_of_another_image = name.partition(".")[0].lower() in _IMAGES
+        if name and name.lower() not in forbidden and not is_of_another_image:
+            companions[*path[:-1], stem].append((name.lower(), path))
+    return companions
+
+
 def _add_samples(tree: Tree, root: str, places: dict[_Path, _Place], others: list[_Path]) -> set[_Path]:
     """Returns those of the other files that became fields."""
     labels = {name: number for number, name in enumerate(tree.classes)}
     forbidden = {*RESERVED_FIELDS, LABEL} if labels else set(RESERVED_FIELDS)
-    companions: defaultdict[_Path, list[tuple[str, _Path]]] = defaultdict(list)
-    for path in others:
-        stem, _, extension = path[-1].rpartition(".")
-        if extension and extension.lower() not in forbidden:
-            companions[*path[:-1], stem].append((extension.lower(), path))
-
+    companions = _companions(places, others, forbidden)
     used = set()
     taken = set()
     for path, place in places.items():
@@ -305,8 +341,7 @@ def _add_samples(tree: Tree, root: str, places: dict[_Path, _Place], others: lis
         taken.add((place.split, key))
         image_field = "jpg" if extension.lower() in _JPEG else extension.lower()
         urls = {image_field: paths.join(root, *path)}
-        # Both a.txt and a.jpg.txt belong to a.jpg.
-        for owner in ((*path[:-1], path[-1].rpartition(".")[0]), path):
+        for owner in _names_of(path):
             for name, companion in companions.get(owner, ()):
                 if name not in urls:
                     urls[name] = paths.join(root, *companion)
@@ -314,6 +349,20 @@ def _add_samples(tree: Tree, root: str, places: dict[_Path, _Place], others: lis
         label = labels[place.class_folder[-1]] if place.class_folder else None
         tree.splits.setdefault(place.split, []).append(TreeSample(key, urls, label))
     return used
+
+
+def _note_untrained_classes(tree: Tree, places: dict[_Path, _Place]) -> None:
+    """`test/unknown`, or `val/Cat` beside `train/cat`, takes a label and may shift the others."""
+    labelled = {(place.split, place.class_folder[-1]) for place in places.values() if place.class_folder}
+    trained = {name for split, name in labelled if split and "train" in split.lower()}
+    untrained: list[_Path] = sorted(
+        (split, name) for split, name in labelled if split and name not in trained
+    )
+    if trained and untrained:
+        tree.notes.append(
+            f"Folders were counted as classes, though no training image has them: {_some(untrained)}. If "
+            "they are not classes of their own, rename them, or move their images up into the split's folder."
+        )
 
 
 def _note_gaps(tree: Tree, places: dict[_Path, _Place], unplaced: list[_Path], unused: set[_Path]) -> None:

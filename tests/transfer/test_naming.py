@@ -38,6 +38,43 @@ def test_a_range_may_be_in_square_brackets():
     assert ids("in/part_[0-2].tar") == ids("in/part_[012].tar") == parts(0, 1, 2)
 
 
+@pytest.mark.parametrize(
+    "numbers", ["0:12", "0:5", "1,2,10", "0...12", "0..12..2", "0\u201312", " 0..12 ", "0 - 12", "0-9,10-12"]
+)
+def test_other_notations_in_brackets_do_not_lose_shards(numbers):
+    with pytest.raises(cs.UsageError, match=r"just one character.*\{0\.\.12\}"):
+        ids(f"in/part_[{numbers}].tar")
+
+
+def test_a_set_of_digits_may_have_commas_and_several_ranges():
+    assert (
+        ids("in/part_[1-2,5].tar")
+        == ids("in/part_[1, 2, 5].tar")
+        == ids("in/part_[1-25-5].tar")
+        == parts(1, 2, 5)
+    )
+
+
+@pytest.mark.parametrize("folder", ["in[2019-2020]", "in[1,10]"])
+def test_a_folder_may_have_numbers_in_brackets_in_its_name(folder):
+    Path("in").rename(folder)
+    assert ids(f"{folder}/val*.tar") == ids(f"{folder}/val_{{0,2}}.tar") == ["val_0", "val_2"]
+
+
+@pytest.mark.parametrize(
+    ("taken", "left"),
+    [("a.tar", "train/b.tar"), ("train/a.tar", "val/en/b.tar"), ("data/train/a.tar", "val/b.tar")],
+)
+def test_shards_that_a_folder_s_import_leaves_out_are_named(tmp_path, taken, left):
+    write_tar(tmp_path / "tree" / taken, [("a.txt", b"x")])
+    (tmp_path / "tree/docs").mkdir()
+    with warnings.catch_warnings(action="error"):
+        cs.import_tars("tree", "first", workers=1)
+    write_tar(tmp_path / "tree" / left, [("b.txt", b"x")])
+    with pytest.warns(UserWarning, match=f"{left}, were not imported"):
+        assert cs.import_tars("tree/", "second", workers=1).samples == 1
+
+
 def test_an_alternative_may_match_nothing():
     assert ids("in/{val,test}_*.tar") == ids("in/val*.{tar,tgz}") == ["val_0", "val_2"]
     assert ids("in/{part,test}_{0..1}.tar") == parts(0, 1)
@@ -106,9 +143,10 @@ def test_what_is_not_a_shard_is_named(name, content, cause):
     assert not Path("ran").exists()
 
 
-def test_a_remote_list_cannot_name_a_local_file(tmp_path):
+@pytest.mark.parametrize("chain", ["", "zip://a.tar::", "tar://a.tar::file://"])
+def test_a_remote_list_cannot_name_a_local_file(tmp_path, chain):
     url = f"memory://{tmp_path.name}/list.txt"
-    files_at(url).write_bytes(url, bytes(tmp_path / "in/val_0.tar"))
+    files_at(url).write_bytes(url, chain.encode() + bytes(tmp_path / "in/val_0.tar"))
     with pytest.raises(cs.ShardError, match="this machine"):
         ids(url)
 

@@ -52,6 +52,11 @@ def load(tmp_path):
         ("toy_train/a.jpg old_train/b.jpg", "classes", False, {"toy_train/a": "toy_train", "old_train/b": "old_train"}),
         ("cat/images/a.jpg dog/images/b.jpg", "classes", True, {"cat/images/a": "cat", "dog/images/b": "dog"}),
         ("cat/manx/a.jpg dog/pug/b.jpg", "classes", True, {"cat/manx/a": "cat", "dog/pug/b": "dog"}),
+        ("images/a.jpg masks/a.png", "classes", True, {"images/a": "images", "masks/a": "masks"}),
+        ("train/rgb/a.jpg train/masks/a.png", "splits/classes", True, {"train:rgb/a": "rgb", "train:masks/a": "masks"}),
+        ("trainA/a.jpg testB/b.jpg", "classes", True, {"trainA/a": "trainA", "testB/b": "testB"}),
+        ("00000/a.jpg 00001/b.jpg", "classes", True, {"00000/a": "00000", "00001/b": "00001"}),
+        ("cat/a.jpg dog/test/b.jpg", "classes", True, {"cat/a": "cat", "dog/test/b": "dog"}),
         ("bus/a.jpg train/b.jpg", "classes", True, {"bus/a": "bus", "train/b": "train"}),
         ("pets/v1/cat/a.jpg pets/v1/dog/b.jpg", "classes", True, {"cat/a": "cat", "dog/b": "dog"}),
         ("pets/train/cat/a.jpg pets/val/cat/b.jpg", "splits/classes", True, {"train:cat/a": "cat", "val:cat/b": "cat"}),
@@ -107,6 +112,20 @@ def test_files_named_after_an_image_are_its_fields_and_others_are_named(load, tm
     assert all(name in told for name in ("metadata.csv", "cat/a.cls", "cover.png", "chunkstore join"))
 
 
+def test_a_caption_may_have_several_extensions(load, tmp_path):
+    _, told, _ = load("a.jpg a.en.txt a.jpg.meta.json a.2.txt a.png.txt a.b.jpg a.b.txt")
+    assert list(cs.open(tmp_path / "data")) == [
+        {"__key__": "a.b", "jpg": b"a.b.jpg", "txt": b"a.b.txt"},
+        {"__key__": "a", "jpg": b"a.jpg", "en.txt": b"a.en.txt", "meta.json": b"a.jpg.meta.json"},
+    ]
+    assert "left out: 'a.2.txt', 'a.png.txt'." in told
+
+
+def test_a_class_that_no_training_image_has_is_named(load):
+    _, told, _ = load("train/cat/a.jpg val/cat/b.jpg val/Cat2/c.jpg test/unknown/d.jpg")
+    assert "has them: 'test/unknown', 'val/Cat2'." in told
+
+
 def test_ids_are_unique_and_a_dataset_is_not_replaced(load, tmp_path):
     found = load("dog/1.JPEG dog/1.png cat/deep/2.jpg cat/3.jpg")[2]
     assert list(found) == ["cat/3", "cat/deep/2", "dog/1", "dog/1_png"]
@@ -115,6 +134,7 @@ def test_ids_are_unique_and_a_dataset_is_not_replaced(load, tmp_path):
         cs.import_folder(plant(tmp_path / "other", ["a.jpg"]), tmp_path / "data")
 
 
+@pytest.mark.filterwarnings("ignore:Folders were counted as classes")
 def test_splits_share_their_classes_and_a_shuffle_is_seeded(tmp_path):
     train = [f"train/{name}/{n}.jpg" for name in "ac" for n in range(20)]
     root = plant(tmp_path / "in", [*train, "val/b/0.jpg", "val/c/0.jpg"])

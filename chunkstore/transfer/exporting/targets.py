@@ -87,7 +87,9 @@ class Targets:
     @cached_property
     def _folder(self) -> str:
         """The deepest that holds all the shards."""
-        return paths.folder_of(os.path.commonprefix([self.url(0), self.url(10**9 - 1)]))  # noqa: RUF071
+        first = self.url(0)
+        shared = paths.shared_length([first, self.url(10**9 - 1)])
+        return paths.folder_of(first[:shared])
 
     def beside(self, name: str) -> str:
         return paths.join(self._folder, name)
