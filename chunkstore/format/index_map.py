@@ -176,6 +176,33 @@ class IndexPage:
         return Damage(f"{where} {cause} at byte {ranges[0][1]:,}", *chunks)
 
 
+def even_blocks(column: Column, number: int, data: Buffer) -> tuple[int, tuple[int, ...]] | None:
+    """The size of a full page's blocks and their checksums, if all its values and all its blocks are alike.
+
+    That is how numbers are stored, and it is quicker than `IndexPage`, which is for all else.
+    """
+    if not column.size or column.compression or column.tar or len(data) < _HEADER.size:
+        return None
+    start, _, blocks, listed, shaped, width, _, _ = _HEADER.unpack_from(data)
+    page_bytes = PAGE_ENTRIES * column.size
+    is_in_place = start == number * page_bytes and start + page_bytes <= min(column.nbytes, column.stored)
+    if not is_in_place or not blocks or page_bytes % blocks or listed != 1 or shaped:
+        return None
+    block_size = page_bytes // blocks
+    sizes_start = _HEADER.size + 8 * blocks
+    if (
+        block_size > MAX_BLOCK
+        or width not in (1, 2, 4, 8)
+        or column.size >> 8 * width
+        or sizes_start > len(data)
+    ):
+        return None
+    sizes = block_size.to_bytes(4, "little") * blocks + column.size.to_bytes(width, "little")
+    if data[sizes_start : sizes_start + len(sizes)] != sizes:
+        return None
+    return block_size, struct.unpack_from(f"<{blocks}Q", data, _HEADER.size)
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise ValueError

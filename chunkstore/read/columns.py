@@ -8,9 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from chunkstore.format.byte_ranges import Range
-from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
+from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage, even_blocks
 from chunkstore.format.names import index_name
-from chunkstore.format.records import damage
+from chunkstore.format.records import checksum, damage
 from chunkstore.format.rows import Entry, Ints
 from chunkstore.format.segment import PAGE_BITS, Column, Tar
 from chunkstore.read.fetching import Fetcher
@@ -153,6 +153,31 @@ class ColumnReader:
             stored = np.frombuffer(data, cells.dtype, own[-1] - own[0] + 1, skipped)
             cells[places] = stored[own - own[0]]
         return cells.view(np.uint8).reshape(len(entries), size)
+
+    def read_even_pages(self, numbers: range) -> Plan[bytes | None]:
+        """The values of these full pages, checked in one loop. It keeps no page.
+
+        `None` if they are not `even_blocks`, or one fails its check. Then `read` gives them or says why.
+        """
+        column = self.column
+        if not column.size or column.compression or column.tar or not numbers:
+            return None
+        name = index_name(column.folder)
+        pages = yield from together(read_page(column.index, number, name) for number in numbers)
+        layouts = [even_blocks(column, number, page) for number, page in zip(numbers, pages, strict=True)]
+        if None in layouts:
+            return None
+        page_bytes = PAGE_ENTRIES * column.size
+        replies = yield self._requests(numbers.start * page_bytes, numbers.stop * page_bytes)
+        data = b"".join(replies)
+        whole = memoryview(data)
+        start = 0
+        for block_size, checksums in filter(None, layouts):
+            for expected in checksums:
+                if checksum(whole[start : start + block_size]) != expected:
+                    return None
+                start += block_size
+        return data
 
     def _meets_its_neighbours(self, number: int, page: IndexPage) -> bool:
         """Two pages share the offset between them, so they must agree on it."""

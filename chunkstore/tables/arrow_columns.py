@@ -331,6 +331,9 @@ class DocumentColumn(ArrowColumn):
 def _decode_all(decoder: _QuickDecoder | None, stored: StoredValues) -> list[Any]:
     if decoder is None:
         raise ValueError("only the general decoder will do")
+    if isinstance(decoder, msgspec.json.Decoder):
+        # msgspec does not look at the text that it skips. Arrow's error is a `ValueError`.
+        stored.values.cast(pa.large_string())
     if isinstance(decoder, msgspec.json.Decoder) and _are_in_braces(stored):
         # No JSON value goes on across `}`, a line break and `{`. So if the count is right, each is one.
         empty, newline = pa.array([b"", b"\n"], pa.large_binary())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -71,9 +72,19 @@ def _read_entries(column: ColumnReader, entries: Ints) -> Plan[pa.LargeBinaryArr
         return pa.array(values, pa.large_binary())
     first = int(entries[0])
     end = first + len(entries)
-    pages = range(first // PAGE_ENTRIES, (end - 1) // PAGE_ENTRIES + 1)
+    pages: Sequence[int] = range(first // PAGE_ENTRIES, (end - 1) // PAGE_ENTRIES + 1)
+    full_pages = range(-(-first // PAGE_ENTRIES), end // PAGE_ENTRIES)
+    middle = yield from column.read_even_pages(full_pages)
+    if middle is not None:
+        pages = [number for number in pages if number not in full_pages]
     pieces = yield from together(_read_in_page(column, number, first, end) for number in pages)
-    offsets = np.asarray(column.offsets[first : end + 1]) - column.offsets[first]
+    if middle is not None:
+        pieces.insert(full_pages.start - first // PAGE_ENTRIES, memoryview(middle))
+    size = column.column.size
+    if size:
+        offsets = np.arange(0, (len(entries) + 1) * size, size)
+    else:
+        offsets = np.asarray(column.offsets[first : end + 1]) - column.offsets[first]
     data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(entries), buffers)

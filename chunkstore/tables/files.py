@@ -64,7 +64,7 @@ class TableFiles:
     def read(self, choose: Choose, is_text: Callable[[str], bool]) -> pa.Table:
         """All the rows. The columns of a CSV for which `is_text` holds stay text, whatever they look like."""
         if self.format == "JSON Lines":
-            return _table_of_records(list(chain.from_iterable(self._each(_read_records))), choose)
+            return _table_of_records(list(chain.from_iterable(self._each(_read_records))), choose, is_text)
         read = _read_csv if self.format == "CSV" else _read_parquet
         tables = list(self._each(lambda file: read(file, choose)))
         try:
@@ -193,11 +193,16 @@ def _read_records(stream: IO[bytes]) -> list[dict[str, Any]]:
     return records
 
 
-def _table_of_records(records: list[dict[str, Any]], choose: Choose) -> pa.Table:
+def _table_of_records(
+    records: list[dict[str, Any]], choose: Choose, is_text: Callable[[str], bool]
+) -> pa.Table:
     """pyarrow's own reader would make timestamps of text, and round large integers."""
     columns = {}
     for name in choose(list(dict.fromkeys(chain.from_iterable(records)))):
         values = [record.get(name) for record in records]
+        if is_text(name) and str in map(type, values):
+            # As JSON text, the strings would get quotes, and match no id.
+            values = [str(value) if type(value) is int else value for value in values]
         settled = Settled()
         columns[name] = settled.add_and_convert(values)
         if settled.json_text_paths():
@@ -262,7 +267,10 @@ def _typed(name: str, cells: pa.ChunkedArray, has_decimal_commas: bool) -> pa.Ch
         )
         return cells
     if _all_match(values, _NUMBER) and not _count_matches(values, _LONG_WHOLE):
-        return values.cast(pa.float64())
+        numbers = values.cast(pa.float64())
+        # A hash such as `12e345` only looks like a number.
+        overflows = pc.and_(pc.is_inf(numbers), pc.match_substring_regex(values, "[0-9]"))
+        return cells if pc.any(overflows).as_py() else numbers
     _warn_of_unclear_numbers(name, values)
     return cells
 

@@ -46,7 +46,7 @@ class References:
         """Names that are no field's: mistakes, but also aliases and the arguments of lambdas."""
         self.tested_for_nan: set[Name] = set()
         self.compared: set[Name] = set()
-        """What is directly on one side of a comparison."""
+        """What is directly compared, or given to a function that is not one of JSON's."""
         self._columns = columns
         nodes = list(_nodes(tree))
         tables = [node for node, _ in nodes if node.get("type") == "BASE_TABLE"]
@@ -89,7 +89,7 @@ class References:
                 self._add(column, reading[1:], parent.get("type") in _NULL_TESTS and len(reading) == 1)
                 if parent.get("function_name") in _NAN_TESTS:
                     self.tested_for_nan.add((column, *reading[1:]))
-                if str(parent.get("type")).startswith("COMPARE_"):
+                if _compares(parent):
                     self.compared.add((column, *reading[1:]))
         if not is_known and not readings[-1]:
             self._want_all()
@@ -105,6 +105,12 @@ class References:
         if name in self._columns:
             return name
         return next((column for column in self._columns if column.lower() == name.lower()), None)
+
+
+def _compares(node: Node) -> bool:
+    if node.get("type") == "FUNCTION":
+        return not node["function_name"].startswith(("json", "->", "count"))
+    return str(node.get("type")).startswith("COMPARE_")
 
 
 def _nodes(tree: Node) -> Iterator[tuple[Node, Node]]:

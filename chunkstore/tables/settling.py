@@ -117,6 +117,13 @@ class Settled:
             return self._items.json_text_paths()
         return [(key, *path) for key, own in self.keys.items() for path in own.json_text_paths()]
 
+    def spellings(self, path: tuple[str, ...]) -> list[tuple[str, ...]]:
+        """The keys that SQL would take for these, since it ignores case."""
+        if not path:
+            return [()]
+        alike = [key for key in self.keys if key.lower() == path[0].lower()]
+        return [(key, *rest) for key in alike for rest in self.keys[key].spellings(path[1:])]
+
     def _to_array(self, values: list[Any]) -> pa.Array:
         """The values must have been added."""
         if self.is_json_text:

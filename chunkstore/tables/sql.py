@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import closing, contextmanager, suppress
 from difflib import get_close_matches
 from typing import Any
@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import ChunkstoreError, UnknownKeyError, UsageError
-from chunkstore.format.manifest import KEY
+from chunkstore.format.manifest import KEY, Field
 from chunkstore.format.rows import Ints
 from chunkstore.parallel import usable_cores
 from chunkstore.read.selection import Selection, unknown_field
@@ -34,28 +35,35 @@ _ENGINE_ERRORS = (duckdb.Error, pa.ArrowException, OSError)
 
 
 def where(
-    selection: Selection, condition: str, parameters: Sequence[Any] = (), engine: Engine | None = None
+    selection: Selection,
+    condition: str,
+    parameters: Sequence[Any] = (),
+    engine: Engine | None = None,
+    checks_keys: bool = True,
 ) -> Selection:
     """The samples for which the condition is true. A `Sandbox` as the engine bounds the work."""
     if engine is None:
         with closing(Engine()) as own:
-            return where(selection, condition, parameters, own)
+            return where(selection, condition, parameters, own, checks_keys)
     if not isinstance(condition, str) or not condition.strip():
         raise UsageError(
             f'A condition is SQL, such as "cls = 3"; not {condition!r:.60}. For a function, use filter.'
         )
-    statement = _Statement(selection, _SELECT + condition, parameters, engine, "condition")
+    statement = _Statement(selection, _SELECT + condition, parameters, engine, "condition", checks_keys)
     if statement.tree["type"] != "SELECT_NODE" or any(map(statement.tree.get, _CLAUSES)):
         raise UsageError("A condition is only what follows WHERE. For ORDER BY, LIMIT and such, use a query.")
     return selection.but(rows=selection.positions_at(statement.matching_indexes()))
 
 
-def words_condition(selection: Selection, words: str) -> tuple[str, list[str]]:
-    """A condition and its parameters: each word is in the id or in a text field, in any case."""
-    names = [KEY, *(field.name for field in selection.snapshot.manifest.schema if is_text(field))]
+def words_condition(selection: Selection, words: str, keys: Sequence[str] = ()) -> tuple[str, list[str]]:
+    """A condition and its parameters: each word is in the id, a text field or one of these JSON keys."""
+    schema = selection.snapshot.manifest.schema
+    texts = [quoted(KEY), *(quoted(field.name) for field in schema if is_text(field))]
+    for field in filter(is_document, schema):
+        texts += [f"{quoted(field.name)}.{quoted(key)}::VARCHAR" for key in keys]
     parameters = words.split()
     tests = [
-        " OR ".join(f"contains(lower({quoted(name)}), lower(${number}))" for name in names)
+        " OR ".join(f"contains(lower({text}), lower(${number}))" for text in texts)
         for number in range(1, len(parameters) + 1)
     ]
     return " AND ".join(f"({test})" for test in tests) or "true", parameters
@@ -72,11 +80,17 @@ class _Statement:
     """One SELECT, parsed, and the table of what it names."""
 
     def __init__(
-        self, selection: Selection, sql: str, parameters: Sequence[Any], engine: Engine, noun: str
+        self,
+        selection: Selection,
+        sql: str,
+        parameters: Sequence[Any],
+        engine: Engine,
+        noun: str,
+        checks_keys: bool = True,
     ) -> None:
         self._selection = selection
         self._sql = sql
-        self._parameters = [item.item() if isinstance(item, np.generic) else item for item in parameters]
+        self._parameters = list(map(_as_parameter, parameters))
         self._engine = engine
         self._noun = noun
         self._names = [KEY, *selection.snapshot.manifest.fields, SOURCE]
@@ -85,7 +99,10 @@ class _Statement:
         named = self._references.wanted
         wanted = {name: named[name] for name in self._names if name in named}
         _check_cases([(name, *path) for name, own in wanted.items() for path in own.paths])
-        self._table = SampleTable(selection, wanted)
+        for field in selection.snapshot.manifest.schema:
+            if noun == "condition" and field.name in wanted and _is_float(field):
+                wanted[field.name].only_presence = False  # A NaN is there, and counts as null.
+        self._table = SampleTable(selection, wanted, checks_keys)
         if noun == "condition" or not wanted:
             self._table.index_column = _INDEX
         self._read_error: Exception | None = None
@@ -110,6 +127,7 @@ class _Statement:
             found = [self._run(_Rescanned(self, hides_nan=True))]
         else:
             found = self._match_batches()
+        self._check_spellings()
         self._warn_of_json_text()
         return np.concatenate([np.empty(0, np.int64), *found])
 
@@ -171,6 +189,7 @@ class _Statement:
         if self._references.unknown:
             self._try_on_no_samples()
         self._table.settle()
+        self._check_spellings()
         try:
             reader = self._engine.stream(self._sql, self._parameters, _Rescanned(self, hides_nan=False))
         except _ENGINE_ERRORS as error:
@@ -197,6 +216,17 @@ class _Statement:
 
         return pa.RecordBatchReader.from_batches(self._table.schema, batches())
 
+    def _check_spellings(self) -> None:
+        """In an object that is read whole, DuckDB would take the first of `W` and `w` for either."""
+        for name, wanted in self._references.wanted.items():
+            for path in wanted.paths:
+                found = self._table.spellings(name, path)
+                if len(found) > 1:
+                    raise UsageError(
+                        f"{sql_name(*found[0])} and {sql_name(*found[1])} differ only in case, which SQL "
+                        "cannot tell apart. Name only the one key, and not the object that has both."
+                    )
+
     def _warn_of_json_text(self) -> None:
         for name in self._references.compared.intersection(self._table.json_text_names()):
             warnings.warn(_json_text_note(name), stacklevel=6)
@@ -208,6 +238,10 @@ class _Statement:
         if name:
             return self._unknown_column(name)
         cause = str(error).partition("\n\nLINE ")[0].partition("\n\tCandidate")[0].strip().removesuffix(".")
+        if isinstance(error, duckdb.PermissionException):
+            return UsageError(
+                f"SQL here sees only the table {TABLE}, and no file. To bring one in, use join."
+            )
         notes = [_json_text_note(name) for name in self._table.json_text_names()[:1]]
         return UsageError(" ".join([f"The {self._noun} failed. {cause}.", *notes]))
 
@@ -257,6 +291,18 @@ class _Rescanned:
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self._statement.scan(self._hides_nan).__arrow_c_stream__(requested_schema)
+
+
+def _as_parameter(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Set):
+        return list(value)
+    return value
+
+
+def _is_float(field: Field) -> bool:
+    return bool(field.dtype) and field.kind != "array" and numpy_dtype(field.dtype).kind not in "biu"
 
 
 def _json_text_note(name: Name) -> str:

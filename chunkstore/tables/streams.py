@@ -41,7 +41,9 @@ _settled: WeakKeyDictionary[Selection, dict[tuple[Field, ...], SampleTable]] = W
 class SampleTable:
     """Some columns of a selection's samples. It can be streamed any number of times."""
 
-    def __init__(self, selection: Selection, wanted: Mapping[str, Wanted]) -> None:
+    def __init__(self, selection: Selection, wanted: Mapping[str, Wanted], checks_keys: bool = True) -> None:
+        """Without `checks_keys`, a key that no sample has is null, and no error."""
+        self._checks_keys = checks_keys
         # With a snapshot of its own, a scan neither fills nor evicts what the dataset keeps for other reads.
         self.selection = selection.but(snapshot=selection.snapshot.for_one_pass())
         self.columns = {name: self._column(name, own) for name, own in wanted.items()}
@@ -83,8 +85,10 @@ class SampleTable:
         budget = _DECODED_BATCH_BYTES if decodes else _BATCH_BYTES
         most = _DECODED_BATCH_ROWS if decodes else _BATCH_ROWS
         numbers = [field for field in fields if field.dtype and field.kind != "array"]
+        if numbers and len(numbers) == len(fields):
+            most = max(budget // (8 * len(numbers)), 1)
         for first in range(0, len(selection), most):
-            if len(numbers) == len(fields) <= budget // (8 * most):
+            if len(numbers) == len(fields):
                 yield slice(first, min(first + most, len(selection)))
                 continue
             positions = selection.positions(first, first + most)
@@ -133,6 +137,18 @@ class SampleTable:
             for inner in part.json_text_paths()
         ]
 
+    def spellings(self, name: str, path: KeyPath) -> list[KeyPath]:
+        """What SQL would take for this key, where it is read as a part of something larger."""
+        column = self.columns[name]
+        if not isinstance(column, DocumentColumn):
+            return []
+        return [
+            (name, *outer, *rest)
+            for outer, part in column.parts.items()
+            if path[: len(outer)] == outer
+            for rest in part.spellings(path[len(outer) :])
+        ]
+
     def settle(self) -> None:
         """Make the schema final, by one pass over the fields whose types depend on their values."""
         if self._is_settled:
@@ -153,7 +169,7 @@ class SampleTable:
         for column in self.columns.values():
             if isinstance(column, DocumentColumn):
                 for path, part in column.parts.items():
-                    if path and not part.kinds:
+                    if self._checks_keys and path and not part.kinds:
                         self._check_key(column.field, path, before_batch)
 
     def _check_key(self, field: Field, path: KeyPath, before_batch: Callable[[], None]) -> None:

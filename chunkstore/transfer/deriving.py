@@ -24,6 +24,7 @@ from chunkstore.commit.transaction import check_writable
 from chunkstore.errors import ConflictError, SchemaError, StorageError, UsageError
 from chunkstore.format.rows import Ints
 from chunkstore.parallel import Report
+from chunkstore.read.by_id import in_order_of, is_pandas
 from chunkstore.read.matching import WINDOW, same_samples
 from chunkstore.read.selection import Sample, Selection
 from chunkstore.read.snapshot import Snapshot
@@ -169,6 +170,8 @@ def _compute_batch(task: _DeriveTask, positions: Ints, errors: list[str]) -> lis
             errors.append(f"Sample {first!r} was left out: {type(error).__name__}: {error}")
             return []
         return [own for one in positions[:, None] for own in _compute_batch(task, one, errors)]
+    if is_pandas(values):
+        values = in_order_of(selection.snapshot.keys(positions), task.into, values)
     return [_Computed(positions, _own_values(task.into, values, len(positions)))]
 
 

@@ -24,7 +24,7 @@ from chunkstore.display.text import printable, shortened, shortened_id
 from chunkstore.display.thumbnails import holds_pixels
 from chunkstore.errors import CorruptionError
 from chunkstore.format.manifest import Field
-from chunkstore.viewer.filters import equality_condition
+from chunkstore.viewer.filters import CAPTION_WORDS, equality_condition
 from chunkstore.viewer.samples import THREADS, class_name, links_to
 
 _CARD_READ = 256 << 10
@@ -33,7 +33,6 @@ _CAPTION_LENGTH = 400
 _FIELDS_IN_ROLE = {"picture": 12, "media": 12, "label": 3, "caption": 3, "other": 4}
 """Pictures and media cost only their sizes, and a dataset may have them under many extensions."""
 
-_CAPTION_WORDS = ("caption", "txt", "text", "transcript", "sentence", "question", "prompt", "title")
 _LABEL_WORDS = frozenset({"cls", "label", "class", "cls2", "target"})
 _PICTURE_WORDS = frozenset({"image", "img", "photo", "picture", "rgb"})
 _MEDIA_WORDS = frozenset({"audio", "speech", "sound", "video", "clip"})
@@ -98,7 +97,7 @@ def _promise(field: Field) -> tuple[Any, ...]:
     is_aside = bool(words & (_ANNOTATION_WORDS | _IDENTIFIER_WORDS))
     is_matrix = field.kind == "array" and field.dtype != "uint8"
     caption_rank = min(
-        map(_CAPTION_WORDS.index, words.intersection(_CAPTION_WORDS)), default=len(_CAPTION_WORDS)
+        map(CAPTION_WORDS.index, words.intersection(CAPTION_WORDS)), default=len(CAPTION_WORDS)
     )
     return is_aside, not words & _PICTURE_WORDS, is_matrix, caption_rank, -field.length
 
@@ -117,7 +116,7 @@ def _role(field: Field) -> str:
         return "media"
     if last in _LABEL_WORDS:
         return "label"
-    is_text = field.kind == "str" or last in _CAPTION_WORDS
+    is_text = field.kind == "str" or last in CAPTION_WORDS
     return "caption" if is_text and not words & _IDENTIFIER_WORDS else "other"
 
 
@@ -167,4 +166,4 @@ def _may_be_drawn(ds: Dataset, role: str, name: str) -> bool:
 def _inner_caption(value: Any) -> str | None:
     if not isinstance(value, dict):
         return None
-    return next((value[key] for key in _CAPTION_WORDS if isinstance(value.get(key), str)), None)
+    return next((value[key] for key in CAPTION_WORDS if isinstance(value.get(key), str)), None)

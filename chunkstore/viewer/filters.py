@@ -19,6 +19,8 @@ from chunkstore.tables.extra import require_sql
 from chunkstore.tables.references import sql_name
 
 MAX_LENGTH = 4000
+CAPTION_WORDS = ("caption", "txt", "text", "transcript", "sentence", "question", "prompt", "title")
+"""The names of the fields, and of the JSON keys, that may hold a caption; the likeliest first."""
 _POLL_SECONDS = 0.1
 _SEARCHES = threading.Semaphore(2)
 """Each search has a bound on its memory, and this bounds their sum."""
@@ -61,10 +63,11 @@ def search(ds: Dataset, text: str, is_abandoned: Callable[[], bool]) -> Dataset:
     selection = selection_of(ds)
     condition = text
     parameters: list[str] = []
-    if not is_condition(selection, text):
-        condition, parameters = words_condition(selection, _unquoted(text))
+    is_sql = is_condition(selection, text)
+    if not is_sql:
+        condition, parameters = words_condition(selection, _unquoted(text), CAPTION_WORDS)
     with _SEARCHES, Sandbox() as sandbox, ThreadPoolExecutor(1) as pool:
-        found = pool.submit(where, selection, condition, parameters, sandbox)
+        found = pool.submit(where, selection, condition, parameters, sandbox, checks_keys=is_sql)
         while not wait([found], _POLL_SECONDS).done:
             if is_abandoned():
                 sandbox.cancel()

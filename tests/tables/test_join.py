@@ -160,3 +160,19 @@ def test_a_join_knows_the_writer_s_own_work(url):
         with pytest.raises(cs.UsageError, match="commit"):
             writer.join(table, on="json.uid")
     assert cs.open(url).field("x").values() == [1, None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("t.jsonl", '{"__key__": 1, "x": 5}\n{"__key__": "b", "x": 6}\n', [5, 6]),
+        ("t.csv", "__key__,x\n1,12e345\nb,1e10\n", ["12e345", "1e10"]),
+    ],
+)
+def test_cells_that_only_look_like_numbers_stay_text(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    with cs.create(tmp_path / "ds") as writer:
+        writer.extend({"__key__": ["1", "b"], "cls": [0, 1]})
+        writer.commit()
+        writer.join(tmp_path / name)
+    assert [sample["x"] for sample in cs.open(tmp_path / "ds")] == expected

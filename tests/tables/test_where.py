@@ -15,6 +15,7 @@ import chunkstore as cs
 from chunkstore.api.dataset import selection_of
 from chunkstore.tables import arrow_columns, sql, streams
 from chunkstore.tables.sandbox import Sandbox
+from chunkstore.viewer.filters import search
 from tests.support import build, run_python
 
 
@@ -302,3 +303,52 @@ cs.create(url).close()
 cs.open(url).where("true")
 """
     assert "the extra 'sql'" in run_python(code).stderr
+
+
+def test_a_nan_is_null_also_where_nothing_else_is_asked():
+    ds = build(cs.MemoryStorage(), [{"__key__": "a", "score": math.nan}, {"__key__": "b", "score": 0.5}])
+    assert keys(ds.where("score IS NULL")) == ["a"]
+    assert keys(ds.where("score IS NOT NULL")) == ["b"]
+
+
+def test_keys_that_differ_in_case_are_not_mixed_up_in_a_whole_object():
+    ds = documents([{"W": 1, "w": 2}])
+    assert keys(ds.where("json.w = 2")) == ["s0"]
+    with pytest.raises(cs.UsageError, match="differ only in case"):
+        ds.where("json.w = 2 AND json IS NOT NULL")
+
+
+@pytest.mark.parametrize("condition", ["json.m LIKE '7%'", "lower(json.m) = '7'", "json.m IN ('7')"])
+def test_json_text_that_is_taken_for_plain_text_warns(condition):
+    with pytest.warns(UserWarning, match="JSON text"):
+        documents([{"m": 5}, {"m": "7"}]).where(condition)
+
+
+def test_json_that_is_not_utf8_in_another_key_names_its_sample():
+    ds = build(cs.MemoryStorage(), [{"__key__": "bad", "json": b'{"w": 1, "x": "\xff"}'}])
+    with pytest.raises(cs.DecodeError, match="'bad'"):
+        ds.where("json.w = 1")
+
+
+def test_a_set_is_a_parameter():
+    assert keys(documents([1, 2, 3]).where("__key__ IN ?", {"s2", "s0"})) == ["s0", "s2"]
+
+
+def test_words_are_found_in_a_caption_inside_the_json():
+    ds = documents([{"url": "red"}, None, {"caption": "A Red car"}, {"title": 7}, [1]])
+    assert keys(search(ds, "red CAR", lambda: False)) == ["s2"]
+
+
+def test_a_scan_of_numbers_is_exact_at_every_edge_and_checks_each_block(tmp_path):
+    numbers = np.arange(20_000) + 0.5
+    with cs.create(tmp_path / "ds") as writer:
+        writer.extend({"__key__": list(map(str, range(len(numbers)))), "x": numbers})
+    ds = cs.open(tmp_path / "ds")
+    for span in [slice(None), slice(1, 16_384), slice(4096, 8192), slice(4095, 12_289), slice(5, 9)]:
+        assert np.array_equal(ds[span].to_arrow(["x"]).read_all()["x"], numbers[span])
+    value = numbers[9000].tobytes()
+    (chunk,) = [path for path in tmp_path.rglob("*") if path.is_file() and value in path.read_bytes()]
+    chunk.chmod(0o600)
+    chunk.write_bytes(chunk.read_bytes().replace(value, bytes(8)))
+    with pytest.raises(cs.CorruptionError, match="checksum"):
+        cs.open(tmp_path / "ds").where("x > 0")

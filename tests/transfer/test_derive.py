@@ -142,3 +142,10 @@ def test_it_runs_on_dask(url, tmp_path):
         )
     assert report.computed == 20
     assert cs.open(url).field("x")[:].ravel().tolist() == list(range(20))
+
+
+def test_a_series_that_is_indexed_by_id_goes_by_its_index(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    ds = build(tmp_path / "ds", [{"__key__": "a", "n": 1}, {"__key__": "b", "n": 2}])
+    cs.derive(ds, lambda samples: pandas.Series({"b": 20, "a": 10}), into="x")
+    assert [sample["x"] for sample in cs.open(tmp_path / "ds")] == [10, 20]
