@@ -12,7 +12,7 @@ from benchmarks import peers
 from benchmarks.results import OURS, RATE, Results, Row
 
 END = "<!-- end of benchmark tables -->"
-RIVALS = (*(name for name in peers.MODULES if name != OURS), "np.memmap")
+RIVALS = (*(name for name in peers.MODULES if name != OURS), "np.memmap", "duckdb")
 """How the names of contenders begin that a user could choose, as a floor is not."""
 CLEAR_LEAD = 1.05
 
