@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -176,31 +176,27 @@ class IndexPage:
         return Damage(f"{where} {cause} at byte {ranges[0][1]:,}", *chunks)
 
 
-def even_blocks(column: Column, number: int, data: Buffer) -> tuple[int, tuple[int, ...]] | None:
-    """The size of a full page's blocks and their checksums, if all its values and all its blocks are alike.
+def plain_blocks(column: Column, number: int, data: Buffer) -> Iterable[tuple[int, int]] | None:
+    """The size and checksum of each block of a full page, in an uncompressed column of values of one size.
 
-    That is how numbers are stored, and it is quicker than `IndexPage`, which is for all else.
+    It is the quick way through a scan of numbers. `None` for any page that `IndexPage` must judge.
     """
-    if not column.size or column.compression or column.tar or len(data) < _HEADER.size:
+    if not column.size or len(data) < _HEADER.size:
         return None
     start, _, blocks, listed, shaped, width, _, _ = _HEADER.unpack_from(data)
     page_bytes = PAGE_ENTRIES * column.size
-    is_in_place = start == number * page_bytes and start + page_bytes <= min(column.nbytes, column.stored)
-    if not is_in_place or not blocks or page_bytes % blocks or listed != 1 or shaped:
+    if start != number * page_bytes or start + page_bytes > min(column.nbytes, column.stored):
         return None
-    block_size = page_bytes // blocks
-    sizes_start = _HEADER.size + 8 * blocks
-    if (
-        block_size > MAX_BLOCK
-        or width not in (1, 2, 4, 8)
-        or column.size >> 8 * width
-        or sizes_start > len(data)
-    ):
+    size_start = _HEADER.size + 12 * blocks
+    if listed != 1 or shaped or width not in (1, 2, 4, 8) or size_start + width > len(data):
         return None
-    sizes = block_size.to_bytes(4, "little") * blocks + column.size.to_bytes(width, "little")
-    if data[sizes_start : sizes_start + len(sizes)] != sizes:
+    if int.from_bytes(data[size_start : size_start + width], "little") != column.size:
         return None
-    return block_size, struct.unpack_from(f"<{blocks}Q", data, _HEADER.size)
+    numbers = struct.unpack_from(f"<{blocks}Q{blocks}I", data, _HEADER.size)
+    sizes = numbers[blocks:]
+    if sum(sizes) != page_bytes or not 0 < min(sizes) <= max(sizes) <= MAX_BLOCK:
+        return None
+    return zip(sizes, numbers[:blocks], strict=True)
 
 
 def _require(condition: object) -> None:

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from chunkstore.format.byte_ranges import Range
-from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage, even_blocks
+from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage, plain_blocks
 from chunkstore.format.names import index_name
 from chunkstore.format.records import checksum, damage
 from chunkstore.format.rows import Entry, Ints
@@ -154,17 +154,16 @@ class ColumnReader:
             cells[places] = stored[own - own[0]]
         return cells.view(np.uint8).reshape(len(entries), size)
 
-    def read_even_pages(self, numbers: range) -> Plan[bytes | None]:
+    def read_plain_pages(self, numbers: range) -> Plan[bytes | None]:
         """The values of these full pages, checked in one loop. It keeps no page.
 
-        `None` if they are not `even_blocks`, or one fails its check. Then `read` gives them or says why.
+        `None` if one has no `plain_blocks`, or fails its check. Then `read` gives them, or says why not.
         """
         column = self.column
         if not column.size or column.compression or column.tar or not numbers:
             return None
-        name = index_name(column.folder)
-        pages = yield from together(read_page(column.index, number, name) for number in numbers)
-        layouts = [even_blocks(column, number, page) for number, page in zip(numbers, pages, strict=True)]
+        pages = yield from self._read_pages(numbers)
+        layouts = [plain_blocks(column, number, page) for number, page in zip(numbers, pages, strict=True)]
         if None in layouts:
             return None
         page_bytes = PAGE_ENTRIES * column.size
@@ -172,12 +171,28 @@ class ColumnReader:
         data = b"".join(replies)
         whole = memoryview(data)
         start = 0
-        for block_size, checksums in filter(None, layouts):
-            for expected in checksums:
-                if checksum(whole[start : start + block_size]) != expected:
+        for blocks in filter(None, layouts):
+            for size, expected in blocks:
+                if checksum(whole[start : start + size]) != expected:
                     return None
-                start += block_size
+                start += size
         return data
+
+    def _read_pages(self, numbers: range) -> Plan[list[memoryview]]:
+        """Their slots are side by side, so one request brings them all."""
+        table = self.column.index
+        name = index_name(self.column.folder)
+        start, _ = table.slot(numbers[0], name)
+        _, end = table.slot(numbers[-1], name)
+        (slots,) = yield [(name, start, end)]
+        pages = []
+        for place, number in enumerate(numbers):
+            slot = slots[place * table.stride : (place + 1) * table.stride]
+            if table.overflow(slot, name):
+                pages.append((yield from read_page(table, number, name)))
+            else:
+                pages.append(table.open(number, slot, name))
+        return pages
 
     def _meets_its_neighbours(self, number: int, page: IndexPage) -> bool:
         """Two pages share the offset between them, so they must agree on it."""

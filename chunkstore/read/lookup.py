@@ -112,7 +112,7 @@ def split_ids(selection: Selection, ids: Ids, masks: bool = False) -> tuple[Ints
         return as_array(selection.rows[ids]), {}
     length = len(selection)
     if by_id.is_frame(ids) and by_id.labels_of(ids) is not None:
-        ids = ids.index
+        ids = by_id.index_of(ids)
     items = _as_sequence(ids)
     if isinstance(items, np.ndarray):
         if items.ndim != 1:

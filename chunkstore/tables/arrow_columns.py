@@ -331,7 +331,7 @@ class DocumentColumn(ArrowColumn):
 def _decode_all(decoder: _QuickDecoder | None, stored: StoredValues) -> list[Any]:
     if decoder is None:
         raise ValueError("only the general decoder will do")
-    if isinstance(decoder, msgspec.json.Decoder):
+    if isinstance(decoder, msgspec.json.Decoder) and not _are_ascii(stored):
         # msgspec does not look at the text that it skips. Arrow's error is a `ValueError`.
         stored.values.cast(pa.large_string())
     if isinstance(decoder, msgspec.json.Decoder) and _are_in_braces(stored):
@@ -342,6 +342,10 @@ def _decode_all(decoder: _QuickDecoder | None, stored: StoredValues) -> list[Any
         if len(documents) == len(lines):
             return documents
     return list(map(decoder.decode, stored.values.to_numpy(zero_copy_only=False).tolist()))
+
+
+def _are_ascii(stored: StoredValues) -> bool:
+    return bool(np.frombuffer(stored.joined(), np.uint8).max(initial=0) < 0x80)
 
 
 def _are_in_braces(stored: StoredValues) -> bool:

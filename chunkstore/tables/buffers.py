@@ -74,7 +74,7 @@ def _read_entries(column: ColumnReader, entries: Ints) -> Plan[pa.LargeBinaryArr
     end = first + len(entries)
     pages: Sequence[int] = range(first // PAGE_ENTRIES, (end - 1) // PAGE_ENTRIES + 1)
     full_pages = range(-(-first // PAGE_ENTRIES), end // PAGE_ENTRIES)
-    middle = yield from column.read_even_pages(full_pages)
+    middle = yield from column.read_plain_pages(full_pages)
     if middle is not None:
         pages = [number for number in pages if number not in full_pages]
     pieces = yield from together(_read_in_page(column, number, first, end) for number in pages)

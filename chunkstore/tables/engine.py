@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from chunkstore.tables.references import TABLE
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,

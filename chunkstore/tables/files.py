@@ -7,7 +7,7 @@ import io
 import json
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import IO, Any
@@ -111,7 +111,7 @@ class TableFiles:
             ) from None
 
 
-def _find(pattern: str, options: dict[str, Any]) -> list[Any]:
+def _find(pattern: str, options: Mapping[str, Any]) -> list[Any]:
     filesystem, path = fsspec.core.url_to_fs(pattern, **options)
     if filesystem.isfile(path):
         paths = [path]
@@ -188,7 +188,10 @@ def _read_records(stream: IO[bytes]) -> list[dict[str, Any]]:
         except (json.JSONDecodeError, RecursionError):
             record = None
         if not isinstance(record, dict):
-            raise ValueError(f"line {number:,} is not one whole JSON object: {text.strip()!r:.60}")
+            raise ValueError(
+                f"line {number:,} is not one whole JSON object: {text.strip()!r:.60}. Write one to a line, "
+                "and nothing else"
+            )
         records.append(record)
     return records
 

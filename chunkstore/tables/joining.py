@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -68,6 +69,7 @@ def join(
             f"{choice.key!r} like {_shown(table_keys[0])}. Check on= and table_on=.",
             stacklevel=3,
         )
+    _warn_of_other_accents(sample_keys.filter(row_of_sample < 0), table_keys)
     used_rows = np.count_nonzero(np.bincount(matched_rows))
     return len(positions), int(is_left.sum()) - len(positions), len(rows) - int(used_rows)
 
@@ -208,6 +210,26 @@ def _match(sample_keys: pa.ChunkedArray, table_keys: pa.ChunkedArray, column: st
             f"and {rows[second] + 1:,}. Keep one row for each key."
         )
     return np.append(rows, -1)[np.minimum(codes[len(rows) :], len(rows))]
+
+
+def _warn_of_other_accents(unmatched: pa.ChunkedArray, table_keys: pa.ChunkedArray) -> None:
+    """`é` may be one character or two, and the two look the same."""
+    if pa.types.is_integer(unmatched.type):
+        return
+    accented = _with_accents_apart(unmatched)
+    both = accented and accented & _with_accents_apart(table_keys)
+    if both:
+        warnings.warn(
+            f"The key {min(both)!r:.80} matches no row, because the table has its accents in another Unicode "
+            "form. Give the table's keys the samples' form, with unicodedata.normalize.",
+            stacklevel=4,
+        )
+
+
+def _with_accents_apart(keys: pa.ChunkedArray) -> set[str]:
+    """Those of the keys that are not ASCII, in NFD."""
+    others = keys.filter(pc.match_substring_regex(keys, r"[^\x00-\x7f]")).to_pylist()
+    return {unicodedata.normalize("NFD", key.decode(errors="surrogateescape")) for key in others}
 
 
 def _shown(key: pa.Scalar) -> str:

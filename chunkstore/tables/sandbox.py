@@ -108,8 +108,11 @@ def _serve(memory: int, seconds: float) -> None:
     # The first statement imports and reserves much, which is not to count against the condition.
     engine.run("FROM samples WHERE x = ?", [0], pa.table({"x": [0]}))
     _limit_memory(memory)
-    while sys.stdin.buffer.peek(1):
-        request = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            request = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         try:
             reply = engine.run(*request)
         except Exception as error:

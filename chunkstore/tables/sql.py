@@ -239,9 +239,7 @@ class _Statement:
             return self._unknown_column(name)
         cause = str(error).partition("\n\nLINE ")[0].partition("\n\tCandidate")[0].strip().removesuffix(".")
         if isinstance(error, duckdb.PermissionException):
-            return UsageError(
-                f"SQL here sees only the table {TABLE}, and no file. To bring one in, use join."
-            )
+            return UsageError(f"The {self._noun} failed: SQL here sees no file. To bring one in, use join.")
         notes = [_json_text_note(name) for name in self._table.json_text_names()[:1]]
         return UsageError(" ".join([f"The {self._noun} failed. {cause}.", *notes]))
 

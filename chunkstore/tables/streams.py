@@ -15,6 +15,7 @@ from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.batches import cut_by_size
 from chunkstore.read.selection import Selection
+from chunkstore.storage.mapping import keep_freed_memory
 from chunkstore.tables.arrow_columns import (
     ArrowColumn,
     DocumentColumn,
@@ -76,6 +77,7 @@ class SampleTable:
 
     def spans(self) -> Iterator[slice]:
         """The indexes of each batch."""
+        keep_freed_memory()
         columns = self.columns.values()
         fields = [column.field for column in columns if not isinstance(column, PresenceColumn | SourceColumn)]
         return self._spans(self.selection, fields, self.settles)

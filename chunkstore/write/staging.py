@@ -137,7 +137,7 @@ class Staging:
                 f"The sample at place {int(gone.argmax())} of the ids was deleted by this writer."
             )
         if by_id.is_frame(ids):
-            ids = ids.index
+            ids = by_id.index_of(ids)
         if any(by_id.labels_of(values) is not None for values in columns.values()):
             keys = self._keys_at(places, ids)
             columns = {name: by_id.in_order_of(keys, name, values) for name, values in columns.items()}

@@ -176,3 +176,12 @@ def test_cells_that_only_look_like_numbers_stay_text(tmp_path, name, text, expec
         writer.commit()
         writer.join(tmp_path / name)
     assert [sample["x"] for sample in cs.open(tmp_path / "ds")] == expected
+
+
+def test_a_key_with_its_accent_in_another_form_is_pointed_out(tmp_path):
+    with cs.create(tmp_path / "ds") as writer:
+        writer.extend({"__key__": ["caf\u00e9", "b"], "cls": [0, 1]})
+        writer.commit()
+        with pytest.warns(UserWarning, match="another Unicode form"):
+            report = writer.join({"__key__": ["cafe\u0301", "b"], "x": [1, 2]})
+    assert (report.matched, report.unmatched) == (1, 1)

@@ -342,7 +342,8 @@ def test_words_are_found_in_a_caption_inside_the_json():
 def test_a_scan_of_numbers_is_exact_at_every_edge_and_checks_each_block(tmp_path):
     numbers = np.arange(20_000) + 0.5
     with cs.create(tmp_path / "ds") as writer:
-        writer.extend({"__key__": list(map(str, range(len(numbers)))), "x": numbers})
+        for part in np.split(numbers, [5000]):
+            writer.extend({"__key__": list(map(str, part)), "x": part})
     ds = cs.open(tmp_path / "ds")
     for span in [slice(None), slice(1, 16_384), slice(4096, 8192), slice(4095, 12_289), slice(5, 9)]:
         assert np.array_equal(ds[span].to_arrow(["x"]).read_all()["x"], numbers[span])
