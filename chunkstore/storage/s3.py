@@ -216,14 +216,25 @@ class _Multipart(Sink):
         if self._buffer:
             self._send(bytes(self._buffer))
         self._collect_receipts(leave=0)
-        try:
-            self._bucket.call(
+        self._complete()
+
+    def _complete(self) -> None:
+        tries = 0
+
+        async def attempt() -> None:
+            nonlocal tries
+            tries += 1
+            await self._bucket.call_once(
                 "complete_multipart_upload", MultipartUpload={"Parts": self._receipts}, **self._upload
             )
+
+        try:
+            event_loop.run(self._bucket.policy.run(attempt))
         except FileNotFoundError:
             # After a lost reply, the upload is gone because it has become the object.
+            # With no reply lost, an object of the same size is an older one.
             with suppress(FileNotFoundError):
-                if self._bucket.stat(self._key).size == self._bytes_sent:
+                if tries > 1 and self._bucket.stat(self._key).size == self._bytes_sent:
                     return
             raise StorageError(
                 f"The upload of s3://{self._bucket.name}/{self._key} was aborted. Run it again."

@@ -336,3 +336,36 @@ def test_versions_outlive_a_listing_in_no_order(fake_s3):
     assert cs.open(URL).version == 12
     assert sorted(cs.gc(URL, keep_versions=3, older_than=NOW).expired_versions) == list(range(1, 10))
     assert list(cs.open(URL, version=10)) == SAMPLES[:10]
+
+
+@pytest.mark.parametrize("is_reply_lost", [False, True])
+def test_an_upload_that_is_gone_counts_as_done_only_after_a_lost_reply(fake_s3, monkeypatch, is_reply_lost):
+    monkeypatch.setattr(s3, "_PART", 1000)
+    fake_s3.objects["a.tar"] = bytes(2500)
+    new = b"n" * 2500
+
+    def rule(request):
+        if request.method != "POST" or "uploadId" not in request.query:
+            return None
+        if is_reply_lost and fake_s3.objects["a.tar"] != new:
+            fake_s3.objects["a.tar"] = new
+            return s3_error(500, "InternalError")
+        return s3_error(404, "NoSuchUpload")
+
+    fake_s3.rule = rule
+    if is_reply_lost:
+        files_at(URL).write_bytes("s3://bucket/a.tar", new)
+        assert fake_s3.objects["a.tar"] == new
+    else:
+        with pytest.raises(cs.StorageError, match="was aborted"):
+            files_at(URL).write_bytes("s3://bucket/a.tar", new)
+
+
+def test_an_export_needs_no_right_to_read_its_shards(fake_s3):
+    def rule(request):
+        if request.method == "GET" and ".tar" in request.target:
+            return s3_error(403, "AccessDenied")
+
+    fake_s3.rule = rule
+    assert cs.export_tars(build("memory://write-only", FEW), "s3://bucket/%d.tar").samples == len(FEW)
+    assert list(fake_s3.objects) == ["0.tar"]
