@@ -62,7 +62,7 @@ def verify(
     if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
         raise cs.CorruptionError(
             "The dataset is damaged. `chunkstore repair URL` rebuilds its key index and its totals. To mend "
-            "values too, add a copy of the dataset, or the tars that it imported: "
+            "values too, add a copy of the dataset's files, or the tars that it imported: "
             "`chunkstore repair URL SOURCE`."
         )
 
@@ -71,7 +71,7 @@ def repair(
     url: flags.Url,
     sources: Annotated[
         list[str] | None,
-        Argument(metavar="[SOURCE]...", help="A copy of the dataset, or the tars that it imported."),
+        Argument(metavar="[SOURCE]...", help="A copy of the dataset's files, or the tars that it imported."),
     ] = None,
     source: Annotated[list[str] | None, Option(metavar="SOURCE", help="The same, as a flag.")] = None,
     split: flags.Split = None,
@@ -101,7 +101,7 @@ def repair(
     )
     if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
         raise cs.CorruptionError(
-            "The dataset is still damaged. Name a copy of it, or the tars that it imported: "
+            "The dataset is still damaged. Name a copy of its files, or the tars that it imported: "
             "`chunkstore repair URL SOURCE`. If no sample is lost, the damage is in older versions, which "
             "`chunkstore gc` expires."
         )

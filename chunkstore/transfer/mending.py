@@ -80,7 +80,7 @@ def repair(
         if source is not None and not _is_related(storage, copy, originals):
             warnings.warn(
                 f"The source is neither a copy of {storage} nor tars that it imported, so nothing was "
-                "changed.",
+                "changed. Name a copy of its files, as from `cp -r`: what `copy` writes is a new dataset.",
                 stacklevel=2,
             )
             left = verify(storage, progress=progress, source_root=source_root, source_options=source_options)
