@@ -5,12 +5,14 @@ import shlex
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from typing import Annotated
 
 from typer import Argument, Option
 
 import chunkstore as cs
+from chunkstore.api.dataset import identity_of
 from chunkstore.cli import options as flags
 from chunkstore.cli.choosing import IdsFile, Where, chosen, chosen_of_each
 from chunkstore.cli.failures import when_stopped
@@ -19,6 +21,7 @@ from chunkstore.progress import counted, size_text
 from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, files_at
 from chunkstore.transfer.exporting.targets import STDOUT
+from chunkstore.transfer.jobs import fingerprint_of
 from chunkstore.transfer.paths import name_of
 from chunkstore.transfer.shards import SHARD_NAME
 from chunkstore.transfer.trees import holds_images
@@ -419,15 +422,46 @@ def copy(
         raise cs.UsageError("Only some of the datasets have splits. Copy them one at a time, with --append.")
     reports = {}
     with when_stopped(_RESUME), flags.cluster(scheduler) as executor:
+        finished = _splits_copied_before(parts, target, writing_options.get("storage_options"))
+        writing_options |= {"executor": executor, "progress": progress}
         for name, views in parts.items():
             started = time.monotonic()
-            report = cs.copy(
-                views, target, split=name, executor=executor, progress=progress, **writing_options
-            )
-            reports[name] = report
+            place = redact(target) if name is None else f"split {name} of {redact(target)}"
+            count = sum(map(len, views))
+            samples = counted(count, "sample")
+            if name in finished:
+                reports[name] = cs.ImportReport(
+                    samples=count, shards=0, duplicates=0, nbytes=0, resumed=0, unchanged=True
+                )
+                line = f"Nothing to do: {place} has these {samples} already."
+            else:
+                message = "" if name is None else _copy_message(views)
+                reports[name] = cs.copy(views, target, split=name, message=message, **writing_options)
+                line = f"Copied {samples} to {place} ({_pace(reports[name].nbytes, started)})."
             if not json:
-                place = redact(target) if name is None else f"split {name} of {redact(target)}"
-                samples = counted(report.samples, "sample")
-                say(f"Copied {samples} to {place} ({_pace(report.nbytes, started)}).")
+                say(line)
     if json:
         say_json(reports.get(None) or {"splits": reports})
+
+
+def _copy_message(views: list[cs.Dataset]) -> str:
+    """Each split is a commit of its own, so its message is what tells a rerun that it is done."""
+    return f"copy {fingerprint_of([identity_of(view) for view in views]).hex()}"
+
+
+def _splits_copied_before(
+    parts: dict[str | None, list[cs.Dataset]], target: str, options: Options
+) -> set[str | None]:
+    """The splits that an interrupted run of the same copy has committed."""
+    if len(parts) < 2:
+        return set()
+    finished: set[str | None] = set()
+    for name, views in parts.items():
+        with suppress(cs.DatasetNotFoundError):
+            if name not in cs.splits(target, storage_options=options):
+                continue
+            newest = cs.history(target, split=name, storage_options=options)[-1]
+            if newest.message == _copy_message(views):
+                finished.add(name)
+    # After a copy that ran to its end, the same command is a new one.
+    return finished if len(finished) < len(parts) else set()
