@@ -99,6 +99,19 @@ def _is_litter(name: bytes, dot: int) -> bool:
     return any(map(is_system_name, path.split("/")))
 
 
+def first_litter(names: list[bytes], key_split: str) -> bytes | None:
+    """The first of these members that an import would pass over as a file manager's."""
+    text = b"\0".join([*names, b""])
+    lower = text.lower()
+    has_ending = any(ending + b"\0" in lower for ending in _SYSTEM_ENDINGS)
+    if not has_ending and not any(folder in text for folder in _SYSTEM_FOLDERS):
+        return None
+    is_litter = np.ones(len(names), bool)
+    kept = split_names(np.array(names, "S"), np.ones(len(names), bool), key_split)
+    is_litter[kept.chosen] = False
+    return names[int(is_litter.argmax())] if is_litter.any() else None
+
+
 def is_explosion(uses: dict[str, int], samples: int) -> bool:
     """Whether fields come from the dots in ids: many of them, each in a sample or two.
 

@@ -237,3 +237,30 @@ def test_wids_reads_an_export(ds, tmp_path):
     assert [(theirs[n]["__key__"], theirs[n][".txt"].read()) for n in range(len(theirs))] == [
         (s["__key__"], s["txt"]) for s in SAMPLES
     ]
+
+
+def test_a_resumed_export_does_not_take_another_exports_shards_for_its_own(ds):
+    def post(path):
+        if path.endswith("3.tar"):
+            raise KeyboardInterrupt
+
+    options = {"max_count": 1, "overwrite": True, "workers": 1}
+    with pytest.raises(KeyboardInterrupt):
+        cs.export_tars(ds[:5], "out/%d.tar", post=post, **options)
+    size = os.path.getsize("out/0.tar")
+    cs.export_tars(SAMPLES[5:6], "out/0.tar", overwrite=True)
+    assert os.path.getsize("out/0.tar") == size
+    assert cs.export_tars(ds[:5], "out/%d.tar", **options).resumed == 2
+    cs.export_tars(ds[:5], "whole/%d.tar", **options)
+    assert stored_bytes("out") == stored_bytes("whole")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize(("key", "field"), [("desktop", "ini"), ("a/Thumbs", "db"), ("@eaDir/x", "txt")])
+def test_a_member_that_an_import_would_pass_over_is_told_of(tmp_path, key, field, stored):
+    samples = [{"__key__": "fine", field: b"1"}, {"__key__": key, field: b"2"}]
+    source = build(tmp_path / "data", samples) if stored else samples
+    with pytest.warns(UserWarning, match=f"'{key}.{field}' is named like"):
+        cs.export_tars(source, tmp_path / "a.tar")
+    cs.export_tars(source, tmp_path / "b.tar", renumber=True)
+    assert cs.import_tars(tmp_path / "b.tar", tmp_path / "back").samples == 2

@@ -90,3 +90,11 @@ def test_targets_on_windows(monkeypatch):
         targets.check_free([targets.url(0)])
         with pytest.raises(cs.DatasetExistsError):
             targets.check_free([targets.url(1)])
+
+
+def test_a_writer_that_is_never_closed_says_what_was_lost(tmp_path):
+    writer = cs.ShardWriter(tmp_path / "%d.tar", max_count=3)
+    for sample in make_samples(5):
+        writer.write(sample)
+    with pytest.warns(UserWarning, match=r"never closed, so .*1\.tar, with its last 2 samples"):
+        del writer

@@ -22,7 +22,7 @@ from chunkstore.checks import check_choice, check_seed
 from chunkstore.errors import ChunkstoreError, DatasetExistsError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY
 from chunkstore.permutation import derive_key, permute
-from chunkstore.progress import track
+from chunkstore.progress import counted, track
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.names import redact
@@ -158,6 +158,17 @@ class ShardWriter:
             self.close()
         else:
             self._feed.discard()
+
+    def __del__(self) -> None:
+        # A refused argument leaves no feed.
+        if hasattr(self, "_feed") and self._feed.unfinished_samples:
+            shard = self._export.targets.label(self._export.first + len(self._feed.done))
+            warnings.warn(
+                f"A ShardWriter was never closed, so {shard}, with its last "
+                f"{counted(self._feed.unfinished_samples, 'sample')}, was not written. "
+                "Use it in a `with` block.",
+                stacklevel=2,
+            )
 
 
 def _at_least(name: str, value: Any, least: int, whole: bool = True) -> float:
@@ -437,6 +448,10 @@ class _Feed:
         self.errors: list[str] = []
         """The samples that could not be encoded."""
         self.is_closed = False
+
+    @property
+    def unfinished_samples(self) -> int:
+        return self._writer.samples if self._writer else 0
 
     def add(self, sample: Any) -> None:
         if self.is_closed:

@@ -22,7 +22,7 @@ from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.names import decode_text, encode_text
 from chunkstore.storage.base import Sink
 from chunkstore.tar import packing
-from chunkstore.tar.samples import field_of
+from chunkstore.tar.samples import field_of, first_litter
 
 NamedValue = tuple[bytes, Any]
 """What follows the id in a member's name, and its bytes or a `LargeValue`."""
@@ -173,7 +173,7 @@ class TarWriter:
             if re.search(f"{ending}$", name, re.IGNORECASE):
                 self._compressor = make()
         self._md5 = hashlib.md5(usedforsecurity=False) if style.md5 else None
-        self._read_back = _ReadBack(may_repeat=not style.renumber)
+        self._read_back = _ReadBack(style)
         self._waiting_names: list[bytes] = []
         self._waiting_values: list[Buffer] = []
         self._waiting_bytes = 0
@@ -215,6 +215,7 @@ class TarWriter:
         self._flush()
         names = [key + suffix for key in keys for suffix in suffixes]
         self._write(packing.pack_members(names, values))
+        self._read_back.add_names(names)
         self._read_back.add(keys, tuple(suffixes))
         self.samples += len(keys)
         self.last_key = keys[-1]
@@ -233,6 +234,7 @@ class TarWriter:
 
     def _write_large(self, name: bytes, value: LargeValue) -> None:
         self._flush()
+        self._read_back.add_names([name])
         self._write([packing.header(name, value.size)])
         for piece in value.pieces:
             self._write([piece])
@@ -240,6 +242,7 @@ class TarWriter:
 
     def _flush(self) -> None:
         self._write(packing.pack_members(self._waiting_names, self._waiting_values))
+        self._read_back.add_names(self._waiting_names)
         self._waiting_names = []
         self._waiting_values = []
         self._waiting_bytes = 0
@@ -262,8 +265,10 @@ class TarWriter:
 class _ReadBack:
     """Finds what in one shard is valid, yet would be read differently. It keeps 12 bytes a sample."""
 
-    def __init__(self, may_repeat: bool) -> None:
-        self._may_repeat = may_repeat
+    def __init__(self, style: Style) -> None:
+        self._may_repeat = not style.renumber
+        self._key_split = style.key_split
+        self._litter: bytes | None = None
         self._field_sets: dict[tuple[bytes, ...], int] = {}
         """The suffixes that some sample has, numbered."""
         self._key_hashes = array("q")
@@ -275,8 +280,17 @@ class _ReadBack:
             self._key_hashes.fromlist(list(map(hash, keys)))
             self._set_numbers.fromlist([number] * len(keys))
 
+    def add_names(self, names: list[bytes]) -> None:
+        if self._litter is None:
+            self._litter = first_litter(names, self._key_split)
+
     def notes(self) -> list[str]:
         notes = []
+        if self._litter:
+            notes.append(
+                f"The member {decode_text(self._litter)!r} is named like a file manager's own file, so an "
+                "import would pass over it. Pass renumber=True, or rename the field."
+            )
         fields = {decode_text(suffix[1:]) for suffixes in self._field_sets for suffix in suffixes}
         if capitalised := [field for field in fields if field != field.lower()]:
             field = min(capitalised)

@@ -14,7 +14,7 @@ from typing import Any
 
 import xxhash
 
-from chunkstore.errors import DatasetExistsError, UsageError
+from chunkstore.errors import DatasetExistsError, StorageError, UsageError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.storage.base import Files, Sink
 from chunkstore.storage.names import redact, scheme_of
@@ -169,6 +169,8 @@ class Journal:
         self._identity = xxhash.xxh3_128_hexdigest(ascii(identity).encode())
         self._saved_at = 0.0
         self.done: dict[int, Written] = {}
+        self._stamps: dict[str, str] = {}
+        """By shard number. Another export's shard may well have the same size, since tars are padded."""
         self.is_resumed = False
         self.url = ""
         if targets.is_piped:
@@ -183,23 +185,35 @@ class Journal:
         saved = json.loads(self._targets.files.read_bytes(self.url))
         if saved["export"] != self._identity:
             return
+        self._stamps = dict(saved.get("stamps", {}))
         noted = {int(number): Written(*written) for number, written in saved["done"].items()}
         self.done = {number: written for number, written in noted.items() if self._is_there(number, written)}
         self.is_resumed = True
 
     def _is_there(self, number: int, written: Written) -> bool:
         stat = self._targets.files.stat(self._targets.url(number))
-        return stat is not None and stat.size == written.size
+        if stat is None or stat.size != written.size:
+            return False
+        return stat.stamp == self._stamps.get(str(number), stat.stamp)
 
     def note(self, number: int, written: Written) -> None:
+        self._note_stamp(number)
         self.done[number] = written
         is_due = time.monotonic() - self._saved_at > _SAVE_SECONDS_A_SHARD * len(self.done)
         if len(self.done) < _ALWAYS_SAVED or is_due:
             self.save()
 
+    def _note_stamp(self, number: int) -> None:
+        if not self.url:
+            return
+        # Credentials may allow writing and not reading.
+        with suppress(StorageError):
+            stat = self._targets.files.stat(self._targets.url(number))
+            self._stamps[str(number)] = stat.stamp if stat else ""
+
     def save(self) -> None:
         if self.url:
-            content = json.dumps({"export": self._identity, "done": self.done})
+            content = json.dumps({"export": self._identity, "done": self.done, "stamps": self._stamps})
             self._targets.files.write_bytes(self.url, content.encode())
             self._saved_at = time.monotonic()
 
