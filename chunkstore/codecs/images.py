@@ -132,7 +132,7 @@ def _decode(choice: str, data: bytes, upright: bool) -> Any:
 
 def _in_form(image: Image, form: _Form) -> Any:
     if form.container == "pil":
-        return image.convert(form.mode)
+        return _plain_image(image, form.mode)
     if image.mode != form.mode:
         image = image.convert(form.mode)
     array = np.array(image)
@@ -145,6 +145,15 @@ def _in_form(image: Image, form: _Form) -> Any:
     if array.ndim == 3:
         array = array.transpose(2, 0, 1).copy()
     return torch.from_numpy(array)
+
+
+def _plain_image(image: Image, mode: str) -> Image:
+    """What `convert` gives, without its copy of pixels that are already in that mode."""
+    image.load()
+    if image.mode != mode or image.readonly:
+        return image.convert(mode)
+    # The opened image itself would not do: it is of its format's class, and equals no plain image.
+    return image._new(image.im)
 
 
 def _turned_upright(array: np.ndarray, image: Image) -> np.ndarray:

@@ -30,6 +30,7 @@ _MAX_READ_AT_ONCE = 2048
 _READ_SECONDS = 0.002
 _READ_THREADS = 4
 _ASKED_AHEAD = 2
+_DECODED_AT_ONCE = 4
 
 
 class BadSample(NamedTuple):
@@ -139,7 +140,10 @@ class EpochReader:
                 yield step
 
         threads = self._plan.threads
-        for step, outcomes in _in_order(self._prepare, asked_for(), threads, 2 * threads):
+        prepare = self._prepare
+        if self._transforms and self._plan.mix.decodes_locally:
+            prepare = self._prepare_in_parts
+        for step, outcomes in _in_order(prepare, asked_for(), threads, 2 * threads):
             yield self._settle(step, outcomes)
 
     def _read(self, run: list[Step]) -> list[Any] | None:
@@ -176,6 +180,14 @@ class EpochReader:
 
     def _prepare(self, step: Step) -> list[Any]:
         return self._outcomes(step, self._read([step]))
+
+    def _prepare_in_parts(self, step: Step) -> list[Any]:
+        """A transform often shrinks a decoded sample, whose memory then serves the next one."""
+        outcomes = []
+        for start in range(0, len(step.rows), _DECODED_AT_ONCE):
+            own = slice(start, start + _DECODED_AT_ONCE)
+            outcomes += self._prepare(step._replace(positions=step.positions[own], rows=step.rows[own]))
+        return outcomes
 
     def _outcomes(self, step: Step, samples: list[Any] | None) -> list[Any]:
         """Without `samples`, it reads them one by one."""

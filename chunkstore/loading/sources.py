@@ -68,6 +68,14 @@ class Sources:
     def __len__(self) -> int:
         return sum(self.counts)
 
+    @property
+    def decodes_locally(self) -> bool:
+        """Whether reading is mostly decoding, so that small reads cost no more than large ones."""
+        datasets = [source.dataset for source in self.sources]
+        if any(dataset.remote for dataset in datasets):
+            return False
+        return any(selection_of(dataset).decoders for dataset in datasets)
+
     def take(self, rows: np.ndarray) -> list[Any]:
         """The samples in these rows, with one read for each source."""
         if len(self.sources) == 1:

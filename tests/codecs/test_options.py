@@ -178,3 +178,12 @@ def test_casts_raise_no_warning_and_silence_none(tmp_path):
     for path in (ROOT / "chunkstore").rglob("*.py"):
         for call in ("catch_warnings", "simplefilter", "filterwarnings"):
             assert call not in path.read_text(), path
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "TIFF", "GIF", "WEBP"])
+def test_a_pil_image_is_a_plain_one_that_can_be_drawn_on(format):
+    data = saved(Image.fromarray(PIXELS), format)
+    image = decode("jpg", data, image="pil")
+    assert image == Image.open(io.BytesIO(data)).convert("RGB")
+    image.putpixel((0, 0), (9, 9, 9))
+    assert image.getpixel((0, 0)) == (9, 9, 9)

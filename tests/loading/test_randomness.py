@@ -63,6 +63,14 @@ def test_threads_keep_the_error_policy(on_error):
     assert list(cs.Loader(DS, 4, threads=2, **options)) == list(cs.Loader(DS, 4, **options))
 
 
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+def test_threads_that_decode_in_parts_give_the_same_batches(on_error):
+    samples = [{"n": n, "json": b"{" if n % 9 == 5 else b"1"} for n in range(30)]
+    ds = build(cs.MemoryStorage(), samples).decode()
+    options = {"random_transform": draw, "on_error": on_error, "shuffle": True}
+    assert list(cs.Loader(ds, 11, threads=2, **options)) == list(cs.Loader(ds, 11, **options))
+
+
 def test_an_error_in_a_thread_comes_in_its_turn():
     batches = iter(cs.Loader(DS, 4, threads=2, transform=fussy))
     assert next(batches) == [0, 1, 2, 3]
