@@ -7,6 +7,8 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 _INT64 = range(-(1 << 63), 1 << 63)
@@ -20,6 +22,8 @@ def collate(values: Sequence[Any]) -> Any:
         return _collate_sequences(values)
     if not _may_stack(values):
         return list(values)
+    if _are_arrays_of_several_dtypes(values):
+        return _stack_promoted(values)
     try:
         return default_collate(values)  # type: ignore[arg-type]
     except TypeError:
@@ -58,6 +62,21 @@ def _may_stack(values: Sequence[Any]) -> bool:
             return _is_of_one_type(values)
         shapes.add(getattr(value, "shape", ()))
     return len(shapes) == 1
+
+
+def _are_arrays_of_several_dtypes(values: Sequence[Any]) -> bool:
+    if not all(isinstance(value, np.ndarray | torch.Tensor) for value in values):
+        return False
+    return len({value.dtype for value in values}) > 1
+
+
+def _stack_promoted(arrays: Sequence[Any]) -> Any:
+    """In a worker, `default_collate` would cast them all to the first one's dtype, whatever that loses."""
+    try:
+        return torch.stack([torch.as_tensor(array) for array in arrays])
+    except (TypeError, RuntimeError):
+        # torch has no dtype that holds them all.
+        return list(arrays)
 
 
 def _is_of_one_type(values: Sequence[Any]) -> bool:

@@ -230,6 +230,14 @@ def test_a_torch_loader_on_its_batch_sampler_gives_its_batches(ds, context, is_m
             iter(loader)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("wider", ["i4", "u2", "f4"])
+def test_arrays_of_several_dtypes_keep_their_values(ds, workers, wider):
+    arrays = [np.array([7], "u1"), np.array([300], wider)]
+    (batch,) = DataLoader(ds[:2], 2, num_workers=workers, transform=lambda sample: arrays[sample["n"]])
+    assert [array.tolist() for array in batch] == [[7], [300]]
+
+
 @pytest.fixture
 def example(tmp_path):
     write_shards(tmp_path / "shards")
@@ -256,6 +264,7 @@ def example(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_example_trains_on_two_processes_is_killed_and_resumes_on_one(example, tmp_path):
     before = example(2, tmp_path / "checkpoint.pt", killed_after=40)
     after = example(1, tmp_path / "checkpoint.pt")
