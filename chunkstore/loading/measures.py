@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
 from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
@@ -106,6 +107,7 @@ class Measure:
         self._argument = argument
         self._mix = mix
         self._tolerates_damage = tolerates_damage
+        self._has_warned = False
         self._numbers: np.ndarray | None = None
         self._columns: dict[int, _Column] = {}
         if isinstance(given, str):
@@ -138,7 +140,15 @@ class Measure:
         """Numbers that are equal where the values are. Those of two calls do not compare."""
         if self._numbers is not None:
             return self._numbers[rows]
-        return _number_distinct(self._read(rows))
+        values = self._read(rows)
+        if not self._has_warned and all(value is None for value in values):
+            self._has_warned = True
+            warnings.warn(
+                f"bucket_by={self.identity!r} is missing in all of {len(rows):,} samples, so they are "
+                "batched as one bucket. Check the name.",
+                stacklevel=2,
+            )
+        return _number_distinct(values)
 
     def _as_numbers(self, given: Any) -> np.ndarray:
         wanted = self._mix.first_rows[-1]

@@ -22,12 +22,16 @@ Shuffle = bool | Literal["blocks"]
 
 # A source that is picked from by blocks has at least this many picked, so that they are a fair sample.
 _MIN_PICKS = 64
+# A window of single samples from a longer epoch would need nearly every index page of the cost's column.
+_RUNS_FROM = 1 << 21
+_RUN_ROWS = 16
 
 
 class EpochOrder:
     """Maps the positions of one epoch to rows of a mix. A plain dataset is a mix of one source.
 
-    With `fixed_slots`, a position has the same slot in every epoch, and only the draws move on.
+    With `fixed_slots`, a position has the same slot in every epoch, and only the draws move on. That is for
+    batches by cost, which shuffle each window again, so a long epoch's slots may come in short runs.
     """
 
     def __init__(
@@ -50,6 +54,8 @@ class EpochOrder:
         self.blocks = None
         if shuffle == "blocks":
             self.blocks = BlockShuffle(len(mix), block_rows, self._slot_key)
+        elif shuffle and fixed_slots and len(mix) >= _RUNS_FROM:
+            self._block_rows = _RUN_ROWS
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         return self.rows_of_slots(self._slots(positions))
@@ -74,6 +80,8 @@ class EpochOrder:
     def _slots(self, positions: np.ndarray) -> np.ndarray:
         if self.blocks is not None:
             return self.blocks(positions)
+        if self._shuffle and self._block_rows > 1:
+            return permute_blocks(positions, len(self._mix), self._block_rows, self._slot_key)
         if self._shuffle:
             return permute(positions, len(self._mix), self._slot_key)
         if self._mix.weighted or len(self._mix.sources) == 1:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import chunkstore as cs
 from chunkstore.codecs.npy import encode_npy
-from chunkstore.loading import grouping
+from chunkstore.loading import grouping, order
 from tests.support import Watched, build
 
 
@@ -111,6 +111,25 @@ def test_the_orders_are_pinned():
     ]
 
 
+@pytest.mark.parametrize("weights", [None, [1, 2]])
+def test_a_long_epoch_in_runs_has_each_sample_once_and_resumes(weights):
+    data = cs.mix([numbers()[:1001], numbers()[1001:3003]], weights)
+    options = {"cost": "seconds", "max_cost": 200, "shuffle": True}
+    with patch.object(order, "_RUNS_FROM", 1000), patch.object(grouping, "WINDOW", 500):
+        alone = cs.Loader(data, **options)
+        whole, second = batches(alone), batches(alone)
+        assert sorted(chain(*whole)) == sorted(chain(*second)) == list(range(3003))
+        assert len(whole) == len(second)
+        loaders = cluster(data, 2, **options)
+        done = sequence(loaders, 30)
+        assert done + sequence(cluster(data, 3, loaders[0].state_dict(), **options)) == whole
+
+
+def test_the_order_of_a_long_epoch_is_pinned():
+    loader = cs.Loader(numbers(), 3, cost="seconds", max_cost=90, shuffle=True, epoch_size=2_400_000)
+    assert batches(islice(loader, 2)) == [[4830, 20314, 19809], [864, 33800, 38590]]
+
+
 def test_batches_are_full_have_little_padding_and_change_with_the_epoch():
     seconds = numbers().field("seconds")[:]
     loader = cs.Loader(numbers(), cost="seconds", max_cost=300, shuffle=True)
@@ -159,6 +178,13 @@ def test_a_bucket_may_be_any_value(bucket_by):
     ds = build(cs.MemoryStorage(), samples)
     assert batches(cs.Loader(ds, 4, bucket_by=bucket_by)) == [[0, 2, 4, 6], [1, 3, 5, 7], [8], [9]]
     assert batches(cs.Loader(ds, 4, bucket_by=bucket_by, drop_last=True)) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+def test_a_bucket_that_no_sample_has_is_warned_of():
+    ds = build(cs.MemoryStorage(), [{"n": n, "json": {"ratio": n % 2}} for n in range(4)])
+    with pytest.warns(UserWarning, match="'json.ration' is missing in all of 4") as caught:
+        assert batches(cs.Loader(ds, 2, bucket_by="json.ration")) == [[0, 1], [2, 3]]
+    assert len(caught) == 1
 
 
 def test_drop_last_leaves_out_the_step_that_would_need_a_pad():
