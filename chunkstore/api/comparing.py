@@ -14,8 +14,8 @@ from chunkstore.errors import UsageError
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Column
-from chunkstore.read.batches import as_array, cut_by_size
 from chunkstore.read.matching import WINDOW, same_samples
+from chunkstore.read.passes import as_array, cut_by_size
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.write import thresholds

@@ -17,9 +17,9 @@ from chunkstore.commit import saved_views
 from chunkstore.errors import UsageError
 from chunkstore.format.manifest import KEY, KEY_FIELD
 from chunkstore.read import lookup
-from chunkstore.read.batches import cut_batches, read_ahead
 from chunkstore.read.lookup import Ids
 from chunkstore.read.matching import carry_over
+from chunkstore.read.passes import cut_batches, read_ahead
 from chunkstore.read.selection import Sample, Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.versions import check_version, newest, not_found, read_version, remember

@@ -16,11 +16,11 @@ from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import DecodeError, SchemaError, UnknownKeyError
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Entry, Ints, Position
-from chunkstore.read.batches import cut_batches, read_ahead
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import corruption
 from chunkstore.read.gathering import Gatherer
 from chunkstore.read.lookup import Ids, position_of, positions_of
+from chunkstore.read.passes import cut_batches, read_ahead
 from chunkstore.read.plans import Plan, together
 from chunkstore.read.selection import Selection, decode_value
 from chunkstore.read.slicing import read_part

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from chunkstore.codecs.decoding import Decoder
-from chunkstore.read.batches import Positions
+from chunkstore.read.passes import Positions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import TarAccess

@@ -15,8 +15,8 @@ from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import say, say_json, say_table, write
 from chunkstore.display.text import plain
 from chunkstore.progress import counted, size_text
-from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import check_url, files_at
+from chunkstore.storage.urls import redact
 from chunkstore.tables.extra import require_sql
 
 _ROWS_ALIGNED = 10_000

@@ -29,7 +29,7 @@ from chunkstore.display.text import (
 )
 from chunkstore.progress import counted, size_text
 from chunkstore.transfer.paths import shared_folder
-from chunkstore.viewer.downloads import download_of
+from chunkstore.viewer.attachments import download_of
 
 DEFAULT_PORT = 8765
 _IDS_A_WRITE = 4096

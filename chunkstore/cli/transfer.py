@@ -18,8 +18,8 @@ from chunkstore.cli.choosing import IdsFile, Where, chosen, chosen_of_each
 from chunkstore.cli.failures import when_stopped
 from chunkstore.cli.output import say, say_json, tell, writing
 from chunkstore.progress import counted, size_text
-from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, files_at
+from chunkstore.storage.urls import redact
 from chunkstore.transfer.exporting.targets import STDOUT
 from chunkstore.transfer.jobs import fingerprint_of
 from chunkstore.transfer.paths import name_of

@@ -14,7 +14,7 @@ from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.names import decode_text
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Layer, Segment
-from chunkstore.read.batches import cut_by_size
+from chunkstore.read.passes import cut_by_size
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage

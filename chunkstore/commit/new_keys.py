@@ -14,9 +14,9 @@ from chunkstore.commit.conflicts import conflict
 from chunkstore.format.key_runs import Hashes, Run, first_hash, hash_keys
 from chunkstore.format.manifest import KEY_FIELD, Manifest
 from chunkstore.format.names import decode_text
-from chunkstore.read.batches import as_array
 from chunkstore.read.fetching import ONE_PASS_MEMORY, Fetcher
 from chunkstore.read.key_index import Entries, MemoryRun, read_between
+from chunkstore.read.passes import as_array
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage
 from chunkstore.storage.uploads import Uploader

@@ -9,8 +9,8 @@ from chunkstore.format import names
 from chunkstore.format.manifest import Manifest
 from chunkstore.format.records import Damage
 from chunkstore.format.views import SavedView, decode_view, encode_view
-from chunkstore.read.batches import Positions
 from chunkstore.read.fetching import corruption
+from chunkstore.read.passes import Positions
 from chunkstore.read.versions import check_label, newest, read_header
 from chunkstore.storage.base import Storage
 

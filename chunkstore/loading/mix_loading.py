@@ -19,8 +19,8 @@ from chunkstore.loading.sources import MixSource
 from chunkstore.storage import disk
 from chunkstore.storage.cache import default_cache_dir
 from chunkstore.storage.locks import Locks
-from chunkstore.storage.names import local_path, redact, scheme_of
 from chunkstore.storage.resolve import Options, check_url, files_at
+from chunkstore.storage.urls import local_path, redact, scheme_of
 from chunkstore.transfer import paths
 from chunkstore.transfer.importing import import_tars
 from chunkstore.transfer.pipes import PIPE

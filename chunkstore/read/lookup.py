@@ -13,7 +13,7 @@ from chunkstore.format.manifest import KEY
 from chunkstore.format.names import encode_text
 from chunkstore.format.rows import Index, Ints, Position
 from chunkstore.read import by_id
-from chunkstore.read.batches import as_array
+from chunkstore.read.passes import as_array
 from chunkstore.read.selection import Selection
 
 Ids = Iterable[Any]

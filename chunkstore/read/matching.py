@@ -9,7 +9,7 @@ import numpy as np
 from chunkstore.format.manifest import Field
 from chunkstore.format.names import encode_text
 from chunkstore.format.rows import Ints
-from chunkstore.read.batches import Positions, as_array
+from chunkstore.read.passes import Positions, as_array
 from chunkstore.read.selection import Selection, unknown_field
 from chunkstore.read.snapshot import Snapshot
 

@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from chunkstore.format.imported import Source, decode_sources
 from chunkstore.format.manifest import KEY_FIELD
 from chunkstore.format.records import damage
 from chunkstore.format.rows import Ints, Position, Rank, Row, RowMap
 from chunkstore.format.segment import Layer, Segment
-from chunkstore.format.sources import Source, decode_sources
 from chunkstore.read.fetching import Fetcher
 from chunkstore.read.plans import Plan, read_blob, read_rows, together
 from chunkstore.read.stacks import Stack

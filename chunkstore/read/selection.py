@@ -12,7 +12,7 @@ from chunkstore.codecs.decoding import Decode, Decoder
 from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Index, Ints, Position
-from chunkstore.read.batches import Positions, as_array, cut_batches, pick_rows, read_ahead
+from chunkstore.read.passes import Positions, as_array, cut_batches, pick_rows, read_ahead
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.mapping import keep_freed_memory
 

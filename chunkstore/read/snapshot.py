@@ -12,12 +12,12 @@ import numpy as np
 
 from chunkstore.codecs.values import unpack_plain
 from chunkstore.errors import ChunkstoreError
+from chunkstore.format.imported import Source
 from chunkstore.format.key_runs import hash_keys
 from chunkstore.format.manifest import KEY_FIELD, TARS_IN_PLACE, Field, Manifest
 from chunkstore.format.records import Blob, Damage, damage
 from chunkstore.format.rows import Entry, Ints, Position
 from chunkstore.format.segment import Tar
-from chunkstore.format.sources import Source
 from chunkstore.read.catalog import Catalog
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.compiled import FORM, LocalReader

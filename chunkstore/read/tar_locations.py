@@ -12,8 +12,8 @@ from urllib.parse import unquote, urlsplit
 
 from chunkstore.errors import UsageError
 from chunkstore.storage.base import Storage
-from chunkstore.storage.names import check_name, local_path, redact, scheme_of
 from chunkstore.storage.resolve import Options, address_of, check_url, resolve
+from chunkstore.storage.urls import check_name, local_path, redact, scheme_of
 
 ROOTS_VARIABLE = "CHUNKSTORE_SOURCE_ROOTS"
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from chunkstore.errors import StorageError
 from chunkstore.format.byte_ranges import Buffer, Range
-from chunkstore.storage.names import redact
+from chunkstore.storage.urls import redact
 
 
 class ObjectInfo(NamedTuple):

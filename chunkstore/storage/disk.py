@@ -10,7 +10,7 @@ from contextlib import suppress
 from chunkstore.errors import StorageError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.storage import platform
-from chunkstore.storage.names import temporary_name
+from chunkstore.storage.urls import temporary_name
 
 _MAX_BUFFERS = 1024  # IOV_MAX
 _NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)

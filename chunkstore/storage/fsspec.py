@@ -32,7 +32,7 @@ from chunkstore.storage.base import (
     needs_single_writer,
     probe_exclusive_create,
 )
-from chunkstore.storage.names import (
+from chunkstore.storage.urls import (
     check_name,
     check_prefix,
     redact,

@@ -19,8 +19,8 @@ from chunkstore.format.byte_ranges import Range
 from chunkstore.storage import web
 from chunkstore.storage.base import Files, ObjectInfo, Reader, Sink, Stat, UrlStorage
 from chunkstore.storage.downloads import download
-from chunkstore.storage.names import check_name, redact
 from chunkstore.storage.retries import Policy, Transient, asked_wait, is_transient, refusal
+from chunkstore.storage.urls import check_name, redact
 
 _OPTIONS = ("headers", "verify", "retry_seconds")
 _REDIRECTS = (301, 302, 303, 307, 308)

@@ -22,7 +22,7 @@ from chunkstore.storage.base import (
     needs_single_writer,
     probe_name,
 )
-from chunkstore.storage.names import check_name, check_prefix, local_path, stem_if_temporary, temporary_stem
+from chunkstore.storage.urls import check_name, check_prefix, local_path, stem_if_temporary, temporary_stem
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _MAX_SYNCED_FOLDERS = 4096

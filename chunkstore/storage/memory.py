@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from chunkstore.errors import UsageError
 from chunkstore.storage import platform
 from chunkstore.storage.base import ObjectInfo, Storage
-from chunkstore.storage.names import check_name, check_prefix
+from chunkstore.storage.urls import check_name, check_prefix
 
 _MAX_WRITE_TIMES = 100_000
 

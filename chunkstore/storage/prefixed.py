@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from chunkstore.format.byte_ranges import Buffer, Range
 from chunkstore.storage.base import ObjectInfo, Storage
-from chunkstore.storage.names import check_name, check_prefix
+from chunkstore.storage.urls import check_name, check_prefix
 
 
 def child(storage: Storage, prefix: str) -> Storage:

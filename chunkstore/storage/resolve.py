@@ -10,8 +10,8 @@ from chunkstore.errors import UsageError
 from chunkstore.storage import memory
 from chunkstore.storage.base import Files, Storage, UrlStorage
 from chunkstore.storage.local import LocalFiles, LocalStorage
-from chunkstore.storage.names import local_path, redact, scheme_of
 from chunkstore.storage.prefixed import PrefixedStorage, child
+from chunkstore.storage.urls import local_path, redact, scheme_of
 
 Url = str | os.PathLike[str] | Storage | MutableMapping[str, bytes]
 Options = Mapping[str, Any] | None

@@ -14,9 +14,9 @@ from chunkstore.format.byte_ranges import Buffer, Range
 from chunkstore.storage import event_loop
 from chunkstore.storage.base import Files, ObjectInfo, Reader, Sink, Stat, UrlStorage, probe_exclusive_create
 from chunkstore.storage.downloads import download
-from chunkstore.storage.names import check_name, check_prefix
 from chunkstore.storage.retries import Refusal
 from chunkstore.storage.s3_bucket import Bucket, split_url
+from chunkstore.storage.urls import check_name, check_prefix
 
 _FIRST_PAGE = 32
 """Finding the newest version takes only the start of a listing."""

@@ -19,9 +19,9 @@ from botocore.parsers import ResponseParserError
 
 from chunkstore.errors import StorageError, UsageError
 from chunkstore.storage import event_loop, web
-from chunkstore.storage.names import redact
 from chunkstore.storage.retries import Policy, Transient, Unreachable, asked_wait, is_transient, refusal
 from chunkstore.storage.s3_client import Client, Presigner, check_options, client_for
+from chunkstore.storage.urls import redact
 
 _ARN = re.compile(
     r"arn:aws[\w-]*:[\w-]+:[\w-]*:\d{12}:(?:outpost[/:][\w-]+[/:])?(?:accesspoint|bucket)[/:][^/]+"

@@ -36,7 +36,7 @@ from yarl import URL
 
 from chunkstore.errors import UsageError
 from chunkstore.storage import event_loop, web
-from chunkstore.storage.names import redact
+from chunkstore.storage.urls import redact
 
 _OWN_OPTIONS = ("retry_seconds", "region_name")
 _FSSPEC_OPTIONS = ("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache")

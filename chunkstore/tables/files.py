@@ -21,8 +21,8 @@ from braceexpand import braceexpand
 
 from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
 from chunkstore.storage.base import Sink, publishing
-from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options
+from chunkstore.storage.urls import redact
 from chunkstore.tables.settling import Settled
 
 Choose = Callable[[list[str]], list[str]]

@@ -11,7 +11,7 @@ import numpy as np
 from chunkstore.codecs.decoding import Decoder
 from chunkstore.errors import SchemaError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
-from chunkstore.read.batches import cut_batches, read_ahead
+from chunkstore.read.passes import cut_batches, read_ahead
 from chunkstore.read.selection import Selection, decode_value
 from chunkstore.tables.forms import TABULAR, format_of
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from chunkstore.errors import UnknownKeyError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Ints
-from chunkstore.read.batches import cut_by_size
+from chunkstore.read.passes import cut_by_size
 from chunkstore.read.selection import Selection
 from chunkstore.storage.mapping import keep_freed_memory
 from chunkstore.tables.arrow_columns import (

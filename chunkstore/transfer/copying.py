@@ -19,12 +19,12 @@ from chunkstore.codecs.values import pack_plain
 from chunkstore.commit.change import Change, check_message
 from chunkstore.commit.transaction import Transaction, check_writable, find_destination
 from chunkstore.errors import DatasetExistsError, SchemaError, UsageError
+from chunkstore.format.imported import Source
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.records import decode, encode
 from chunkstore.format.residue import unpack_frames
-from chunkstore.format.sources import Source
 from chunkstore.parallel import Report
-from chunkstore.read.batches import Positions, as_array, cut_batches
+from chunkstore.read.passes import Positions, as_array, cut_batches
 from chunkstore.read.plans import read_blob
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot

@@ -21,11 +21,11 @@ from chunkstore.format.manifest import Manifest
 from chunkstore.format.names import encode_text
 from chunkstore.parallel import Report
 from chunkstore.permutation import derive_key, permute
-from chunkstore.read.batches import cut_batches, read_ahead
+from chunkstore.read.passes import cut_batches, read_ahead
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Files, Storage
-from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, Url, check_url, files_at, resolve
+from chunkstore.storage.urls import redact
 from chunkstore.transfer.importing import ImportReport
 from chunkstore.transfer.jobs import Assembly, Receipt, ReceiptFolder, Workers, fingerprint_of
 from chunkstore.transfer.trees import LABEL, Tree, TreeLayout, TreeSample, read_tree

@@ -24,14 +24,14 @@ from chunkstore.errors import (
     ShardError,
     UsageError,
 )
+from chunkstore.format.imported import Source
 from chunkstore.format.manifest import Manifest
 from chunkstore.format.names import decode_text, is_collectable, split_folder_of
-from chunkstore.format.sources import Source
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import home_of, real_address
 from chunkstore.storage.base import Storage
-from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, Url, resolve
+from chunkstore.storage.urls import redact
 from chunkstore.tar.samples import parts_of_ids
 from chunkstore.transfer.jobs import Assembly, Workers
 from chunkstore.transfer.paths import shared_folder

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from chunkstore.storage.names import local_path, scheme_of
+from chunkstore.storage.urls import local_path, scheme_of
 
 _system_paths: Any = os.path
 

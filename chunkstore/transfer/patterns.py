@@ -12,7 +12,7 @@ from typing import NamedTuple
 from braceexpand import braceexpand
 
 from chunkstore.errors import UsageError
-from chunkstore.storage.names import scheme_of
+from chunkstore.storage.urls import scheme_of
 from chunkstore.transfer import paths
 
 MAX_SHARDS = 2_000_000

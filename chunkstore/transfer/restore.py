@@ -16,21 +16,21 @@ import xxhash
 from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.errors import ChunkstoreError, DatasetExistsError, UsageError
 from chunkstore.format.byte_ranges import Buffer
+from chunkstore.format.imported import Source
 from chunkstore.format.manifest import Field
 from chunkstore.format.names import decode_text
 from chunkstore.format.records import Damage, damage
 from chunkstore.format.residue import Frame, unpack_frames
 from chunkstore.format.rows import Ints
-from chunkstore.format.sources import Source
 from chunkstore.parallel import Report
-from chunkstore.read.batches import as_array, read_ahead
 from chunkstore.read.fetching import corruption
+from chunkstore.read.passes import as_array, read_ahead
 from chunkstore.read.plans import read_blob, scatter
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Files, publishing
-from chunkstore.storage.names import check_name, redact
 from chunkstore.storage.resolve import Options, check_url, files_at
+from chunkstore.storage.urls import check_name, redact
 from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import TarStream
 from chunkstore.transfer import paths

@@ -14,9 +14,9 @@ from urllib.parse import unquote
 
 from chunkstore.errors import ShardError, StorageError, UsageError
 from chunkstore.storage.base import Files, Stat
-from chunkstore.storage.names import local_path, redact, scheme_of
 from chunkstore.storage.resolve import Options, files_at
 from chunkstore.storage.retries import Refusal
+from chunkstore.storage.urls import local_path, redact, scheme_of
 from chunkstore.tar.samples import is_system_name
 from chunkstore.transfer import paths, patterns
 from chunkstore.transfer.pipes import PIPE

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from chunkstore.errors import ShardError
 from chunkstore.storage.base import Files
-from chunkstore.storage.names import local_path, redact, scheme_of
+from chunkstore.storage.urls import local_path, redact, scheme_of
 from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import compression_of
 from chunkstore.transfer import paths

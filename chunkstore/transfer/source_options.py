@@ -8,8 +8,8 @@ from typing import Any
 
 from chunkstore.read.tar_locations import Address
 from chunkstore.storage.base import Storage
-from chunkstore.storage.names import scheme_of
 from chunkstore.storage.resolve import Options, address_of
+from chunkstore.storage.urls import scheme_of
 
 
 def with_shared_options(sources: Any, root: Storage, options: Options) -> tuple[Any, Options]:

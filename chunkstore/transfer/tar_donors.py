@@ -16,12 +16,12 @@ from chunkstore.commit.change import Change
 from chunkstore.commit.transaction import Transaction
 from chunkstore.errors import CorruptionError, SchemaError, ShardError, UsageError
 from chunkstore.format.column_encoder import ZSTD_LEVEL
+from chunkstore.format.imported import Source
 from chunkstore.format.index_map import IndexPage
 from chunkstore.format.manifest import KEY_FIELD, Manifest
 from chunkstore.format.names import encode_text
 from chunkstore.format.records import checksum
 from chunkstore.format.segment import Column, Layer
-from chunkstore.format.sources import Source
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot

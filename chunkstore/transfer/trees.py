@@ -12,8 +12,8 @@ from chunkstore.checks import check_choice
 from chunkstore.errors import ShardError
 from chunkstore.format.limits import RESERVED_FIELDS
 from chunkstore.storage.base import Files
-from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options, files_at
+from chunkstore.storage.urls import redact
 from chunkstore.tar.samples import is_system_name
 from chunkstore.transfer import paths
 from chunkstore.transfer.pipes import PIPE

@@ -14,13 +14,13 @@ import numpy as np
 from chunkstore.commit.transaction import Transaction
 from chunkstore.errors import ChunkstoreError, SchemaError, ShardError, UsageError
 from chunkstore.format.byte_ranges import join_ranges
+from chunkstore.format.imported import Source
 from chunkstore.format.limits import MAX_FIELDS, MAX_KEY, MAX_NAME, MAX_SEGMENT_ROWS
 from chunkstore.format.names import encode_text
 from chunkstore.format.records import Blob, Count, Record, checksum, decode, encode
 from chunkstore.format.residue import BLOCK, is_tar_header, pack_frame, pack_raw
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Tar
-from chunkstore.format.sources import Source
 from chunkstore.parallel import Report
 from chunkstore.read.tar_locations import location_of
 from chunkstore.storage.resolve import Options, files_at

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from chunkstore.commit.change import Change, Rewrite
 from chunkstore.commit.transaction import Transaction, check_base_is_kept, check_writable
 from chunkstore.errors import CorruptionError
+from chunkstore.format.imported import Source, encode_sources
 from chunkstore.format.limits import MAX_SEGMENT_SPAN
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.rows import RowMap
 from chunkstore.format.segment import PAGE_BITS, Layer, Segment
-from chunkstore.format.sources import Source, encode_sources
 from chunkstore.progress import counted, size_text, track
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import ONE_PASS_MEMORY

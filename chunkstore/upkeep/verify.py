@@ -23,9 +23,9 @@ from chunkstore.format.segment import PAGE_BITS, Column
 from chunkstore.format.views import decode_view
 from chunkstore.progress import counted, track
 from chunkstore.read import versions
-from chunkstore.read.batches import Positions, cut_batches, cut_by_size, read_ahead
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import ONE_PASS_MEMORY
+from chunkstore.read.passes import Positions, cut_batches, cut_by_size, read_ahead
 from chunkstore.read.plans import read_blob
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot

@@ -24,8 +24,8 @@ from chunkstore.display.text import printable, shortened, shortened_id
 from chunkstore.display.thumbnails import holds_pixels
 from chunkstore.errors import CorruptionError
 from chunkstore.format.manifest import Field
+from chunkstore.viewer.details import THREADS, class_name, links_to
 from chunkstore.viewer.filters import CAPTION_WORDS, equality_condition
-from chunkstore.viewer.samples import THREADS, class_name, links_to
 
 _CARD_READ = 256 << 10
 _PREFETCH = 64 << 20

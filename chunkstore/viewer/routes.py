@@ -21,9 +21,9 @@ from chunkstore.display.thumbnails import render
 from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import Field
 from chunkstore.progress import size_text
-from chunkstore.viewer import filters, samples
+from chunkstore.viewer import details, filters
+from chunkstore.viewer.attachments import Download, download_of
 from chunkstore.viewer.cards import Chosen, cards
-from chunkstore.viewer.downloads import Download, download_of
 from chunkstore.viewer.shelf import Choice, Shelf
 
 MAX_PAGE = 200
@@ -70,7 +70,7 @@ class Query:
 
     def index(self) -> int:
         if "id" in self.values:
-            return samples.follow_link(self.dataset(), self.values["id"], self.optional_number("row"))
+            return details.follow_link(self.dataset(), self.values["id"], self.optional_number("row"))
         return self.number("position", len(self.dataset()))
 
     def field(self, name: str = "field") -> Field:
@@ -96,8 +96,8 @@ def all_routes() -> dict[str, Route]:
         "/api/versions": lambda query: json_answer(query.shelf.versions(query.choice().split)),
         "/api/filter": _filter,
         "/api/page": _page,
-        "/api/find": lambda query: json_answer(samples.find(query.dataset(), query.values.get("text", ""))),
-        "/api/sample": lambda query: json_answer(samples.details(query.dataset(), query.index())),
+        "/api/find": lambda query: json_answer(details.find(query.dataset(), query.values.get("text", ""))),
+        "/api/sample": lambda query: json_answer(details.describe_sample(query.dataset(), query.index())),
         "/api/numbers": _numbers,
         "/thumbnail": lambda query: _picture(query, THUMBNAIL_SIDE),
         "/picture": lambda query: _picture(query, PICTURE_SIDE),

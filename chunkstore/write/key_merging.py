@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from chunkstore.format import names
 from chunkstore.format.key_runs import Part, Run, first_hash, hash_keys, pack_part, plan_run
 from chunkstore.format.manifest import KEY_FIELD
-from chunkstore.read.batches import as_array, cut_batches
 from chunkstore.read.fetching import Fetcher
 from chunkstore.read.key_index import Entries, MemoryRun, read_between
+from chunkstore.read.passes import as_array, cut_batches
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage
 from chunkstore.storage.uploads import Uploader

@@ -8,12 +8,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from chunkstore.codecs.values import BYTES, ValueType
+from chunkstore.format.imported import Source, encode_sources
 from chunkstore.format.key_runs import Hashes, Run, hash_keys
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.records import Record
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Rows, Segment, Tar
-from chunkstore.format.sources import Source, encode_sources
 from chunkstore.read.key_index import Entries, MemoryRun
 from chunkstore.storage.uploads import Uploader
 from chunkstore.write import thresholds

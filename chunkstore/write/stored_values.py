@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
-from chunkstore.read.batches import Positions, cut_batches, pick_rows, read_ahead
+from chunkstore.read.passes import Positions, cut_batches, pick_rows, read_ahead
 from chunkstore.read.plans import scatter
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot

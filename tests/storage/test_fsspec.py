@@ -12,8 +12,8 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 import chunkstore as cs
-from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import resolve
+from chunkstore.storage.urls import redact
 from tests.storage.mocks import SAMPLES
 from tests.support import NOW, build, run_python, write_shards
 

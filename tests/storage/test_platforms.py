@@ -14,8 +14,8 @@ import pytest
 import chunkstore as cs
 from chunkstore.parallel import run_tasks
 from chunkstore.storage import platform
-from chunkstore.storage.names import local_path
 from chunkstore.storage.resolve import files_at, resolve
+from chunkstore.storage.urls import local_path
 from chunkstore.transfer.pipes import CommandInput
 from tests.storage.mocks import SAMPLES
 from tests.support import NOW, ROOT, Watched, build, run_python, write_shards, write_tar

@@ -25,8 +25,8 @@ from chunkstore.permutation import derive_key, permute
 from chunkstore.progress import counted, track
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.storage.names import redact
 from chunkstore.storage.resolve import Options
+from chunkstore.storage.urls import redact
 from chunkstore.transfer import paths
 from chunkstore.transfer.exporting.members import (
     NamedValue,

@@ -19,7 +19,7 @@ from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.rows import Ints
 from chunkstore.parallel import Report
 from chunkstore.permutation import permute
-from chunkstore.read.batches import Positions, as_array, cut_by_size, pick_rows, read_ahead
+from chunkstore.read.passes import Positions, as_array, cut_by_size, pick_rows, read_ahead
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.transfer.exporting.members import (
     LargeValue,

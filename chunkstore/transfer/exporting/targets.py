@@ -17,8 +17,8 @@ import xxhash
 from chunkstore.errors import DatasetExistsError, StorageError, UsageError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.storage.base import Files, Sink
-from chunkstore.storage.names import redact, scheme_of
 from chunkstore.storage.resolve import Options, check_url, files_at
+from chunkstore.storage.urls import redact, scheme_of
 from chunkstore.transfer import paths
 from chunkstore.transfer.exporting.members import Style, TarWriter, Written
 from chunkstore.transfer.pipes import PIPE, CommandInput

@@ -80,7 +80,7 @@ def _no_such_id(ds: Dataset, key: str) -> UnknownKeyError:
     return UnknownKeyError(f"No sample has the id {shortened_id(key, 200)!r}{among}.")
 
 
-def details(ds: Dataset, index: int) -> dict[str, Any]:
+def describe_sample(ds: Dataset, index: int) -> dict[str, Any]:
     selection = selection_of(ds)
     with ThreadPoolExecutor(THREADS) as pool:
         fields = pool.map(lambda number: _describe(ds, index, number), range(len(selection.fields)))
