@@ -223,7 +223,7 @@ def attach(url, rank):
             writer.append({"__key__": f"{rank}-{n}"})
 
 
-@pytest.mark.parametrize("place", ["local", "s3"])
+@pytest.mark.parametrize("place", ["local", pytest.param("s3", marks=pytest.mark.slow)])
 def test_eight_racing_processes_lose_no_commit(request, tmp_path, place):
     if place == "s3" and request.getfixturevalue("s3_server").kind != "minio":
         pytest.skip("moto's conditional write is not atomic")

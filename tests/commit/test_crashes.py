@@ -136,6 +136,7 @@ JOBS[sys.argv[2]](sys.argv[3], sys.argv[4:])
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.slow
 def test_kill_9(tmp_path, job):
     shards = write_shards(tmp_path / "shards", 2, 10)[0]
     prepare(start := tmp_path / "start")

@@ -180,6 +180,7 @@ def read_in_child(ds, results):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_a_dataset_that_was_read_from_works_in_a_child(s3_url, method):
     build(s3_url, IMAGES[:10])
     ds = cs.open(s3_url, cache_dir=None)

@@ -241,6 +241,7 @@ def test_a_bucket_that_allows_only_get_object_opens(s3_url, s3_server):
 
 
 @pytest.mark.parametrize("source", ["file", "process"])
+@pytest.mark.slow
 def test_renewed_credentials_serve_new_and_open_datasets(fake_s3, monkeypatch, tmp_path, source):
     def renew(key):
         (tmp_path / "key").write_text(json.dumps({"Version": 1, "AccessKeyId": key, "SecretAccessKey": "x"}))

@@ -14,6 +14,7 @@ from tests.support import run_python, write_image_shards
 distributed = pytest.importorskip("distributed")
 
 
+@pytest.mark.slow
 def test_a_worker_may_be_killed_midway(s3_proxy, tmp_path):
     url, files = s3_proxy.url, files_at(s3_proxy.url)
     paths, samples = write_image_shards(tmp_path / "in", 24, 30)

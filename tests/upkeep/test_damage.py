@@ -45,7 +45,7 @@ def outcome(read):
         return None
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_object_may_be_flipped_cut_or_lost(sound, remote, tmp_path):
     good, chance = cs.open(sound), random.Random(0)
     samples, keys, source = list(good), list(good.keys()), resolve(sound)
