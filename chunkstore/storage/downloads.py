@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections import deque
 from concurrent.futures import Future
 
+import xxhash
+
 from chunkstore.errors import StorageError
 from chunkstore.storage import event_loop
 from chunkstore.storage.base import Reader, Stat
@@ -79,17 +81,22 @@ class _RangeDownload(_Download):
     async def _fetch(self, start: int, end: int) -> bytes:
         data, reply = await self._site.policy.run(self._site.read_once, self._name, start, end)
         self._check_stamp(reply)
-        if len(data) != end - start:
+        if len(data) != end - start or reply.whole_size() not in (None, self._stat.size):
             raise self._changed()
         return data
 
 
 class _StreamDownload(_Download):
-    """One stream, for a server that gives no ranges or no size."""
+    """One stream, for a server that gives no ranges or no size.
+
+    Such a server may make the file anew for each request. So what it sends twice must be the same twice.
+    """
 
     def __init__(self, site: Site, name: str, stat: Stat) -> None:
         super().__init__(site, name, stat)
         self._offset = 0
+        self._size = stat.size
+        self._digest = xxhash.xxh3_64()
         self._queue: asyncio.Queue[bytes | Exception] = asyncio.Queue(_STREAMED_AHEAD)
         self._pending.append(event_loop.start(self._pump()))
 
@@ -115,6 +122,8 @@ class _StreamDownload(_Download):
             async with self._site.get(self._name, began, None) as reply:
                 if reply.status != 416:
                     await self._pass_on(reply)
+                elif self._size not in (None, began):
+                    raise self._changed()
         except Transient:
             if self._offset == began:
                 raise
@@ -124,14 +133,45 @@ class _StreamDownload(_Download):
     async def _pass_on(self, reply: Reply) -> None:
         """Queue what the reply holds beyond what was queued before."""
         self._check_stamp(reply)
-        position = 0
+        self._note_size(reply)
+        start = 0
         if reply.status == 206:
-            position, _, _ = reply.sent_range()
-        if position > self._offset:
+            start, _, _ = reply.sent_range()
+        if start == self._offset:
+            piece = await reply.read_some()
+        elif start == 0:
+            piece = await self._skip_repeat(reply)
+        else:
             raise Transient("it sent other bytes than were asked for")
-        while piece := await reply.read_some():
-            end = position + len(piece)
-            if end > self._offset:
-                await self._queue.put(piece[self._offset - position :])
-                self._offset = end
-            position = end
+        while piece:
+            await self._queue.put(piece)
+            self._digest.update(piece)
+            self._offset += len(piece)
+            piece = await reply.read_some()
+        if self._size is not None and self._offset < self._size:
+            raise Transient("its answer was not whole")
+
+    def _note_size(self, reply: Reply) -> None:
+        size = reply.whole_size()
+        if size is None:
+            return
+        if self._offset and self._size not in (None, size):
+            raise self._changed()
+        self._size = size
+
+    async def _skip_repeat(self, reply: Reply) -> bytes:
+        """Read past what was queued before, and return the first piece after it."""
+        digest = xxhash.xxh3_64()
+        left = self._offset
+        rest = b""
+        while left:
+            piece = await reply.read_some()
+            if not piece:
+                raise Transient("its answer was not whole")
+            repeated = piece[:left]
+            rest = piece[left:]
+            digest.update(repeated)
+            left -= len(repeated)
+        if digest.digest() != self._digest.digest():
+            raise self._changed()
+        return rest or await reply.read_some()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import string
 import urllib.request
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -26,6 +27,9 @@ _OPTIONS = ("headers", "verify", "retry_seconds")
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
 _MAX_TARGETS = 8192
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|!--)", re.IGNORECASE)
 _PUBLIC_HEADERS = ("user-agent", "accept", "accept-language")
 """Any other header of the user's may be a secret, which is for the URL's own origin alone."""
 
@@ -40,7 +44,11 @@ class HttpSite(web.Site):
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         super().__init__(Policy(redact(url), options))
         self._root = _parse(url)
-        self._headers = dict(options.get("headers") or {})
+        self._headers = _check_headers(options.get("headers") or {})
+        if self._root.user and "authorization" in map(str.lower, self._headers):
+            raise UsageError(
+                f"{redact(url)} has a user name, and there is an Authorization header too. Give only one."
+            )
         self._public_headers = {
             name: value for name, value in self._headers.items() if name.lower() in _PUBLIC_HEADERS
         }
@@ -189,6 +197,20 @@ def _parse(text: str) -> URL:
     raise UsageError(f"{redact(text)} is not a valid URL.")
 
 
+def _check_headers(given: Any) -> dict[str, str]:
+    """The headers, without the line break that ends a token read from a file. No message shows a value."""
+    try:
+        headers = dict(given)
+    except (TypeError, ValueError):
+        raise UsageError(f"headers must be a dict of names and values, not {type(given).__name__}.") from None
+    for name, value in headers.items():
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+            raise UsageError("A name in headers is not valid. Write it with no colon and no space.")
+        if not isinstance(value, str) or _CONTROL_CHARACTER.search(value.strip()):
+            raise UsageError(f"The value of the header {name} must be a str of one line.")
+    return {name: value.strip() for name, value in headers.items()}
+
+
 def _proxy_from_environment(scheme: str, host_and_port: str) -> str | None:
     proxy = urllib.request.getproxies().get(scheme)
     if not proxy or urllib.request.proxy_bypass(host_and_port):
@@ -209,7 +231,15 @@ class HttpStorage(UrlStorage):
         self._site = HttpSite(url, options)
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        return self._site.read(check_name(name), start, end)
+        data = self._site.read(check_name(name), start, end)
+        # A chunk may hold a web page, but a manifest may not.
+        if name.endswith(".msgpack") and not start and _WEB_PAGE.match(data):
+            raise StorageError(
+                f"The server of {self} sent a web page in place of {name}. If it wants a login, pass "
+                "credentials in storage_options={'headers': ...}. Otherwise give the URL of the raw files, "
+                "on a server that answers 404 for what it does not have."
+            )
+        return data
 
     def read_ranges(self, ranges: Sequence[Range]) -> Sequence[bytes | None]:
         return self._site.read_ranges([(check_name(name), start, end) for name, start, end in ranges])

@@ -89,8 +89,9 @@ class Policy:
         """Call `attempt` until it raises no `Transient`. Past the deadline, raises `StorageError`."""
         failures = 0
         first_failure = 0.0
+        kept_quiet = 0.0
+        await self.wait_if_asked()
         while True:
-            await self.wait_if_asked()
             try:
                 return await attempt(*arguments)
             except Transient as error:
@@ -100,9 +101,13 @@ class Policy:
                 if error.asked_wait:
                     self._keep_quiet(error, waited)
                 else:
-                    self._check_deadline(error, failures, waited)
+                    self._check_deadline(error, failures, waited - kept_quiet)
             longest = min(_FIRST_PAUSE * 2 ** min(failures, 20), _LONGEST_PAUSE, self._seconds)
             await asyncio.sleep(random.uniform(0, longest))
+            # A wait that the server asked for does not use up the time allowed for other failures.
+            quiet_from = time.monotonic()
+            await self.wait_if_asked()
+            kept_quiet += time.monotonic() - quiet_from
 
     async def wait_if_asked(self) -> None:
         while self._quiet_until > time.monotonic():

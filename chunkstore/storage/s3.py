@@ -204,7 +204,10 @@ class _Multipart(Sink):
 
     def _collect_receipts(self, leave: int) -> None:
         while len(self._pending) > leave:
-            answer = self._pending[0].result()
+            try:
+                answer = self._pending[0].result()
+            except FileNotFoundError:
+                raise self._aborted() from None
             self._pending.popleft()
             receipt = {field: answer[field] for field in self._receipt_fields if field in answer}
             self._receipts.append(receipt | {"PartNumber": len(self._receipts) + 1})
@@ -236,9 +239,10 @@ class _Multipart(Sink):
             with suppress(FileNotFoundError):
                 if tries > 1 and self._bucket.stat(self._key).size == self._bytes_sent:
                     return
-            raise StorageError(
-                f"The upload of s3://{self._bucket.name}/{self._key} was aborted. Run it again."
-            ) from None
+            raise self._aborted() from None
+
+    def _aborted(self) -> StorageError:
+        return StorageError(f"The upload of s3://{self._bucket.name}/{self._key} was aborted. Run it again.")
 
     def discard(self) -> None:
         # A part that arrives after the abort would be kept, and paid for.

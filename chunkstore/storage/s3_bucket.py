@@ -50,6 +50,14 @@ _REMEDIES = {
     "RequestTimeTooSkewed": "Set this machine's clock right.",
     "InvalidObjectState": "Restore the object from its archive first.",
 }
+_PROOF_OF_ANSWER = {
+    "list_objects_v2": ("IsTruncated", "KeyCount", "Name", "Contents", "CommonPrefixes"),
+    "create_multipart_upload": ("UploadId",),
+    "upload_part": ("ETag",),
+    "complete_multipart_upload": ("ETag", "Key", "Location"),
+}
+"""A true answer has one of these. botocore takes a 200 whose body was lost for a success with no fields."""
+_NEED_NO_OBJECT = ("list_objects_v2", "put_object", "create_multipart_upload")
 _STREAMED_PIECE = 1 << 20
 _PAGE = 1000
 _MAX_CLIENT_CHANGES = 3
@@ -58,6 +66,8 @@ _MAX_CLIENT_CHANGES = 3
 def split_url(url: str) -> tuple[str, str]:
     """The bucket and the key. A bucket is a name, an access point's ARN, or `tenant:bucket`."""
     path = url.partition("://")[2]
+    if re.search("[\ud800-\udfff]", path):
+        raise UsageError(f"{redact(url)!r} is not valid UTF-8, which S3 needs. Use another name.")
     if match := _ARN.match(path):
         return match[0], path[match.end() + 1 :]
     bucket, _, key = path.partition("/")
@@ -86,10 +96,19 @@ class Bucket(web.Site):
         return event_loop.run(self.policy.run(partial(self.call_once, operation, **arguments)))
 
     async def call_once(self, operation: str, **arguments: Any) -> dict[str, Any]:
-        with self._translated(arguments.get("Key", arguments.get("Prefix", ""))):
-            if "Body" in arguments:
-                return await self._upload(operation, arguments)
-            return await self._send(operation, arguments)
+        send = self._upload if "Body" in arguments else self._send
+        try:
+            with self._translated(arguments.get("Key", arguments.get("Prefix", ""))):
+                answer = await send(operation, arguments)
+        except FileNotFoundError:
+            if operation in _NEED_NO_OBJECT:
+                raise self._not_s3("404") from None
+            raise
+        proof = _PROOF_OF_ANSWER.get(operation)
+        if proof and not any(field in answer for field in proof):
+            self._refuse_web_page(answer)
+            raise Transient("its answer was not whole")
+        return answer
 
     def listing(self, prefix: str, first_page: int = _PAGE, **arguments: Any) -> Iterator[dict[str, Any]]:
         arguments["MaxKeys"] = first_page
@@ -98,6 +117,11 @@ class Bucket(web.Site):
             yield page
             if not page.get("IsTruncated"):
                 return
+            if not page.get("NextContinuationToken"):
+                raise StorageError(
+                    f"{self._server()} cut a listing of s3://{self.name}/{prefix} short, with no way to go "
+                    "on. Use a server that has ListObjectsV2."
+                )
             arguments |= {"MaxKeys": _PAGE, "ContinuationToken": page["NextContinuationToken"]}
 
     @asynccontextmanager
@@ -215,17 +239,20 @@ class Bucket(web.Site):
         except aws.ClientError as error:
             self.policy.reached = True
             answer = error.response
+            self._refuse_web_page(answer)
             message = answer.get("Error", {}).get("Message") or ""
             raise self._meaning(
                 key, _status_of(answer), _headers_of(answer), _code_of(answer), message
             ) from None
         except aws.NoCredentialsError:
             raise refusal(
-                403,
+                401,
                 f"There are no credentials for s3://{self.name}. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or for a public bucket pass storage_options={'anon': True}.",
             ) from None
-        except aws.SSLError:
+        except aws.SSLError as error:
+            if isinstance(error.kwargs.get("error"), aiohttp.ClientConnectorSSLError):
+                raise web.failed_handshake(self._server()) from None
             raise StorageError(
                 f"The certificate of {self._server()} was not accepted. "
                 "Name its authority's file in AWS_CA_BUNDLE."
@@ -240,6 +267,11 @@ class Bucket(web.Site):
             cause = getattr(error, "kwargs", {}).get("error")
             if isinstance(cause, FileNotFoundError | ssl.SSLError):
                 raise UsageError(f"Cannot load the certificates for {self._server()}: {cause}.") from None
+            if type(cause) is ValueError:
+                raise UsageError(
+                    f"A request to {self._server()} cannot be sent. Check the key, the token and the other "
+                    "settings for a line break, such as the one that ends a file."
+                ) from None
             raise Transient(f"the connection broke ({type(error).__name__})") from None
         except aws.BotoCoreError as error:
             raise StorageError(f"Cannot make a request to s3://{self.name}: {redact(str(error))}") from None
@@ -264,8 +296,9 @@ class Bucket(web.Site):
         if message:
             said += ": " + " ".join(redact(message).split())[:400].rstrip(".")
         if code in _WRONG_CREDENTIALS:
+            # Callers take a 403 to mean that the object may only be missing.
             return refusal(
-                403,
+                401,
                 f"{self._server()} does not accept the credentials ({said}). "
                 "Check the key and the secret, or renew them.",
             )
@@ -273,6 +306,21 @@ class Bucket(web.Site):
             return refusal(status, f"Access to {place} is denied ({said}). {_REMEDIES[code]}")
         remedy = _REMEDIES.get(code, "Check the endpoint and the options.")
         return refusal(status, f"{self._server()} refused a request for {place} ({status} {said}). {remedy}")
+
+    def _refuse_web_page(self, answer: Mapping[str, Any]) -> None:
+        is_html = _headers_of(answer).get("content-type", "").startswith("text/html")
+        if (
+            is_html
+            and answer["ResponseMetadata"].get("SentStatus") == 200
+            and _code_of(answer) in ("", "500")
+        ):
+            raise self._not_s3("a web page") from None
+
+    def _not_s3(self, answer: str) -> StorageError:
+        return StorageError(
+            f"{self._server()} answered a request for s3://{self.name} with {answer}, as no S3 server would. "
+            "Check the endpoint's host, port and path."
+        )
 
     def _server(self) -> str:
         if self._client is None:

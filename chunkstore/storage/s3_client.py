@@ -14,7 +14,7 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -49,6 +49,8 @@ _CLIENT_NAMES = {
     "region_name": "region_name",
 }
 _MAX_CLIENTS = 16
+_STALLED_TIMEOUTS = 4
+"""How many read time-outs an upload may stand still. On a slow link, the system takes its bytes in bursts."""
 
 # What a presigned read honours, or has no need of. Any other setting leaves all reads to s3fs.
 _PLAIN_CLIENT_SETTINGS = frozenset({*_CLIENT_NAMES.values(), "verify"})
@@ -168,16 +170,39 @@ def _note_request(request: Any, **_: Any) -> None:
     _sent_read.get(_SentRead()).request = request
 
 
-def _note_final_url(http_response: Any, parsed: dict[str, Any], **_: Any) -> None:
-    parsed.setdefault("ResponseMetadata", {})["FinalUrl"] = str(http_response.url)
+def _note_answer(http_response: Any, parsed: dict[str, Any], **_: Any) -> None:
+    """Keep what botocore does not. It reports a 200 that it cannot parse as a 500."""
+    metadata = parsed.setdefault("ResponseMetadata", {})
+    metadata["FinalUrl"] = str(http_response.url)
+    metadata["SentStatus"] = getattr(http_response.raw, "status", None)
 
 
 class _Body(io.BytesIO):
     """An upload's bytes, uncopied. Closing it lets go of them, though their request may live on."""
 
+    last_read: float | None = None
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.last_read = time.monotonic()
+        return super().read(size)
+
     def getbuffer(self) -> memoryview:
         # aiohttp calls this only for the size, and a plain BytesIO would copy its bytes to be writable.
         return memoryview(self.getvalue())
+
+
+async def _unless_stalled(request: Awaitable[dict[str, Any]], body: _Body, seconds: float) -> dict[str, Any]:
+    """aiohttp has no time-out for sending, so a server that stops reading would hold an upload for ever."""
+    task = asyncio.ensure_future(request)
+    try:
+        while True:
+            await asyncio.wait([task], timeout=seconds / _STALLED_TIMEOUTS)
+            if task.done():
+                return task.result()
+            if body.last_read is not None and time.monotonic() - body.last_read > seconds:
+                raise TimeoutError
+    finally:
+        task.cancel()
 
 
 class Client:
@@ -211,7 +236,7 @@ class Client:
         events.unregister("before-parameter-build.s3", handlers.validate_bucket_name)
         events.register("before-sign.s3.GetObject", _note_signer)
         events.register("before-send.s3.GetObject", _note_request)
-        events.register("after-call.s3", _note_final_url)
+        events.register("after-call.s3", _note_answer)
         client = cls(system, botocore_client, options)
         loop = event_loop.current()
         loop.keep(botocore_client.close)
@@ -220,13 +245,20 @@ class Client:
 
     async def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
         """Raises botocore's own errors, which say more than what s3fs makes of them."""
-        with _Body(arguments.get("Body", b"")) as body:
+        try:
             if "Body" in arguments:
-                arguments["Body"] = body
-            try:
-                return await self._system._call_s3(operation, **arguments)
-            except OSError as error:
-                raise (error.__cause__ or error) from None
+                return await self._upload(operation, **arguments)
+            return await self._system._call_s3(operation, **arguments)
+        except OSError as error:
+            raise (error.__cause__ or error) from None
+
+    async def _upload(self, operation: str, **arguments: Any) -> dict[str, Any]:
+        timeout = self.meta.config.read_timeout
+        with _Body(arguments.pop("Body")) as body:
+            request = self._system._call_s3(operation, Body=body, **arguments)
+            if not timeout:
+                return await request
+            return await _unless_stalled(request, body, _STALLED_TIMEOUTS * timeout)
 
     async def get_object(self, bucket: str, key: str, **arguments: Any) -> dict[str, Any]:
         sent = _SentRead()

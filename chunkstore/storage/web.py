@@ -51,6 +51,14 @@ class Reply(NamedTuple):
         size = None if match[3] == "*" else int(match[3])
         return int(match[1]), int(match[2]) + 1, size
 
+    def whole_size(self) -> int | None:
+        """The size of the object, if a 200 or a 206 tells it."""
+        if self.status == 206:
+            _, _, size = self.sent_range()
+            return size
+        length = self.headers.get("content-length")
+        return int(length) if length else None
+
     def stamp(self) -> str:
         return self.headers.get("etag", "").strip('"') or self.headers.get("last-modified", "")
 
@@ -99,11 +107,19 @@ def tls_context(authorities: str) -> ssl.SSLContext:
         raise UsageError(f"Cannot load certificates from {authorities}: {error}. Check the path.") from None
 
 
+def failed_handshake(server: str) -> Unreachable:
+    return Unreachable(f"{server} fails the TLS handshake, as a server of plain http:// would")
+
+
 @contextmanager
 def translated(url: URL) -> Iterator[None]:
     """Replaces aiohttp's errors, whose own messages hold the URL, which may be signed."""
     try:
         yield
+    except aiohttp.ClientConnectorSSLError:
+        raise failed_handshake(f"{url.host}:{url.port}") from None
+    except aiohttp.ClientHttpProxyError as error:
+        raise Unreachable(f"the proxy answered {error.status}") from None
     except aiohttp.ClientSSLError as error:
         raise StorageError(
             f"The certificate of {url.host} was not accepted ({type(error).__name__}). "
@@ -184,11 +200,9 @@ class Site(ABC):
                 if reply.status == 416:
                     return Stat(0, reply.stamp())
                 if reply.status == 200:
-                    length = reply.headers.get("content-length")
-                    return Stat(int(length) if length else None, reply.stamp(), ranges=False)
+                    return Stat(reply.whole_size(), reply.stamp(), ranges=False)
                 await reply.read_all()
-                _, _, size = reply.sent_range()
-                return Stat(size, reply.stamp())
+                return Stat(reply.whole_size(), reply.stamp())
 
         return event_loop.run(self.policy.run(attempt))
 

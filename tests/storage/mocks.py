@@ -46,7 +46,10 @@ class Request(NamedTuple):
 
 @contextmanager
 def serving(answer):
-    """A server on which `answer(request)` gives each status, headers and body. It keeps its `requests`."""
+    """A server on which `answer(request)` gives each status, headers and body. It keeps its `requests`.
+
+    A header whose value is `None` is left out.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -59,7 +62,8 @@ def serving(answer):
             status, headers, body = answer(request)
             self.send_response(status)
             for name, value in ({"Content-Length": len(body)} | headers).items():
-                self.send_header(name, value)
+                if value is not None:
+                    self.send_header(name, value)
             self.end_headers()
             if self.command != "HEAD":
                 self.wfile.write(body)
@@ -157,7 +161,7 @@ class FakeS3:
             return 200, {"ETag": "part"}, b""
         if request.method == "POST":
             self.objects[key] = b"".join(part for _, part in sorted(self.parts.items()))
-        return 200, {}, b"<Result></Result>"
+        return 200, {}, b"<Result><ETag>whole</ETag></Result>"
 
     def _list(self, query):
         keys = sorted(key for key in self.objects if key.startswith(query["prefix"]))
