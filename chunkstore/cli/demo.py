@@ -2,8 +2,7 @@
 
 import shlex
 import tempfile
-from contextlib import nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -29,9 +28,7 @@ def demo(
     """Import, read, export and restore some shards."""
     if folder is not None and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise cs.UsageError(f"{folder} is in use. Give --folder a new or empty folder.")
-    # Windows cannot remove a file that is still mapped.
-    temporary = partial(tempfile.TemporaryDirectory, prefix="chunkstore-", ignore_cleanup_errors=True)
-    with nullcontext(folder) if folder else temporary() as place:
+    with _work_folder(folder) as place:
         url = _run(sources, Path(place))
         if view:
             _step("view", url)
@@ -46,6 +43,13 @@ def demo(
             )
 
 
+def _work_folder(folder: Path | None) -> AbstractContextManager[Path | str]:
+    if folder:
+        return nullcontext(folder)
+    # Windows cannot remove a file that is still mapped.
+    return tempfile.TemporaryDirectory(prefix="chunkstore-", ignore_cleanup_errors=True)
+
+
 def _step(*words: str) -> None:
     say("")
     say_heading(f"$ chunkstore {shlex.join(words)}")
@@ -53,7 +57,7 @@ def _step(*words: str) -> None:
 
 def _run(sources: list[str] | None, folder: Path) -> str:
     url = str(folder / "dataset")
-    exported = str(folder / "exported" / "part-%06d.tar")
+    exported = str(Path(str(folder).replace("%", "%%"), "exported", "part-%06d.tar"))
     restored = str(folder / "restored")
     if not sources:
         say("Drawing some images, and packing them as WebDataset shards.")

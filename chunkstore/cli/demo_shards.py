@@ -8,6 +8,7 @@ import tarfile
 from pathlib import Path
 
 CLASSES = ("circle", "triangle", "square", "pentagon", "hexagon")
+_CORNERS = (90, 3, 4, 5, 6)
 SHARDS = 4
 SAMPLES_A_SHARD = 250
 _HUES = {"red": 0.0, "orange": 0.08, "yellow": 0.14, "green": 0.36, "teal": 0.48, "blue": 0.6, "violet": 0.75}
@@ -35,7 +36,8 @@ def _sample(chance: random.Random) -> dict[str, bytes]:
     x, y = (chance.randint(radius + 8, _SIDE - radius - 8) for _ in "xy")
     # Drawn at twice the size, for smooth edges.
     image = Image.new("RGB", (2 * _SIDE, 2 * _SIDE), _rgb(background, lightness=0.9))
-    corners, turn = (label + 2 if label else 90), chance.randrange(360)
+    corners = _CORNERS[label]
+    turn = chance.randrange(360)
     ImageDraw.Draw(image).regular_polygon(
         (2 * x, 2 * y, 2 * radius), corners, turn, _rgb(colour, lightness=0.52)
     )

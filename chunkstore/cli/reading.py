@@ -29,7 +29,7 @@ from chunkstore.display.text import (
 )
 from chunkstore.progress import counted, size_text
 from chunkstore.transfer.paths import shared_folder
-from chunkstore.viewer.attachments import download_of
+from chunkstore.viewer.attachments import attachment_of
 
 DEFAULT_PORT = 8765
 _IDS_A_WRITE = 4096
@@ -184,13 +184,13 @@ def get(
     elif field is None:
         _say_sample(ds, row)
     else:
-        download = download_of(ds, row, field)
+        attachment = attachment_of(ds, row, field)
         if json:
             say_json(_decoded(ds, row, [field])[field])
         elif sys.stdout.isatty():
-            _say_text(download.pieces(), field)
+            _say_text(attachment.pieces(), field)
         else:
-            for piece in download.pieces():
+            for piece in attachment.pieces():
                 write(piece)
 
 

@@ -37,8 +37,8 @@ _MENTION = re.compile(
     r"""(?<![^\s(])
     (?: (?P<quoted> '[^'\n]*' | "[^"\n]*" | `chunkstore\ [^`]*` )
       | (?P<tick>`)? (?P<owner>(?:chunkstore|cs|ds)?\.)? (?P<name>[a-z][a-z_]*)
-        (?: (?P<call>\((?:[^()]|\([^()]*\))*\))
-          | =(?P<value>"[^"]*"|'[^']*'|\.\.\.|\w*)(?![\w/=])
+        (?: (?P<call> (?: \( (?:[^()]|\([^()]*\))* \) (?:\.\w+(?=\())? )+ )
+          | =(?P<value>"[^"]*"|'[^']*'|\{[^{}]*\}|\.\.\.|\w*)(?![\w/=])
           | (?=[\s,;:)`]|\.?$|\.\s) )
         (?(tick)`)
     )""",
@@ -79,4 +79,7 @@ def _flag(option: str, value: str) -> str:
         return f"--no-{name.removesuffix('-dir')}"
     if value in ("", "True"):
         return f"--{name}"
+    pair = re.fullmatch(r"""\{["'](\w+)["']: ([^,]*)\}""", value)
+    if pair:
+        return f"--{name} {pair[1]}={pair[2]}"
     return f"--{name} " + re.sub(r"""^["']([\w./-]+)["']$""", r"\1", value)

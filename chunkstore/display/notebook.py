@@ -9,8 +9,12 @@ from html import escape
 from chunkstore.display.previews import Preview, decode_failure, read_ids, read_previews, shown_id, with_range
 from chunkstore.display.text import FieldRow, field_rows, printable, shortened_id
 from chunkstore.display.thumbnails import render
+from chunkstore.format.names import split_folder
 from chunkstore.progress import counted, size_text
 from chunkstore.read.selection import Selection
+from chunkstore.read.versions import last_readable
+from chunkstore.storage.base import Storage
+from chunkstore.storage.prefixed import PrefixedStorage
 
 SAMPLES = 5
 LISTED_FIELDS = 50
@@ -25,11 +29,11 @@ def dataset_html(selection: Selection) -> str:
     columns = [[_text(shortened_id(shown_id(key), 80)) for key in read_ids(selection, indexes)]]
     for name in names:
         previews = read_previews(selection, name, indexes, _MAX_READ)
-        columns.append([_cell(name, preview and with_range(name, preview)) for preview in previews])
+        columns.append([_cell(name, preview) for preview in previews])
     snapshot = selection.snapshot
     samples = counted(len(selection), "sample")
     parts = [
-        f"<p><b>{_text(str(snapshot.storage))}</b>, version {snapshot.manifest.version}: {samples}</p>",
+        f"<p><b>{_text(_title(snapshot.storage))}</b>, version {snapshot.manifest.version}: {samples}</p>",
         _table(FieldRow._fields, (map(_text, row) for row in field_rows(selection)[:LISTED_FIELDS])),
     ]
     if indexes:
@@ -41,6 +45,16 @@ def dataset_html(selection: Selection) -> str:
         )
     # The classes stop Jupyter from typesetting text between dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _title(storage: Storage) -> str:
+    """A split's folder is named by a hash, which tells people nothing."""
+    if isinstance(storage, PrefixedStorage):
+        root, _ = last_readable(storage.parent)
+        for split in root.splits if root else ():
+            if split_folder(split) == storage.prefix:
+                return f"{storage.parent} (split {split!r})"
+    return str(storage)
 
 
 def _text(text: str) -> str:
@@ -60,11 +74,12 @@ def _cell(name: str, preview: Preview | None) -> str:
         return ""
     if preview.kind == "image" and preview.value is not None:
         try:
-            media_type, data = render(preview.value, _THUMBNAIL_SIDE)
+            picture = render(preview.value, _THUMBNAIL_SIDE)
         except Exception as error:  # Pillow raises all sorts.
             return _cell(name, Preview("error", preview.size, decode_failure(name, error)))
-        source = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-        return f'<img src="{source}" alt="{_text(preview.note)}" title="{_text(preview.note)}">'
+        source = f"data:{picture.media_type};base64,{base64.b64encode(picture.data).decode()}"
+        note = _text(with_range(preview, picture).note)
+        return f'<img src="{source}" alt="{note}" title="{note}">'
     line = _text(preview.line(200))
     if preview.kind == "error":
         return f'<span style="color:#d33">{line}</span>'

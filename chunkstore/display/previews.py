@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +15,8 @@ from chunkstore.codecs.decoding import Decoder
 from chunkstore.codecs.extensions import split_extension
 from chunkstore.codecs.npy import HEADER_PROBE, parse_header
 from chunkstore.display.media import named_media_type, sniffed_media_type
-from chunkstore.display.text import printable, shortened
-from chunkstore.display.thumbnails import has_image_signature, holds_pixels, numbers_to_stretch, open_picture
+from chunkstore.display.text import printable, range_note, shortened
+from chunkstore.display.thumbnails import Picture, has_image_signature, holds_pixels, open_picture
 from chunkstore.errors import ChunkstoreError, CorruptionError
 from chunkstore.format.manifest import KEY, Field
 from chunkstore.read.selection import Selection
@@ -30,13 +31,13 @@ MAX_NUMBERS = 100_000
 
 IMAGE_EXTENSIONS = frozenset([
     "jpg", "jpeg", "png", "gif", "webp", "avif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm",
-    "pnm", "jp2", "qoi",
+    "pnm", "jp2", "qoi", "jfif", "ico", "tga",
 ])  # fmt: skip
 
 _CUT_NOTE = "only the start is shown"
 _HEX_BYTES = 128
 # Never loads a pickle, whatever the view that is shown allows.
-_DECODER = Decoder(image=None)
+_DECODER = Decoder(image=None, audio=None)
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,12 @@ class Preview:
 
 
 def extension(name: str) -> str:
-    return split_extension(name)[1]
+    """The one under any gzip."""
+    return split_extension(name.lower().removesuffix(".gz"))[1]
+
+
+def is_gzipped(name: str) -> bool:
+    return split_extension(name)[1] == "gz"
 
 
 def read_previews(
@@ -124,8 +130,15 @@ def _of_stored(name: str, value: Any, size: int) -> Preview:
     if decode and isinstance(value, bytes):
         value = decode(value)
     if isinstance(value, bytes):
-        if extension(name) in IMAGE_EXTENSIONS or has_image_signature(value):
+        if extension(name) in IMAGE_EXTENSIONS:
             return _of_image(value, size)
+        if has_image_signature(value):
+            # Nothing but its first bytes says that it is an image, and many a TIFF is beyond Pillow.
+            with suppress(ValueError, OSError):
+                return _of_image(value, size)
+        media_type = sniffed_media_type(value)
+        if media_type:
+            return replace(_of_media(media_type, size), value=value)
         return _of_bytes(value[:MAX_TEXT], size, is_whole=len(value) <= MAX_TEXT)
     if isinstance(value, str):
         return _of_text("text", value, size, value)
@@ -135,7 +148,7 @@ def _of_stored(name: str, value: Any, size: int) -> Preview:
         return Preview(kind, size, numbers[:MAX_TEXT], _array_note(value), value)
     if isinstance(value, int | float | np.generic):
         return Preview("number", size, str(value), value=value)
-    text = json.dumps(value, indent=2, ensure_ascii=False, default=_stand_in)
+    text = json.dumps(_with_json_keys(value), indent=2, ensure_ascii=False, default=_stand_in)
     return _of_text("json", text, size, value)
 
 
@@ -159,17 +172,9 @@ def _of_image(data: bytes, size: int) -> Preview:
     )
 
 
-def with_range(name: str, preview: Preview) -> Preview:
-    """Adds the range of an image that is shown stretched. That takes decoding it."""
-    if preview.kind != "image" or not isinstance(preview.value, bytes):
-        return preview
-    try:
-        numbers = numbers_to_stretch(open_picture(preview.value))
-    except Exception as error:  # Pillow raises all sorts.
-        return Preview("error", preview.size, decode_failure(name, error))
-    if numbers is None:
-        return preview
-    return replace(preview, note=preview.note + _range_note(numbers))
+def with_range(preview: Preview, picture: Picture) -> Preview:
+    """Adds the true range of an image file that is shown stretched."""
+    return replace(preview, note=preview.note + picture.range_note)
 
 
 def _of_media(media_type: str, size: int) -> Preview:
@@ -213,23 +218,18 @@ def _shown(text: str) -> str:
 
 
 def _array_note(array: np.ndarray) -> str:
-    return f"{array.dtype}{list(array.shape)}{_range_note(array)}"
+    return f"{array.dtype}{list(array.shape)}{range_note(array)}"
 
 
-def _range_note(array: np.ndarray) -> str:
-    if array.dtype.name == "bfloat16":
-        array = array.astype(np.float32)
-    if array.size == 0 or array.dtype.kind not in "biuf":
-        return ""
-    if array.dtype.kind != "f":
-        return f", from {array.min()} to {array.max()}"
-    numbers = array[~np.isnan(array)]
-    note = ""
-    if numbers.size:
-        note += f", from {float(numbers.min()):.5g} to {float(numbers.max()):.5g}"
-    if numbers.size < array.size:
-        note += f", {array.size - numbers.size:,} NaN"
-    return note
+def _with_json_keys(value: Any) -> Any:
+    """msgpack also takes bytes as keys."""
+    if isinstance(value, list):
+        return list(map(_with_json_keys, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        repr(key) if isinstance(key, bytes) else key: _with_json_keys(item) for key, item in value.items()
+    }
 
 
 def _stand_in(value: Any) -> str:

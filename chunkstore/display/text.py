@@ -60,7 +60,26 @@ def plain(value: Any) -> Any:
         return value.isoformat()
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
-    return value if value is None or isinstance(value, str | int | float) else str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return str(value)
+
+
+def range_note(array: np.ndarray) -> str:
+    """Such as `, from 0 to 3`, to follow an array's shape."""
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if array.size == 0 or array.dtype.kind not in "biuf":
+        return ""
+    if array.dtype.kind != "f":
+        return f", from {array.min()} to {array.max()}"
+    numbers = array[~np.isnan(array)]
+    note = ""
+    if numbers.size:
+        note += f", from {float(numbers.min()):.5g} to {float(numbers.max()):.5g}"
+    if numbers.size < array.size:
+        note += f", {array.size - numbers.size:,} NaN"
+    return note
 
 
 class FieldRow(NamedTuple):
@@ -92,4 +111,8 @@ def _field_row(field: Field) -> FieldRow:
 def _shape_bounds(low: tuple[int, ...] | None, high: tuple[int, ...] | None) -> str:
     if low is None or high is None or len(low) != len(high):
         return "[...]"
-    return "[" + ", ".join(str(a) if a == b else f"{a}..{b}" for a, b in zip(low, high, strict=True)) + "]"
+    return f"[{', '.join(map(_axis_bounds, low, high))}]"
+
+
+def _axis_bounds(low: int, high: int) -> str:
+    return str(low) if low == high else f"{low}..{high}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from chunkstore.codecs.images import without_png_annotations
+from chunkstore.display.text import range_note
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -16,7 +17,7 @@ MAX_PIXELS = 80_000_000
 # Only formats that Pillow decodes itself: it would hand PostScript to another program.
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "AVIF", "BMP", "TIFF", "PPM", "JPEG2000", "ICO", "QOI", "TGA")
 _BROWSER_TYPES = {"JPEG": "image/jpeg", "PNG": "image/png", "GIF": "image/gif", "WEBP": "image/webp"}
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a")
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _CHANNELS = (1, 3, 4)
 _SMALLEST_SIDE = 8
 _DIM = 64
@@ -28,11 +29,14 @@ _UNLABELLED = 255
 class Picture(NamedTuple):
     media_type: str
     data: bytes
+    range_note: str = ""
+    """The true range of an image file whose numbers were stretched over the greys."""
 
 
 def has_image_signature(data: bytes) -> bool:
     is_webp = data[:4] == b"RIFF" and data[8:12] == b"WEBP"
-    return is_webp or data.startswith(_SIGNATURES)
+    is_bmp = data[:2] == b"BM" and data[6:10] == bytes(4) and data[15:18] == bytes(3)
+    return is_webp or is_bmp or data.startswith(_SIGNATURES)
 
 
 def holds_pixels(dtype: Any, shape: tuple[int, ...]) -> bool:
@@ -61,11 +65,23 @@ def open_picture(data: bytes) -> Image:
     return image
 
 
-def numbers_to_stretch(image: Image) -> np.ndarray | None:
+def may_be_stretched(data: bytes) -> bool:
+    """As far as its header tells."""
+    return not _is_never_stretched(open_picture(data))
+
+
+def _is_never_stretched(image: Image) -> bool:
+    if image.mode.startswith(("I", "F")):
+        return False
+    is_colour_photo = image.format in ("JPEG", "MPO") and image.mode != "L"
+    return is_colour_photo or image.has_transparency_data
+
+
+def _numbers_to_stretch(image: Image) -> np.ndarray | None:
     """The pixels of a depth map or a mask, which would be all white or all black as they are."""
     if image.mode.startswith(("I", "F")):
         return np.asarray(image)
-    if image.has_transparency_data or (image.format == "JPEG" and image.mode != "L"):
+    if _is_never_stretched(image):
         return None
     pixels = np.asarray(image.convert("RGB"))
     grey = pixels[..., 0]
@@ -82,12 +98,16 @@ def render(value: bytes | np.ndarray, side: int) -> Picture:
         return _encoded(_image_of(value), side)
     image = open_picture(value)
     fits = max(image.size) <= side and len(value) <= 4 * side * side
+    whole_size = image.size
     image.draft(None, (side, side))
     # A browser draws what it can of a damaged image and says nothing, so it is always decoded here.
     image.load()
-    numbers = numbers_to_stretch(image)
+    numbers = _numbers_to_stretch(image)
     if numbers is not None:
-        return _encoded(_image_of(numbers), side)
+        if image.size != whole_size:
+            # A draft is an average, which narrows the range.
+            numbers = np.asarray(open_picture(value))
+        return _encoded(_image_of(numbers), side)._replace(range_note=range_note(numbers))
     if fits and image.format in _BROWSER_TYPES:
         return Picture(_BROWSER_TYPES[image.format], value)
     return _encoded(ImageOps.exif_transpose(image), side)
@@ -118,7 +138,10 @@ def _as_visible_bytes(array: np.ndarray) -> np.ndarray:
     if array.dtype == np.uint8 and not _is_dim(array):
         return array
     numbers = array.astype(np.float64)
-    counted = array != _UNLABELLED if array.dtype == np.uint8 else np.isfinite(numbers)
+    if array.dtype == np.uint8:
+        counted = array != _UNLABELLED
+    else:
+        counted = np.isfinite(numbers)
     if not counted.any():
         return np.zeros(array.shape, np.uint8)
     low = numbers[counted].min()

@@ -17,7 +17,7 @@ _SUFFIXES = {"bytes": "", "str": ".txt", "array": ".npy"}
 
 
 @dataclass(frozen=True)
-class Download:
+class Attachment:
     """A file that is `head`, followed by stored bytes up to `size` in all."""
 
     suffix: str
@@ -34,7 +34,11 @@ class Download:
             yield self.read_stored(at - skip, min(at + _PIECE, end) - skip)
 
 
-def download_of(ds: Dataset, index: int, name: str) -> Download:
+def attachment_of_bytes(data: bytes) -> Attachment:
+    return Attachment("", len(data), b"", lambda start, end: data[start:end])
+
+
+def attachment_of(ds: Dataset, index: int, name: str) -> Attachment:
     """Bytes as they are, text as UTF-8, an array as `.npy`, and anything else as JSON."""
     values = ds.field(name)
     size = int(values.sizes([index])[0])
@@ -56,4 +60,4 @@ def download_of(ds: Dataset, index: int, name: str) -> Download:
         size = 0
     if f".{name}".endswith(suffix):
         suffix = ""
-    return Download(suffix, len(head) + size, head, read_stored)
+    return Attachment(suffix, len(head) + size, head, read_stored)

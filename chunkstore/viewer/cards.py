@@ -25,7 +25,8 @@ from chunkstore.display.thumbnails import holds_pixels
 from chunkstore.errors import CorruptionError
 from chunkstore.format.manifest import Field
 from chunkstore.viewer.details import THREADS, class_name, links_to
-from chunkstore.viewer.filters import CAPTION_WORDS, equality_condition
+from chunkstore.viewer.filters import equality_condition
+from chunkstore.viewer.words import CAPTION_WORDS, captions_in
 
 _CARD_READ = 256 << 10
 _PREFETCH = 64 << 20
@@ -105,7 +106,7 @@ def _promise(field: Field) -> tuple[Any, ...]:
 def _role(field: Field) -> str:
     """What a field is to a card, as far as its name and type tell."""
     words = _words(field)
-    last = extension(field.name.removesuffix(".gz"))
+    last = extension(field.name)
     if field.kind == "bytes" and (last in IMAGE_EXTENSIONS or last in _PICTURE_WORDS):
         return "picture"
     if field.kind == "array" and not words & _FEATURE_WORDS:
@@ -141,16 +142,18 @@ def _pictures(ds: Dataset, name: str, indexes: range) -> list[Preview | None]:
 
 def _add(card: dict[str, Any], ds: Dataset, role: str, name: str, preview: Preview) -> None:
     """The first value for each place on the card keeps it."""
-    inner_caption = _inner_caption(preview.value)
+    inner_captions = captions_in(preview.value)
+    if preview.kind == "text" and not preview.text.strip():
+        return
     if preview.kind == "error":
         card.setdefault("error", preview.text)
     elif preview.kind in ("image", "audio", "video") and _may_be_drawn(ds, role, name):
         card.setdefault("visual", {"kind": preview.kind, "field": ds.field_names.index(name)})
-    elif role == "label" and "label" not in card:
+    elif role == "label" and "label" not in card and preview.kind not in ("image", "bytes"):
         card["label"] = class_name(ds, name, preview) or preview.line(60)
         card["label_filter"] = equality_condition(name, preview.value)
-    elif inner_caption and "caption" not in card:
-        card["caption"] = printable(shortened(" ".join(inner_caption.split()), _CAPTION_LENGTH))
+    elif inner_captions and "caption" not in card:
+        card["caption"] = printable(shortened(" ".join(inner_captions[0].split()), _CAPTION_LENGTH))
     elif role == "caption" and "caption" not in card:
         card["caption"] = preview.line(_CAPTION_LENGTH)
     elif "visual" not in card:
@@ -160,10 +163,4 @@ def _add(card: dict[str, Any], ds: Dataset, role: str, name: str, preview: Previ
 def _may_be_drawn(ds: Dataset, role: str, name: str) -> bool:
     if role == "other":
         return not _words(selection_of(ds).stored_field(name)) & _FEATURE_WORDS
-    return role in ("picture", "media")
-
-
-def _inner_caption(value: Any) -> str | None:
-    if not isinstance(value, dict):
-        return None
-    return next((value[key] for key in CAPTION_WORDS if isinstance(value.get(key), str)), None)
+    return role in ("picture", "media", "label")

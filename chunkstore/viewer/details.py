@@ -6,6 +6,7 @@ import re
 import string
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -16,15 +17,18 @@ from chunkstore.display.previews import (
     FIRST_NUMBERS,
     MAX_NUMBERS,
     Preview,
+    decode_failure,
     read_ids,
     read_previews,
     shown_id,
     with_range,
 )
 from chunkstore.display.text import printable, shortened, shortened_id
+from chunkstore.display.thumbnails import may_be_stretched
 from chunkstore.errors import UnknownKeyError
 from chunkstore.progress import size_text
 from chunkstore.read.selection import Selection
+from chunkstore.viewer.pictures import RecentPictures
 
 THREADS = 8
 _MAX_MATCHES = 100
@@ -80,21 +84,25 @@ def _no_such_id(ds: Dataset, key: str) -> UnknownKeyError:
     return UnknownKeyError(f"No sample has the id {shortened_id(key, 200)!r}{among}.")
 
 
-def describe_sample(ds: Dataset, index: int) -> dict[str, Any]:
+def describe_sample(ds: Dataset, index: int, pictures: RecentPictures) -> dict[str, Any]:
     selection = selection_of(ds)
     with ThreadPoolExecutor(THREADS) as pool:
-        fields = pool.map(lambda number: _describe(ds, index, number), range(len(selection.fields)))
+        fields = pool.map(partial(_describe, ds, index, pictures), range(len(selection.fields)))
         (key,) = read_ids(selection, [index])
         (link,) = links_to(selection, [index], [key])
         return {"position": index, "id": shown_id(key), "link": link, "fields": list(filter(None, fields))}
 
 
-def _describe(ds: Dataset, index: int, number: int) -> dict[str, Any] | None:
+def _describe(ds: Dataset, index: int, pictures: RecentPictures, number: int) -> dict[str, Any] | None:
     name = ds.field_names[number]
     (preview,) = read_previews(selection_of(ds), name, [index])
     if preview is None:
         return None
-    preview = with_range(name, preview)
+    if preview.kind == "image" and isinstance(preview.value, bytes) and may_be_stretched(preview.value):
+        try:
+            preview = with_range(preview, pictures.of(preview.value))
+        except Exception as error:  # Pillow raises all sorts.
+            preview = Preview("error", preview.size, decode_failure(name, error))
     described = {
         "field": number,
         "name": printable(name),

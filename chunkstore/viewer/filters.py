@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,14 +17,16 @@ from chunkstore.format.manifest import KEY
 from chunkstore.read.selection import Selection
 from chunkstore.tables.extra import require_sql
 from chunkstore.tables.references import sql_name
+from chunkstore.viewer.words import with_words
 
 MAX_LENGTH = 4000
-CAPTION_WORDS = ("caption", "txt", "text", "transcript", "sentence", "question", "prompt", "title")
-"""The names of the fields, and of the JSON keys, that may hold a caption; the likeliest first."""
 _POLL_SECONDS = 0.1
 _SEARCHES = threading.Semaphore(2)
 """Each search has a bound on its memory, and this bounds their sum."""
 
+_QUOTED = re.compile(r'\s*["“][^"“”]*["”]\s*')
+"""Double quotes around the whole make words of anything. Phones and Macs type curly ones."""
+_WORD = re.compile(r'[^\s"“”]+')
 _SQL_MARK = re.compile(
     r"[=<>~]|\w\(|\b(i?like|glob|similar to)\s+'|\bin\s*\(\s*['\d-]|\bis\s+(not\s+)?null\b", re.IGNORECASE
 )
@@ -34,7 +36,7 @@ _AFTER_A_NAME = re.compile(r"\.\S|\[|\s+(not|is|in|between|i?like)\s", re.IGNORE
 
 def is_condition(selection: Selection, text: str) -> bool:
     """Whether it looks like SQL. A condition with a slip in it must give an error, and not find nothing."""
-    if _unquoted(text) != text:
+    if _QUOTED.fullmatch(text):
         return False
     if _SQL_MARK.search(text):
         return True
@@ -46,32 +48,37 @@ def is_condition(selection: Selection, text: str) -> bool:
     return kind == "bool" or (kind is not None and bool(_AFTER_A_NAME.match(start[2])))
 
 
-def _unquoted(text: str) -> str:
-    """Double quotes around the whole make words of anything."""
-    inner = re.fullmatch(r'\s*"([^"]*)"\s*', text)
-    return inner[1] if inner else text
+class Matches(NamedTuple):
+    samples: Dataset
+    is_condition: bool
+    """Whether the text was read as SQL, and not as words."""
 
 
-def search(ds: Dataset, text: str, is_abandoned: Callable[[], bool]) -> Dataset:
+def search(ds: Dataset, text: str, is_abandoned: Callable[[], bool]) -> Matches:
     """The samples that the text chooses. The work stops once nobody waits for it."""
     if len(text) > MAX_LENGTH:
         raise UsageError(f"A filter has at most {MAX_LENGTH:,} characters. Use `chunkstore save-view --ids`.")
-    require_sql("The filter box")
-    from chunkstore.tables.sandbox import Sandbox
-    from chunkstore.tables.sql import where, words_condition
-
     selection = selection_of(ds)
-    condition = text
-    parameters: list[str] = []
     is_sql = is_condition(selection, text)
-    if not is_sql:
-        condition, parameters = words_condition(selection, _unquoted(text), CAPTION_WORDS)
-    with _SEARCHES, Sandbox() as sandbox, ThreadPoolExecutor(1) as pool:
-        found = pool.submit(where, selection, condition, parameters, sandbox, checks_keys=is_sql)
+    with _SEARCHES:
+        if is_sql:
+            found = _meeting(selection, text, is_abandoned)
+        else:
+            found = with_words(selection, _WORD.findall(text), is_abandoned)
+    return Matches(Dataset(found), is_sql)
+
+
+def _meeting(selection: Selection, condition: str, is_abandoned: Callable[[], bool]) -> Selection:
+    require_sql("A condition in the filter box")
+    from chunkstore.tables.sandbox import Sandbox
+    from chunkstore.tables.sql import where
+
+    with Sandbox() as sandbox, ThreadPoolExecutor(1) as pool:
+        found = pool.submit(where, selection, condition, (), sandbox)
         while not wait([found], _POLL_SECONDS).done:
             if is_abandoned():
                 sandbox.cancel()
-        return Dataset(found.result())
+        return found.result()
 
 
 def equality_condition(name: str, value: Any) -> str | None:
@@ -91,7 +98,8 @@ def _literal(value: Any) -> str | None:
         # Without an exponent it would be a DECIMAL, which need not come back as the same float.
         return np.format_float_scientific(float(value), trim="-")
     if isinstance(value, bytes):
-        text = _literal(value.decode())
+        # Bytes that are not UTF-8 become stand-ins, which are not printable.
+        text = _literal(value.decode(errors="surrogateescape"))
         return text and f"encode({text})"
     if isinstance(value, str) and value.isprintable() and len(value) < MAX_LENGTH // 4:
         return "'" + value.replace("'", "''") + "'"

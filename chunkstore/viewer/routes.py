@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 from importlib.resources import files
 from typing import Any
@@ -17,18 +18,17 @@ from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.display import previews
 from chunkstore.display.media import SIGNATURE_BYTES, named_media_type, sniffed_media_type
 from chunkstore.display.text import printable
-from chunkstore.display.thumbnails import render
+from chunkstore.display.thumbnails import Picture, render
 from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import Field
 from chunkstore.progress import size_text
 from chunkstore.viewer import details, filters
-from chunkstore.viewer.attachments import Download, download_of
+from chunkstore.viewer.attachments import Attachment, attachment_of, attachment_of_bytes
 from chunkstore.viewer.cards import Chosen, cards
 from chunkstore.viewer.shelf import Choice, Shelf
 
 MAX_PAGE = 200
 THUMBNAIL_SIDE = 360
-PICTURE_SIDE = 2048
 
 _STATIC_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
@@ -36,7 +36,7 @@ _STATIC_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"
 @dataclass(frozen=True)
 class Answer:
     media_type: str
-    body: bytes | Download
+    body: bytes | Attachment
     status: int = HTTPStatus.OK
     headers: dict[str, str] = field(default_factory=dict)
 
@@ -97,10 +97,10 @@ def all_routes() -> dict[str, Route]:
         "/api/filter": _filter,
         "/api/page": _page,
         "/api/find": lambda query: json_answer(details.find(query.dataset(), query.values.get("text", ""))),
-        "/api/sample": lambda query: json_answer(details.describe_sample(query.dataset(), query.index())),
+        "/api/sample": _sample,
         "/api/numbers": _numbers,
-        "/thumbnail": lambda query: _picture(query, THUMBNAIL_SIDE),
-        "/picture": lambda query: _picture(query, PICTURE_SIDE),
+        "/thumbnail": lambda query: _picture(query, partial(render, side=THUMBNAIL_SIDE)),
+        "/picture": lambda query: _picture(query, query.shelf.pictures.of),
         "/media": _media,
         "/download": _download,
     }
@@ -117,12 +117,12 @@ def _always(answer: Answer) -> Route:
 
 
 def _filter(query: Query) -> Answer:
-    ds = query.dataset()
-    text = query.values.get("text", "")
-    found = filters.search(ds, text, query.is_abandoned)
-    return json_answer(
-        query.shelf.keep(found) | {"is_condition": filters.is_condition(selection_of(ds), text)}
-    )
+    matches = filters.search(query.dataset(), query.values.get("text", ""), query.is_abandoned)
+    return json_answer(query.shelf.keep(matches.samples) | {"is_condition": matches.is_condition})
+
+
+def _sample(query: Query) -> Answer:
+    return json_answer(details.describe_sample(query.dataset(), query.index(), query.shelf.pictures))
 
 
 def _page(query: Query) -> Answer:
@@ -140,13 +140,13 @@ def _numbers(query: Query) -> Answer:
     return json_answer({"text": previews.numbers_text(array, previews.MAX_NUMBERS)})
 
 
-def _picture(query: Query, side: int) -> Answer:
+def _picture(query: Query, draw: Callable[[Any], Picture]) -> Answer:
     name = query.field().name
     preview = query.preview()
     if preview.kind != "image":
         raise DecodeError(f"Cannot show {name} ({size_text(preview.size)}) as an image.")
     try:
-        picture = render(preview.value, side)
+        picture = draw(preview.value)
     except Exception as error:  # Pillow raises all sorts.
         raise DecodeError(previews.decode_failure(name, error)) from error
     # The address holds the dataset's token, so its content never changes.
@@ -155,22 +155,26 @@ def _picture(query: Query, side: int) -> Answer:
 
 def _media(query: Query) -> Answer:
     field = query.field()
-    download = download_of(query.dataset(), query.index(), field.name)
+    if previews.is_gzipped(field.name):
+        preview = query.preview()
+        if preview.kind in ("audio", "video") and preview.value:
+            return Answer(sniffed_media_type(preview.value) or "", attachment_of_bytes(preview.value))
+    attachment = attachment_of(query.dataset(), query.index(), field.name)
     media_type = named_media_type(field)
     if media_type is None and field.kind == "bytes":
-        media_type = sniffed_media_type(download.read_stored(0, SIGNATURE_BYTES))
+        media_type = sniffed_media_type(attachment.read_stored(0, SIGNATURE_BYTES))
     if media_type is None:
         raise UsageError(f"{field.name} is neither sound nor video.")
-    return Answer(media_type, download)
+    return Answer(media_type, attachment)
 
 
 def _download(query: Query) -> Answer:
     ds = query.dataset()
     index = query.index()
     name = query.field().name
-    download = download_of(ds, index, name)
+    attachment = attachment_of(ds, index, name)
     (key,) = previews.read_ids(selection_of(ds), [index])
     stem = previews.shown_id(key).rpartition("/")[2][:100]
-    file_name = quote(f"{stem}.{printable(name)[-100:]}{download.suffix}", safe="")
+    file_name = quote(f"{stem}.{printable(name)[-100:]}{attachment.suffix}", safe="")
     headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{file_name}"}
-    return Answer("application/octet-stream", download, headers=headers)
+    return Answer("application/octet-stream", attachment, headers=headers)

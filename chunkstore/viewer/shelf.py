@@ -15,6 +15,7 @@ from chunkstore.display.text import field_rows, printable, shortened
 from chunkstore.progress import size_text
 from chunkstore.read.versions import split_storage
 from chunkstore.storage.resolve import Url, resolve
+from chunkstore.viewer.pictures import RecentPictures
 
 _MAX_OPEN = 32
 _MAX_ATTRS = 50_000
@@ -44,6 +45,7 @@ class Shelf:
         self._splits: list[str] = []
         self._opened: dict[str, cs.Dataset] = {}
         self._lock = threading.Lock()
+        self.pictures = RecentPictures()
 
     def describe(self, choice: Choice) -> dict[str, Any]:
         """Open a dataset, and say all that the page shows around its samples."""

@@ -112,8 +112,8 @@ def test_each_command_has_help(run, command):
 
 
 def test_the_demo(run):
-    assert "Each has the hash" in run("demo --folder shapes")
-    assert stored_bytes("shapes/restored") == stored_bytes("shapes/shards")
+    assert "Each has the hash" in run("demo --folder 50%done")
+    assert stored_bytes("50%done/restored") == stored_bytes("50%done/shards")
     assert "Imported 60 samples" in run("demo in")
 
 
@@ -175,6 +175,8 @@ def test_errors_name_commands(run):
         ("`history` lists them; use export_tars.", "`chunkstore log` lists them; use `chunkstore export`."),
         ("Pass on_error='skip' or max_count.", "Pass --on-error skip or --max-count."),
         ("Leave it out with select().", "Leave it out with --fields."),
+        ("Pass storage_options={'verify': ...}.", "Pass --storage-option verify=...."),
+        ("Use open(url).field('a').values().", "Use open(url).field('a').values() (in Python)."),
         ("Use load_mix.", "Use load_mix (in Python)."),
         ("No id 'a export_tars b' is open in /x/import_tars or a/split=b, nor .keys.", None),
     ],

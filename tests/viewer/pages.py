@@ -80,3 +80,8 @@ def ask(server, route, **parameters):
     if route != "dataset" and "dataset" not in parameters:
         parameters["dataset"] = ask(server, "dataset")["token"]
     return json.loads(fetch(server, f"/api/{route}?{urlencode(parameters)}")[1])
+
+
+def stored(*samples, **options):
+    build(store := cs.MemoryStorage(), samples, **options)
+    return store

@@ -1,20 +1,18 @@
-"""What the page is told about samples, pictures and filters."""
+"""What the page is told about samples and their pictures."""
 
-import http.client
+import gzip
 import io
-import threading
-from urllib.parse import urlencode
 
+import msgpack
 import numpy as np
 import pytest
 from PIL import Image
 
 import chunkstore as cs
-from chunkstore.api.dataset import selection_of
 from chunkstore.codecs.images import decode_image
-from chunkstore.viewer import filters
+from chunkstore.display import thumbnails
 from tests.support import build
-from tests.viewer.pages import ask, fetch, serving, silence
+from tests.viewer.pages import ask, fetch, serving, silence, stored
 
 CLASSES = np.arange(256, dtype="u1").reshape(16, 16) // 64
 MP4 = b"\0\0\0\x18ftypisom" + bytes(40)
@@ -23,11 +21,6 @@ MP4 = b"\0\0\0\x18ftypisom" + bytes(40)
 def encoded(pixels, form="PNG", **options):
     Image.fromarray(pixels).save(file := io.BytesIO(), form, **options)
     return file.getvalue()
-
-
-def stored(*samples, **options):
-    build(store := cs.MemoryStorage(), samples, **options)
-    return store
 
 
 def test_only_a_number_with_a_sign_is_a_position():
@@ -122,65 +115,65 @@ def test_a_split_goes_by_its_name(tmp_path):
             error = ask(server, "dataset", split="validation", **wrong)["error"]
             assert "pets (split 'validation')" in error
             assert "splits/" not in error
+    assert (
+        "pets (split &#x27;validation&#x27;)" in cs.open(tmp_path / "pets", split="validation")._repr_html_()
+    )
+
+
+def test_a_label_that_is_a_picture_or_binary_fails_no_page():
+    photo = encoded(CLASSES * 85)
+    samples = [{"image": photo, "label": encoded(CLASSES)}, {"label": photo}, {"label": b"\xff\0"}]
+    with serving(stored(*samples)) as server:
+        cards = ask(server, "page", start=0, count=3)
+    assert [card.get("visual", {}).get("field") for card in cards] == [0, 1, None]
+    assert not any("label" in card for card in cards)
+
+
+def test_an_empty_caption_gives_way_to_the_next():
+    samples = [{"caption": "", "txt": b"words"}, {"json": b'{"caption": " ", "title": "words"}'}]
+    with serving(stored(*samples)) as server:
+        assert [card["caption"] for card in ask(server, "page", start=0, count=2)] == ["words", "words"]
 
 
 @pytest.mark.parametrize(
-    ("text", "is_condition"),
-    [
-        *(
-            (text, True)
-            for text in ["cls = 3", "widht>3", "txtt like '%a%'", "cls in (1, 2)", "ok", "NOT ok"]
-        ),
-        *((text, True) for text in ["cls between 1 and 3", "json.nsfw", "txt is null", "contains(txt, 'a')"]),
-        *((text, False) for text in ["a dog in the park", "cats and dogs", "txt", "born in 1990", "it's"]),
-        *((text, False) for text in ['"e = mc2"', "i like dogs", "100%", "paris (france)"]),
-    ],
+    ("name", "form"), [("image", "TIFF"), ("image", "BMP"), ("tga", "TGA"), ("tga.gz", "TGA")]
 )
-def test_a_condition_is_told_from_words(text, is_condition):
-    ds = cs.open(stored({"cls": 1, "txt": "a", "ok": True, "json": b"{}"}))
-    assert filters.is_condition(selection_of(ds), text) == is_condition
+def test_a_picture_is_drawn_in_any_format(name, form):
+    data = encoded(CLASSES * 85, form)
+    if name.endswith(".gz"):
+        data = gzip.compress(data)
+    with serving(stored({name: data})) as server:
+        token = ask(server, "dataset")["token"]
+        picture = fetch(server, f"/thumbnail?dataset={token}&position=0&field=0")[1]
+    assert (decode_image("l8", picture) == CLASSES * 85).all()
 
 
-@pytest.mark.parametrize(
-    "labels",
-    [
-        (b"3", b"4"),
-        ("it's é", "x' OR '1' = '1"),
-        (0.1, 0.1 + 1e-16),
-        (np.float32(0.1), np.float32(1)),
-        (True, False),
-    ],
-    ids=str,
-)
-def test_a_label_gives_the_condition_that_chooses_it(labels):
-    pytest.importorskip("duckdb")
-    for name in ("cls", "my.label"):
-        store = stored(*({"__key__": str(n), name: label} for n, label in enumerate(labels)))
-        with serving(store) as server:
-            conditions = [card["label_filter"] for card in ask(server, "page", start=0, count=2)]
-        assert [list(cs.open(store).where(condition).keys()) for condition in conditions] == [["0"], ["1"]]
+def test_gzipped_sound_plays():
+    with serving(stored({"wav.gz": gzip.compress(silence())})) as server:
+        token = ask(server, "dataset")["token"]
+        assert ask(server, "sample", position=0)["fields"][0]["kind"] == "audio"
+        reply, body = fetch(server, f"/media?dataset={token}&position=0&field=0", Range="bytes=4-")
+    assert (reply.headers["Content-Type"], body) == ("audio/wav", silence()[4:])
 
 
-def test_a_filter_reaches_no_file(tmp_path):
-    pytest.importorskip("duckdb")
-    (tmp_path / "secret.txt").write_text("a")
-    with serving(stored({"txt": "a"})) as server:
-        assert "error" in ask(
-            server, "filter", text=f"txt IN (SELECT content FROM read_text('{tmp_path}/secret.txt'))"
-        )
-        assert "at most 4,000" in ask(server, "filter", text="a" * 5000)["error"]
+def test_msgpack_with_bytes_for_keys_is_shown():
+    with serving(stored({"mp": msgpack.packb([{b"size": 3}])})) as server:
+        assert "\"b'size'\": 3" in ask(server, "sample", position=0)["fields"][0]["text"]
 
 
-def test_a_filter_stops_when_the_browser_hangs_up(monkeypatch):
-    sandbox = pytest.importorskip("chunkstore.tables.sandbox")
-    ended = threading.Event()
-    close = sandbox.Sandbox.close
-    monkeypatch.setattr(sandbox.Sandbox, "close", lambda self: (close(self), ended.set()))
-    with serving(stored({"n": 1})) as server:
-        endless = "n < (SELECT sum(hash(range)) FROM range(1000000000000))"
-        parameters = {"dataset": ask(server, "dataset")["token"], "text": endless}
-        connection = http.client.HTTPConnection(*server.server_address)
-        connection.request("GET", f"/api/filter?{urlencode(parameters)}")
-        assert not ended.wait(1)
-        connection.close()
-        assert ended.wait(30)
+def test_one_decoding_gives_a_picture_and_its_range(monkeypatch):
+    decoded = []
+    stretch = thumbnails._numbers_to_stretch
+    monkeypatch.setattr(thumbnails, "_numbers_to_stretch", lambda image: decoded.append(1) or stretch(image))
+    with serving(store := stored({"png": encoded(CLASSES)})) as server:
+        token = ask(server, "dataset")["token"]
+        assert ask(server, "sample", position=0)["fields"][0]["note"].endswith("from 0 to 3")
+        assert fetch(server, f"/picture?dataset={token}&position=0&field=0")[0].status == 200
+    assert len(decoded) == 1
+    assert "from 0 to 3" in cs.open(store)._repr_html_()
+    assert len(decoded) == 2
+
+
+def test_a_tiff_that_cannot_be_drawn_is_still_listed():
+    with serving(stored({"bands": b"II*\0" + bytes(20)})) as server:
+        assert ask(server, "sample", position=0)["fields"][0]["kind"] == "bytes"

@@ -91,8 +91,24 @@ def test_the_filter_box_takes_a_condition_words_or_a_label(page):
         enter(page, "#filter-text", "clss = 3")
         expect(page.locator("#notice")).to_contain_text("Did you mean cls?")
         expect(page.locator(".card")).to_have_count(0)
-        page.click("#notice a")
+        page.click("#notice a:text-is('Clear the filter')")
         expect(page.locator(".card")).to_have_count(60)
+        enter(page, "#filter-text", "txt in a frame")
+        page.click("#notice a:text-is('Search for these words')")
+        expect(page.locator("#status")).to_contain_text("0 of 130 samples match all these words")
+
+
+@pytest.mark.slow
+def test_a_filter_that_failed_can_be_tried_again(page):
+    build(store := cs.MemoryStorage(), numbered())
+    with serving(store) as server:
+        page.goto(server.url)
+        expect(page.locator(".card")).to_have_count(60)
+        page.route("**/api/filter?*", lambda route: route.abort(), times=1)
+        enter(page, "#filter-text", "dog")
+        expect(page.locator("#notice")).to_contain_text("does not answer")
+        enter(page, "#filter-text", "dog")
+        expect(page.locator("#status")).to_contain_text("65 of 130")
 
 
 @pytest.mark.slow
@@ -106,6 +122,20 @@ def test_a_slow_filter_can_be_left(page):
         expect(page.locator("body")).not_to_have_class("busy")
         expect(page.locator(".card")).to_have_count(60)
         expect(page.locator("#filter-text")).to_have_value("")
+
+
+@pytest.mark.slow
+def test_no_key_press_is_lost_while_a_page_is_on_its_way(page):
+    build(store := cs.MemoryStorage(), numbered())
+    with serving(store) as server:
+        page.goto(server.url)
+        expect(page.locator(".card")).to_have_count(60)
+        page.evaluate(
+            "keys => keys.forEach(key => "
+            "document.body.dispatchEvent(new KeyboardEvent('keydown', {key, bubbles: true})))",
+            ["ArrowRight"] * 3,
+        )
+        expect(page.locator("#range")).to_have_text("120\N{EN DASH}129 of 130")
 
 
 def test_a_samples_address_outlasts_a_delete(page):

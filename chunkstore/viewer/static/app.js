@@ -133,7 +133,12 @@ function showFailure({ split, version, view, filter }, error) {
   $("sample").close();
   say("status", null);
   if (!shown.listed) showPager(0);
-  if (shown.choice !== null && filter && !shown.listed) return notify(error.message, clearFilter("Clear the filter"));
+  if (shown.choice !== null && filter && !shown.listed) {
+    const links = [clearFilter("Clear the filter")];
+    // Words such as "image in a frame" look like a condition.
+    if (!filter.includes('"')) links.push(anchor("Search for these words", link({ ...FIRST_PAGE, filter: `"${filter}"` })));
+    return notify(error.message, ...links);
+  }
   shown.choice = null;
   const wayBack = version === null && view === null ? "#" : `#${query({ split })}`;
   if (location.hash.length > 1) notify(error.message, anchor("Show the whole dataset", wayBack));
@@ -173,13 +178,19 @@ function showPager(start) {
   $("previous").disabled = start === 0;
   $("next").disabled = start + PAGE >= samples;
   $("random").disabled = samples <= PAGE;
-  $("previous").onclick = () => go({ ...NO_SAMPLE, start: start - PAGE });
-  $("next").onclick = () => go({ ...NO_SAMPLE, start: start + PAGE });
   $("random").onclick = () => {
     const pages = Math.ceil(samples / PAGE);
     const step = 1 + Math.floor(Math.random() * (pages - 1));
     go({ ...NO_SAMPLE, start: ((start / PAGE + step) % pages) * PAGE });
   };
+}
+
+function turnPage(step) {
+  if (!shown.listed?.samples) return;
+  const last = pageOf(shown.listed.samples - 1);
+  // The address is ahead of the grid while keys are pressed faster than pages come.
+  const start = Math.min(pageOf(address().start ?? 0), last) + step * PAGE;
+  if (start >= 0 && start <= last) go({ ...NO_SAMPLE, start });
 }
 
 function showGrid(cards) {
@@ -210,6 +221,7 @@ function showSample(sample) {
 }
 
 function stepSample(step) {
+  if (!shown.listed) return;
   // A position in the address is one that is still on its way.
   const position = (address().sample ?? shown.position) + step;
   // Replacing the address lets the back button leave the sample, however far one has stepped.
@@ -244,7 +256,10 @@ $("find").onsubmit = async (event) => {
 $("filter").onsubmit = (event) => {
   event.preventDefault();
   $("filter-text").blur();
-  go({ ...FIRST_PAGE, filter: $("filter-text").value.trim() || null });
+  const filter = $("filter-text").value.trim() || null;
+  // The same address fires no event, and a filter that failed may work now.
+  if (!shown.listed && filter === address().filter) show();
+  else go({ ...FIRST_PAGE, filter });
 };
 // The browser's own button for clearing the box submits nothing.
 $("filter-text").oninput = (event) => !event.inputType && !event.target.value && go({ ...FIRST_PAGE, filter: null });
@@ -255,6 +270,8 @@ $("picture").onchange = () => go({ picture: $("picture").value || null });
 $("caption").onchange = () => go({ caption: $("caption").value || null });
 $("version").onclick = showVersions;
 $("version-list").onclick = (event) => event.target.closest("a") && $("versions").close();
+$("previous").onclick = () => turnPage(-1);
+$("next").onclick = () => turnPage(1);
 $("sample-previous").onclick = () => stepSample(-1);
 $("sample-next").onclick = () => stepSample(1);
 $("sample").onclose = () => {
@@ -279,8 +296,8 @@ document.onkeydown = (event) => {
   const actions = $("sample").open
     ? { ArrowLeft: () => stepSample(-1), ArrowRight: () => stepSample(1) }
     : {
-        ArrowLeft: () => $("previous").click(),
-        ArrowRight: () => $("next").click(),
+        ArrowLeft: () => turnPage(-1),
+        ArrowRight: () => turnPage(1),
         r: () => $("random").click(),
         f: () => $("filter-text").select(),
         "/": () => $("find-text").select(),
