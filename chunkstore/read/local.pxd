@@ -24,53 +24,63 @@ cdef class LocalField:
 
 @cython.final
 cdef class LocalPage:
-    cdef object files, view
-    cdef bytearray marks
-    cdef bint is_covered, all_checked
-    cdef const uint8_t[::1] data, source
-    cdef Numbers starts, ends, block_starts, offsets, bounds
+    cdef int64_t first
+    cdef Numbers offsets, bounds
     cdef const uint64_t[::1] checksums
-    cdef uint8_t[::1] checked
-
-    @cython.locals(start=int64_t, end=int64_t, block=Py_ssize_t)
-    cdef bytes read(self, Py_ssize_t at)
-
-    @cython.locals(
-        start=int64_t, end=int64_t, place=int64_t, size=int64_t,
-        first_block=Py_ssize_t, block=Py_ssize_t, first=Py_ssize_t, last=Py_ssize_t,
-    )
-    cdef bint check(self, Py_ssize_t at) except -1
-
-    @cython.locals(at=Py_ssize_t)
-    cdef bint check_all(self, Py_ssize_t first, Py_ssize_t count) except -1
-
-    cdef bint cover(self, int64_t start, int64_t end) except -1
-
-    @cython.locals(start=int64_t, end=int64_t, first_block=Py_ssize_t, last_block=Py_ssize_t)
-    cdef bint ask(self, Py_ssize_t at) except -1
 
 
 @cython.final
-cdef class LocalColumn:
-    cdef object __weakref__
-    cdef object reader, fetcher, in_tar, files, gathered_layout
-    cdef bint may_map
+cdef class MappedColumn:
+    cdef object files, reader, fetcher, view
+    cdef bint is_covered
+    cdef const uint8_t[::1] data, source
+    cdef Numbers offsets
+    cdef uint8_t[::1] checked
     cdef list pages
 
     @cython.locals(number=Py_ssize_t, page=LocalPage)
     cdef LocalPage page(self, int64_t entry)
 
-    @cython.locals(page=LocalPage, data=bytes)
+    @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t)
     cdef bytes read(self, int64_t entry)
 
-    @cython.locals(page=LocalPage, first=Py_ssize_t, at=Py_ssize_t, start=int64_t, end=int64_t, data=bytes)
-    cdef object extend(self, list values, int64_t entry, Py_ssize_t count, LocalField field, bint raw)
+    @cython.locals(page=LocalPage, start=int64_t, end=int64_t)
+    cdef bint check(self, int64_t entry) except -1
 
-    cdef object value(self, int64_t entry, LocalField field)
+    @cython.locals(first_byte=int64_t, start=int64_t, stop=int64_t, first=Py_ssize_t, last=Py_ssize_t)
+    cdef bint check_blocks(self, LocalPage page, Py_ssize_t block, int64_t end) except -1
+
+    @cython.locals(entry=int64_t)
+    cdef bint check_all(self, int64_t first, int64_t end) except -1
+
+    cdef bint cover(self, int64_t start, int64_t end) except -1
+
+    @cython.locals(page=LocalPage, start=int64_t, end=int64_t)
+    cdef bint ask(self, int64_t entry) except -1
+
+
+@cython.final
+cdef class LocalColumn:
+    cdef object __weakref__
+    cdef object reader, fetcher, in_tar, gathered_layout
+    cdef bint may_map
+    cdef MappedColumn mapped
+
+    @cython.locals(mapped=MappedColumn)
+    cdef MappedColumn map(self)
+
+    @cython.locals(mapped=MappedColumn)
+    cdef bint has_page_of(self, int64_t entry) except -1
+
+    @cython.locals(mapped=MappedColumn, data=bytes)
+    cdef bytes read(self, int64_t entry)
+
+    @cython.locals(mapped=MappedColumn, stop=int64_t, entry=int64_t, start=int64_t, end=int64_t, data=bytes)
+    cdef object extend(self, list values, int64_t first, Py_ssize_t count, LocalField field, bint raw)
 
     cdef object convert(self, bytes data, int64_t entry, LocalField field)
 
-    @cython.locals(page=LocalPage)
+    @cython.locals(mapped=MappedColumn)
     cdef object ask(self, int64_t entry, list unmapped)
 
 
@@ -95,7 +105,7 @@ cdef class LocalStack:
     cdef LocalRuns runs
     cdef Numbers layers
     cdef list columns
-    cdef LocalColumn only
+    cdef LocalColumn base, only
 
     cdef Py_ssize_t run_of(self, int64_t row) except -2
 
@@ -106,7 +116,7 @@ cdef class LocalStack:
     @cython.locals(column=LocalColumn)
     cdef LocalColumn column(self, Py_ssize_t layer)
 
-    @cython.locals(run=Py_ssize_t)
+    @cython.locals(run=Py_ssize_t, column=LocalColumn, entry=int64_t)
     cdef object value(self, int64_t row, LocalField field)
 
 
@@ -116,7 +126,7 @@ cdef class LocalSegment:
     cdef bint may_map
     cdef int64_t start, end, base, span
     cdef LocalRuns kept, numbered
-    cdef list stacks, plain_pages
+    cdef list stacks, only_columns
 
     cdef int64_t row_at(self, int64_t position) except? -2
 
@@ -127,19 +137,18 @@ cdef class LocalSegment:
     cdef LocalStack stack(self, LocalField field)
 
     @cython.locals(
-        row=int64_t, number=Py_ssize_t, at=Py_ssize_t, sample=dict,
-        field=LocalField, pages=list, page=LocalPage, data=bytes,
+        next_row=int64_t, sample=dict, field=LocalField, column=LocalColumn, mapped=MappedColumn, data=bytes
     )
-    cdef dict sample(self, int64_t position, tuple fields)
+    cdef dict sample(self, int64_t row, tuple fields)
 
-    @cython.locals(row=int64_t, at=Py_ssize_t, field=LocalField, page=LocalPage)
-    cdef object prefetch(self, int64_t position, tuple fields)
+    @cython.locals(field=LocalField, mapped=MappedColumn)
+    cdef object prefetch(self, int64_t row, tuple fields)
 
-    @cython.locals(row=int64_t, field=LocalField, page=LocalPage)
-    cdef object prefetch_places(self, int64_t position, tuple fields)
+    @cython.locals(field=LocalField, mapped=MappedColumn)
+    cdef object prefetch_places(self, int64_t row, tuple fields)
 
-    @cython.locals(pages=list)
-    cdef LocalPage plain_page(self, int64_t row, LocalField field)
+    @cython.locals(stack=LocalStack)
+    cdef MappedColumn mapped_base(self, LocalField field)
 
 
 @cython.final
@@ -179,6 +188,7 @@ cdef class LocalReader:
 
     cpdef dict sample(self, int64_t position, tuple fields)
 
+    @cython.locals(row=int64_t)
     cdef dict sample_of(self, LocalSegment segment, int64_t position, tuple fields)
 
     @cython.locals(
@@ -187,7 +197,7 @@ cdef class LocalReader:
     )
     cpdef dict sample_by_id(self, object key, tuple fields)
 
-    @cython.locals(wanted=Numbers, samples=list, place=Py_ssize_t, position=int64_t)
+    @cython.locals(wanted=Numbers, samples=list, place=Py_ssize_t, segment=LocalSegment)
     cpdef list take(self, object positions, tuple fields)
 
     @cython.locals(
@@ -199,11 +209,11 @@ cdef class LocalReader:
     @cython.locals(
         wanted=Numbers, target=Bytes, header=bytes, header_size=int64_t, size=int64_t,
         place=Py_ssize_t, segment=LocalSegment, row=int64_t, stack=LocalStack, run=Py_ssize_t,
-        column=LocalColumn, entry=int64_t, page=LocalPage, at=Py_ssize_t, start=int64_t,
+        column=LocalColumn, entry=int64_t, mapped=MappedColumn, start=int64_t,
     )
     cpdef bint gather(self, object positions, LocalField field, object layout, object out) except -1
 
-    @cython.locals(position=int64_t)
+    @cython.locals(position=int64_t, segment=LocalSegment)
     cdef object prefetch_after(self, Numbers positions, Py_ssize_t place, tuple fields)
 
     @cython.locals(count=Py_ssize_t, goes_on=bint)

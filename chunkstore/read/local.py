@@ -36,6 +36,7 @@ from chunkstore.read.stacks import Stack
 from chunkstore.read.tar_column import TarColumn
 from chunkstore.read.typed import converter
 from chunkstore.storage.hints import will_need, will_read
+from chunkstore.storage.mapping import zeros
 
 _PAGE_BITS = PAGE_BITS
 _PAGE_MASK = PAGE_ENTRIES - 1
@@ -72,77 +73,95 @@ class LocalField:
 
 
 class LocalPage:
-    """One page of a mapped column. `at` counts its entries, from 0.
+    """One page's checksums. `offsets` and `bounds` place its values and its blocks in the column."""
 
-    `offsets` and `bounds` place its values and blocks in the column's stream, and tell which blocks hold a
-    value. `starts`, `ends` and `block_starts` place them in the mapping. Where `checked[at]` is set, the
-    value is mapped, and its blocks have passed their checksums.
+    def __init__(self, reader: ColumnReader, index: IndexPage) -> None:
+        self.first = index.first
+        self.offsets = reader.offsets[index.first : index.last + 1]
+        self.bounds = index.bounds
+        self.checksums = index.checksums
+
+
+class MappedColumn:
+    """A column's bytes in memory. Value `e` is `data` from `offsets[e]` up to `offsets[e + 1]`.
+
+    That holds only where `checked[e]` is set: its page has been read, it is mapped, and its blocks have
+    passed their checksums. Each of `pages` is `None` until it is needed.
     """
 
-    def __init__(self, files: MappedFiles, reader: ColumnReader, index: IndexPage) -> None:
-        placement = files.placement(reader, index)
+    def __init__(self, files: MappedFiles, reader: ColumnReader, fetcher: Fetcher) -> None:
         self.files = files
+        self.reader = reader
+        self.fetcher = fetcher
         self.is_covered = False
         self.data = files.buffer
         self.view = memoryview(files.buffer)
         self.source = self.view
-        self.starts = placement.value_starts
-        self.ends = placement.value_ends
-        self.block_starts = placement.block_starts
-        self.offsets = reader.offsets[index.first : index.last + 1]
-        self.bounds = index.bounds
-        self.checksums = index.checksums
-        self.marks = bytearray(index.last - index.first)
-        self.checked = memoryview(self.marks)
-        self.all_checked = False
+        self.offsets = reader.offsets
+        self.checked = zeros(reader.column.count, np.uint8).data
+        self.pages: list[LocalPage | None] = [None] * reader.page_count
 
-    def read(self, at: int) -> bytes | None:
-        if self.checked[at]:
-            return primitives.cut(self.data, self.starts[at], self.ends[at])
-        start = self.offsets[at]
-        end = self.offsets[at + 1]
+    def page(self, entry: int) -> LocalPage:
+        number = entry >> _PAGE_BITS
+        page = self.pages[number]
+        if page is None:
+            page = LocalPage(self.reader, self.fetcher.run(self.reader.page, number))
+            self.pages[number] = page
+        return page
+
+    def read(self, entry: int) -> bytes | None:
+        if self.checked[entry]:
+            return primitives.cut(self.data, self.offsets[entry], self.offsets[entry + 1])
+        page = self.page(entry)
+        start = self.offsets[entry]
+        end = self.offsets[entry + 1]
         if start == end:
             return b""
-        block = primitives.count_up_to(self.bounds, start) - 1
-        if self.bounds[block] != start or self.bounds[block + 1] != end:
-            if not self.check(at):
+        block = primitives.count_up_to(page.bounds, start) - 1
+        if page.bounds[block] != start or page.bounds[block + 1] != end:
+            if not self.check_blocks(page, block, end):
                 return None
-            return primitives.cut(self.data, self.starts[at], self.ends[at])
+            return primitives.cut(self.data, start, end)
         # The value is a whole block, so its copy is hashed, while that is still in the processor's cache.
-        if not self.cover(self.starts[at], self.ends[at]):
+        if not self.cover(start, end):
             return None
-        value = primitives.cut(self.data, self.starts[at], self.ends[at])
-        if checksum(value) != self.checksums[block]:
+        value = primitives.cut(self.data, start, end)
+        if checksum(value) != page.checksums[block]:
             return None
-        self.checked[at] = 1
+        self.checked[entry] = 1
         return value
 
-    def check(self, at: int) -> bool:
-        """Check the blocks of a value in place, and mark every value that lies within them."""
-        start = self.offsets[at]
-        end = self.offsets[at + 1]
+    def check(self, entry: int) -> bool:
+        """Check a value in place, unless that has been done."""
+        if self.checked[entry]:
+            return True
+        page = self.page(entry)
+        start = self.offsets[entry]
+        end = self.offsets[entry + 1]
         if start == end:
             return True
-        first_block = primitives.count_up_to(self.bounds, start) - 1
-        block = first_block
-        while self.bounds[block] < end:
-            place = self.block_starts[block]
-            size = self.bounds[block + 1] - self.bounds[block]
-            if not self.cover(place, place + size):
+        return self.check_blocks(page, primitives.count_up_to(page.bounds, start) - 1, end)
+
+    def check_blocks(self, page: LocalPage, block: int, end: int) -> bool:
+        """Check this block and the next, up to byte `end`, and mark every value that lies within them."""
+        first_byte = page.bounds[block]
+        start = first_byte
+        while start < end:
+            stop = page.bounds[block + 1]
+            if not self.is_covered and not self.cover(start, stop):
                 return False
-            if checksum(self.view[place : place + size]) != self.checksums[block]:
+            if checksum(self.view[start:stop]) != page.checksums[block]:
                 return False
+            start = stop
             block += 1
-        first = primitives.count_up_to(self.offsets, self.bounds[first_block] - 1)
-        last = primitives.count_up_to(self.offsets, self.bounds[block]) - 1
-        primitives.copy(self.checked, first, _ALL_CHECKED, 0, last - first)
-        self.all_checked = 0 not in self.marks
+        first = primitives.count_up_to(page.offsets, first_byte - 1)
+        last = primitives.count_up_to(page.offsets, start) - 1
+        primitives.copy(self.checked, page.first + first, _ALL_CHECKED, 0, last - first)
         return True
 
-    def check_all(self, first: int, count: int) -> bool:
-        """Check consecutive values, as far as the page goes."""
-        for at in range(first, min(first + count, len(self.checked))):
-            if not self.checked[at] and not self.check(at):
+    def check_all(self, first: int, end: int) -> bool:
+        for entry in range(first, end):  # noqa: SIM110 (a generator would not compile to a plain loop)
+            if not self.checked[entry] and not self.check(entry):
                 return False
         return True
 
@@ -154,16 +173,15 @@ class LocalPage:
         self.is_covered = self.files.is_complete
         return True
 
-    def ask(self, at: int) -> bool:
+    def ask(self, entry: int) -> bool:
         """Have the kernel start to read the blocks of a value. Say whether they are mapped."""
-        start = self.offsets[at]
-        end = self.offsets[at + 1]
+        page = self.page(entry)
+        start = self.offsets[entry]
+        end = self.offsets[entry + 1]
         if start == end:
             return True
-        first_block = primitives.count_up_to(self.bounds, start) - 1
-        last_block = primitives.count_up_to(self.bounds, end - 1) - 1
-        start = self.block_starts[first_block]
-        end = self.block_starts[last_block] + self.bounds[last_block + 1] - self.bounds[last_block]
+        start = page.bounds[primitives.count_up_to(page.bounds, start) - 1]
+        end = page.bounds[primitives.count_up_to(page.bounds, end - 1)]
         if not self.cover(start, end):
             return False
         will_need(self.files.buffer, start, end)
@@ -171,73 +189,68 @@ class LocalPage:
 
 
 class LocalColumn:
-    """One column. Each of `pages` is `None` until it is needed, and stays so if it cannot be mapped."""
+    """One column. `mapped` is `None` until it is needed, and stays so if the column cannot be mapped."""
 
     def __init__(self, reader: ColumnReader, fetcher: Fetcher, may_map: bool) -> None:
         self.reader = reader
         self.fetcher = fetcher
         self.may_map = may_map and can_map(reader)
         self.in_tar = TarColumn(reader, fetcher) if reader.column.tar else None
-        self.files: MappedFiles | None = None
-        self.pages: list[LocalPage | None] = [None] * reader.page_count
+        self.mapped: MappedColumn | None = None
         self.gathered_layout = None
         """The layout that a gather has last found this column to have."""
 
-    def page(self, entry: int) -> LocalPage | None:
-        number = entry >> _PAGE_BITS
-        page = self.pages[number]
-        if page is not None or not self.may_map:
-            return page
-        index = self.fetcher.run(self.reader.page, number)
-        files = self.files
+    def map(self) -> MappedColumn | None:
+        mapped = self.mapped
+        if mapped is not None or not self.may_map:
+            return mapped
+        files = map_column(self.reader, self.fetcher, self)
         if files is None:
-            files = map_column(self.reader, self.fetcher, self)
-            if files is None:
-                return None
-            self.files = files
-        page = LocalPage(files, self.reader, index)
-        self.pages[number] = page
-        return page
+            return None
+        mapped = MappedColumn(files, self.reader, self.fetcher)
+        self.mapped = mapped
+        return mapped
 
     def unmap(self) -> None:
-        self.files = None
-        self.pages[:] = [None] * len(self.pages)
+        self.mapped = None
+
+    def has_page_of(self, entry: int) -> bool:
+        mapped = self.mapped
+        if mapped is not None and mapped.pages[entry >> _PAGE_BITS] is not None:
+            return True
+        return self.reader.has_page_of(entry)
 
     def read(self, entry: int) -> bytes:
-        page = self.page(entry)
-        if page is not None:
-            data = page.read(entry & _PAGE_MASK)
-            if data is not None:
-                return data
+        data = None
+        mapped = self.map()
+        if mapped is not None:
+            data = mapped.read(entry)
         elif self.in_tar is not None:
             data = self.in_tar.read(entry)
-            if data is not None:
-                return data
-        return self.reader.get(Entry(entry))
+        if data is None:
+            return self.reader.get(Entry(entry))
+        return data
 
-    def extend(self, values: list[Any], entry: int, count: int, field: LocalField, raw: bool) -> None:
+    def extend(self, values: list[Any], first: int, count: int, field: LocalField, raw: bool) -> None:
         """Append the values of up to `count` consecutive entries: at least one, and no more than a page has.
 
         With `raw` they are the stored bytes, and a large one is a view of the mapping.
         """
-        page = self.page(entry)
-        first = entry & _PAGE_MASK
-        if page is None or not page.check_all(first, count):
-            data = self.read(entry)
-            values.append(data if raw else self.convert(data, entry, field))
+        mapped = self.map()
+        stop = min(first + count, (first | _PAGE_MASK) + 1)
+        if mapped is None or not mapped.check_all(first, stop):
+            data = self.read(first)
+            values.append(data if raw else self.convert(data, first, field))
             return
-        for at in range(first, min(first + count, len(page.checked))):
-            start = page.starts[at]
-            end = page.ends[at]
+        for entry in range(first, stop):
+            start = mapped.offsets[entry]
+            end = mapped.offsets[entry + 1]
             if not raw:
-                values.append(self.convert(primitives.cut(page.data, start, end), entry + at - first, field))
+                values.append(self.convert(primitives.cut(mapped.data, start, end), entry, field))
             elif end - start < _VIEWED_FROM:
-                values.append(primitives.cut(page.data, start, end))
+                values.append(primitives.cut(mapped.data, start, end))
             else:
-                values.append(page.view[start:end])
-
-    def value(self, entry: int, field: LocalField) -> Any:
-        return self.convert(self.read(entry), entry, field)
+                values.append(mapped.view[start:end])
 
     def convert(self, data: bytes, entry: int, field: LocalField) -> Any:
         if field.is_bytes:
@@ -254,8 +267,8 @@ class LocalColumn:
         if self.in_tar is not None:
             self.in_tar.ask(entry)
             return
-        page = self.page(entry)
-        if page is None or not page.ask(entry & _PAGE_MASK):
+        mapped = self.map()
+        if mapped is None or not mapped.ask(entry):
             unmapped.extend(self.fetcher.run(self.reader.block_ranges, Entry(entry)))
 
 
@@ -287,7 +300,10 @@ class LocalRuns:
 
 
 class LocalStack:
-    """One field of one segment. If it is one column whose entries are the rows, that is `only`."""
+    """One field of one segment.
+
+    A first column whose entries are the rows is its `base`. With no layer above it, that is also `only`.
+    """
 
     def __init__(self, stack: Stack, fetcher: Fetcher, may_map: bool) -> None:
         self.stack = stack
@@ -296,7 +312,8 @@ class LocalStack:
         self.runs = LocalRuns(stack.map)
         self.layers = _view(stack.owners)
         self.columns: list[LocalColumn | None] = [None] * stack.layer_count
-        self.only = self.column(0) if stack.is_plain else None
+        self.base = self.column(0) if stack.has_plain_base else None
+        self.only = self.base if stack.is_plain else None
 
     def run_of(self, row: int) -> int:
         """The run that has this row's value, or -1 if it has none."""
@@ -325,7 +342,9 @@ class LocalStack:
         run = self.run_of(row)
         if run < 0:
             return None
-        return self.column_of(run).value(self.entry_of(run, row), field)
+        column = self.column_of(run)
+        entry = self.entry_of(run, row)
+        return column.convert(column.read(entry), entry, field)
 
 
 class LocalSegment:
@@ -342,8 +361,8 @@ class LocalSegment:
         self.kept = None if reader.kept is None else LocalRuns(reader.kept)
         self.numbered = None if reader.numbered is None else LocalRuns(reader.numbered)
         self.stacks: list[LocalStack | None] = [None] * slots
-        self.plain_pages: list[list[LocalPage | None] | None] = [None] * slots
-        """For each stack that is one plain column, that column's `pages`."""
+        self.only_columns: list[LocalColumn | None] = [None] * slots
+        """Each stack's `only`, one step nearer."""
 
     def row_at(self, position: int) -> int:
         if self.kept is None:
@@ -369,57 +388,54 @@ class LocalSegment:
         if stack is None:
             stack = LocalStack(self.fetcher.run(self.reader.stack, field.id), self.fetcher, self.may_map)
             self.stacks[field.slot] = stack
-            if stack.only is not None:
-                self.plain_pages[field.slot] = stack.only.pages
+            self.only_columns[field.slot] = stack.only
         return stack
 
-    def sample(self, position: int, fields: tuple[LocalField, ...]) -> dict[str, Any]:
+    def sample(self, row: int, fields: tuple[LocalField, ...]) -> dict[str, Any]:
         # The usual case is spelled out, since uncompiled each call costs as much as a value.
-        row = position - self.start
-        if self.kept is not None:
-            row = self.kept.row_at(row)
-        number = row >> _PAGE_BITS
-        at = row & _PAGE_MASK
+        next_row = row + 1
         sample: dict[str, Any] = {}
         for field in fields:
-            pages = self.plain_pages[field.slot]
-            page = None if pages is None else pages[number]
-            if page is None or not (page.all_checked or page.checked[at]):
+            column = self.only_columns[field.slot]
+            mapped = None if column is None else column.mapped
+            if column is None or mapped is None:
                 value = self.stack(field).value(row, field)
                 if value is not None:
                     sample[field.name] = value
                 continue
-            data = primitives.cut(page.data, page.starts[at], page.ends[at])
+            if mapped.checked[row]:
+                data = primitives.cut(mapped.data, mapped.offsets[row], mapped.offsets[next_row])
+            else:
+                data = column.read(row)
             if field.is_bytes:
                 sample[field.name] = data
             elif field.is_key:
                 sample[field.name] = data.decode("utf-8", "surrogateescape")
             else:
-                sample[field.name] = self.stack(field).column_of(0).convert(data, row, field)
+                sample[field.name] = column.convert(data, row, field)
         return sample
 
-    def prefetch(self, position: int, fields: tuple[LocalField, ...]) -> None:
+    def prefetch(self, row: int, fields: tuple[LocalField, ...]) -> None:
         """Have the processor fetch a sample's values side by side, where `sample` would wait for each."""
-        row = self.row_at(position)
-        at = row & _PAGE_MASK
         for field in fields:
-            page = self.plain_page(row, field)
-            if page is not None:
-                primitives.prefetch(page.data, page.starts[at], page.ends[at])
+            mapped = self.mapped_base(field)
+            if mapped is not None:
+                primitives.prefetch(mapped.data, mapped.offsets[row], mapped.offsets[row + 1])
 
-    def prefetch_places(self, position: int, fields: tuple[LocalField, ...]) -> None:
+    def prefetch_places(self, row: int, fields: tuple[LocalField, ...]) -> None:
         """The same for the places of its values, which `prefetch` needs first."""
-        row = self.row_at(position)
         for field in fields:
-            page = self.plain_page(row, field)
-            if page is not None:
-                primitives.prefetch_item(page.starts, row & _PAGE_MASK)
+            mapped = self.mapped_base(field)
+            if mapped is not None:
+                primitives.prefetch_item(mapped.offsets, row)
+                primitives.prefetch(mapped.checked, row, row + 1)
 
-    def plain_page(self, row: int, field: LocalField) -> LocalPage | None:
-        pages = self.plain_pages[field.slot]
-        if pages is None:
+    def mapped_base(self, field: LocalField) -> MappedColumn | None:
+        """Where a row's value is, unless it has been changed. That is good enough for a prefetch."""
+        stack = self.stacks[field.slot]
+        if stack is None or stack.base is None:
             return None
-        return pages[row >> _PAGE_BITS]
+        return stack.base.mapped
 
 
 class LocalBucket:
@@ -546,10 +562,11 @@ class LocalReader:
         if (self.is_cold or self.until_look <= 0) and position != self.next_in_order:
             self.ask_if_cold(_view([position]), fields)
         self.next_in_order = position + 1
+        row = segment.row_at(position)
         if _PREFETCHES:
-            segment.prefetch_places(position, fields)
-            segment.prefetch(position, fields)
-        return segment.sample(position, fields)
+            segment.prefetch_places(row, fields)
+            segment.prefetch(row, fields)
+        return segment.sample(row, fields)
 
     def take(self, positions: Ints, fields: tuple[LocalField, ...]) -> list[dict[str, Any]]:
         wanted = _view(positions)
@@ -558,8 +575,8 @@ class LocalReader:
         for place in range(len(wanted)):
             if _PREFETCHES:
                 self.prefetch_after(wanted, place, fields)
-            position = wanted[place]
-            samples.append(self.segment_at(position).sample(position, fields))
+            segment = self.segment_at(wanted[place])
+            samples.append(segment.sample(segment.row_at(wanted[place]), fields))
         return samples
 
     def iterate(self, positions: Ints, fields: tuple[LocalField, ...]) -> Iterator[dict[str, Any]]:
@@ -616,23 +633,24 @@ class LocalReader:
                     return False
                 column.gathered_layout = layout
             entry = stack.entry_of(run, row)
-            page = column.page(entry)
-            at = entry & _PAGE_MASK
-            if page is None or not (page.checked[at] or page.check(at)):
+            mapped = column.map()
+            if mapped is None or not (mapped.checked[entry] or mapped.check(entry)):
                 return False
-            start = page.starts[at]
-            if header_size and not primitives.holds_at(page.data, start, header):
+            start = mapped.offsets[entry]
+            if header_size and not primitives.holds_at(mapped.data, start, header):
                 return False
-            primitives.copy(target, place * size, page.source, start + header_size, size)
+            primitives.copy(target, place * size, mapped.source, start + header_size, size)
         return True
 
     def prefetch_after(self, positions: Any, place: int, fields: tuple[LocalField, ...]) -> None:
         """Have the processor start on the samples that come a little later in a batch."""
         if place + 2 * _PREFETCHED_AHEAD < len(positions):
             position = positions[place + 2 * _PREFETCHED_AHEAD]
-            self.segment_at(position).prefetch_places(position, fields)
+            segment = self.segment_at(position)
+            segment.prefetch_places(segment.row_at(position), fields)
             position = positions[place + _PREFETCHED_AHEAD]
-            self.segment_at(position).prefetch(position, fields)
+            segment = self.segment_at(position)
+            segment.prefetch(segment.row_at(position), fields)
 
     def candidates(self, keys: Sequence[bytes]) -> list[list[int]]:
         """For each id, the positions of the samples whose ids have its hash."""
@@ -698,10 +716,10 @@ class LocalReader:
                     continue
                 column = stack.column_of(run)
                 entry = stack.entry_of(run, row)
-                if column.pages[entry >> _PAGE_BITS] is None and not column.reader.has_page_of(entry):
-                    unindexed.append((column, entry))
-                else:
+                if column.has_page_of(entry):
                     column.ask(entry, unmapped)
+                else:
+                    unindexed.append((column, entry))
         if unindexed:
             self.load_pages(unindexed)
             for column, entry in unindexed:
@@ -818,7 +836,8 @@ class SampleIterator:
             raise StopIteration
         position = self.positions[self.place]
         self.place += 1
-        return self.reader.segment_at(position).sample(position, self.fields)
+        segment = self.reader.segment_at(position)
+        return segment.sample(segment.row_at(position), self.fields)
 
 
 def _view(numbers: Any) -> Any:

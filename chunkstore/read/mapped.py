@@ -1,29 +1,17 @@
-"""Where a column's bytes are for the local reader: the files that are mapped, and the places in them."""
+"""Where a column's bytes are for the local reader: its files, mapped side by side."""
 
 from __future__ import annotations
 
 import mmap
 from itertools import count
-from typing import NamedTuple, Protocol
+from typing import Protocol
 from weakref import WeakValueDictionary
 
-from chunkstore.format.index_map import IndexPage
 from chunkstore.format.manifest import Field
 from chunkstore.format.names import LATEST
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import Fetcher
 from chunkstore.storage import mapping
-
-
-class Placement(NamedTuple):
-    """Where one index page's values and blocks are in `MappedFiles.buffer`, as views of int64.
-
-    A value's bytes, and a block's, are contiguous. There may be gaps between them, and no order.
-    """
-
-    value_starts: memoryview
-    value_ends: memoryview
-    block_starts: memoryview
 
 
 class MappedFiles:
@@ -47,11 +35,6 @@ class MappedFiles:
 
     def path(self, number: int) -> str | None:
         return self._storage.mappable_path(self._column.chunk_name(number))
-
-    def placement(self, reader: ColumnReader, page: IndexPage) -> Placement:
-        starts = reader.offsets[page.first : page.last]
-        ends = reader.offsets[page.first + 1 : page.last + 1]
-        return Placement(starts, ends, page.bounds)
 
     def cover(self, start: int, end: int) -> bool:
         """Map the bytes from `start` up to `end`. It fails for a file that is missing or too short."""

@@ -56,8 +56,9 @@ class Stack:
         """Each layer has a map and, unless it removes values, a column. The segment has `rows` rows."""
         self.map, self.owners = flatten(maps, [column is not None for column in columns])
         self.layer_count = len(maps)
-        self.is_plain = self.layer_count == 1 and _is_identity(self.map, rows)
-        """Whether it is one column, whose entries are the segment's rows."""
+        self.has_plain_base = bool(maps) and columns[0] is not None and _is_identity(maps[0], rows)
+        """Whether its first layer is a column whose entries are the segment's rows."""
+        self.is_plain = self.has_plain_base and self.layer_count == 1
         self._columns = columns
         self._fetcher = fetcher
         self._charge = charge
