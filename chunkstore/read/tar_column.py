@@ -11,6 +11,7 @@ from chunkstore.format.segment import PAGE_BITS
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import Fetcher
 from chunkstore.read.tar_files import OpenTar
+from chunkstore.storage.hints import will_read_file
 
 
 class TarColumn:
@@ -49,7 +50,7 @@ class TarColumn:
         file = self._file()
         if file and size:
             place = page.places[bisect_right(page.bounds, self._offsets[entry]) - 1]
-            file.will_read(place, place + size)
+            will_read_file(file.descriptor, place, place + size)
 
     def _load_page(self, entry: int) -> IndexPage:
         page = self._fetcher.run(self._reader.page, entry >> PAGE_BITS)

@@ -20,6 +20,7 @@ from chunkstore.format.segment import Tar
 from chunkstore.read.tar_locations import Candidate, TarAccess, TarLocator
 from chunkstore.storage import disk, platform
 from chunkstore.storage.base import Storage
+from chunkstore.storage.hints import will_read_file
 from chunkstore.storage.merging import read_merged
 
 TarSpan = tuple[Tar, int, int]
@@ -28,7 +29,6 @@ TarSpan = tuple[Tar, int, int]
 _MOST_DESCRIPTORS = 4096
 _MISS_SECONDS = 2.0
 """How long a remote tar that was not found is not looked for again."""
-_ASKED_AT_ONCE = 128 << 10
 
 
 class OpenTar:
@@ -54,13 +54,6 @@ class OpenTar:
             return disk.read_at(self.descriptor, start, end - start)
         except OSError as error:
             raise disk.failure("read", self.path, error) from error
-
-    def will_read(self, start: int, end: int) -> None:
-        if hasattr(os, "posix_fadvise"):
-            with suppress(OSError):
-                for at in range(start, end, _ASKED_AT_ONCE):
-                    size = min(end - at, _ASKED_AT_ONCE)
-                    os.posix_fadvise(self.descriptor, at, size, os.POSIX_FADV_WILLNEED)
 
 
 class TarFiles:
@@ -126,7 +119,7 @@ class TarFiles:
         for tar, start, end in spans if ask_first else ():
             file = self.local_file(tar)
             if file:
-                file.will_read(start, end)
+                will_read_file(file.descriptor, start, end)
         found = []
         for tar, start, end in spans:
             file = self.local_file(tar)

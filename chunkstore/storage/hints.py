@@ -45,6 +45,17 @@ def will_read(storage: Storage, ranges: Iterable[Range]) -> None:
             _advise(os.path.join(folder, name), own)
 
 
+def will_read_file(descriptor: int, start: int, end: int) -> None:
+    """Ask for these bytes of an open file, if the platform takes such hints."""
+    if not hasattr(os, "posix_fadvise"):
+        return
+    try:
+        for at in range(start, end, _ASKED_AT_ONCE):
+            os.posix_fadvise(descriptor, at, min(end - at, _ASKED_AT_ONCE), os.POSIX_FADV_WILLNEED)
+    except OSError:
+        return
+
+
 def _folder_of(storage: Storage) -> str | None:
     if isinstance(storage, LocalStorage):
         return storage.root
@@ -59,7 +70,6 @@ def _advise(path: str, spans: list[tuple[int, int]]) -> None:
     try:
         size = os.fstat(descriptor).st_size
         for start, end in spans:
-            for at in range(start, min(end, size), _ASKED_AT_ONCE):
-                os.posix_fadvise(descriptor, at, min(end - at, _ASKED_AT_ONCE), os.POSIX_FADV_WILLNEED)
+            will_read_file(descriptor, start, min(end, size))
     finally:
         os.close(descriptor)
