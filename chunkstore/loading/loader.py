@@ -219,6 +219,7 @@ class Loader:
             if moves == cursor.moves:
                 cursor.note_step(delivery.reached)
             yield delivery.batch
+            del delivery  # If the caller has dropped the batch too, the next one reuses its memory.
         if moves == cursor.moves:
             cursor.end_loop()
 

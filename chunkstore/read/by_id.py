@@ -67,7 +67,8 @@ def repeated_label(key: str) -> AmbiguousKeyError:
 
 def as_mask(items: Any) -> np.ndarray | None:
     """Booleans among which there may be nulls, as a plain mask; `None` if the items are anything else."""
-    if isinstance(items, np.ma.MaskedArray):
+    # Naming `np.ma` imports it, which takes as long as reading a batch.
+    if "numpy.ma" in sys.modules and isinstance(items, np.ma.MaskedArray):
         return items.filled(False) if items.dtype == bool else None
     values = np.asarray(items) if hasattr(items, "__array__") else items
     if isinstance(values, np.ndarray):

@@ -1,4 +1,5 @@
 import json
+import weakref
 from collections import Counter
 from functools import cache
 from itertools import chain, islice
@@ -192,3 +193,17 @@ def test_blocks_mix_sorted_data_and_fetch_it_once(tmp_path):
     assert np.mean(classes) > 0.8 * 100 * (1 - 0.99**64)
     assert store.bytes_read < 1.3 * 12_000 * 4096
     assert requests["read"] < 0.25 * 12_000
+
+
+def test_a_batch_that_the_caller_has_dropped_is_not_kept():
+    made = []
+    alive = []
+
+    def transform(sample):
+        alive.append(sum(reference() is not None for reference in made))
+        array = np.array([sample["n"]])
+        made.append(weakref.ref(array))
+        return array
+
+    assert list(map(len, cs.Loader(numbers()[:6], 2, transform=transform))) == [2, 2, 2]
+    assert alive == [0, 1] * 3
