@@ -35,6 +35,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for shard in range(4):
         content = [member for number in range(100 * shard, 100 * shard + 100) for member in members(number)]
         write_tar(tmp_path / f"shards/train-{shard:06d}.tar", content)
+    if page.name == "README.md":
+        subprocess.run([sys.executable, "-m", "chunkstore", "demo", "--folder", "try"], check=True)
     scope = {}
     for kind, code in examples(page):
         if kind == "python":
