@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -170,7 +171,8 @@ class _Multipart(Sink):
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._bucket = bucket
         self._key = key
-        self._buffer = bytearray()
+        self._buffer = io.BytesIO()
+        """The next part. Unlike a bytearray, it gives its bytes away with no copy."""
         self._bytes_sent = 0
         self._parts_sent = 0
         self._upload: dict[str, str] = {}
@@ -179,11 +181,20 @@ class _Multipart(Sink):
         self._pending: deque[Future[dict[str, Any]]] = deque()
 
     def write(self, parts: Sequence[Buffer]) -> None:
+        room = self._part_size() - self._buffer.tell()
         for part in parts:
-            self._buffer += part
-            while len(self._buffer) >= (size := part_size(self._parts_sent, self._bucket.options)):
-                self._send(bytes(memoryview(self._buffer)[:size]))
-                del self._buffer[:size]
+            while len(part) >= room:
+                view = memoryview(part)
+                self._buffer.write(view[:room])
+                part = view[room:]
+                self._send()
+                room = self._part_size()
+                # Growing to this size step by step would copy it several times.
+                self._buffer = io.BytesIO(bytes(room))
+            room -= self._buffer.write(part)
+
+    def _part_size(self) -> int:
+        return part_size(self._parts_sent, self._bucket.options)
 
     def _begin(self) -> None:
         answer = self._bucket.call("create_multipart_upload", Key=self._key)
@@ -191,10 +202,12 @@ class _Multipart(Sink):
         if "ChecksumAlgorithm" in answer:
             self._receipt_fields.append("Checksum" + answer["ChecksumAlgorithm"])
 
-    def _send(self, data: bytes) -> None:
+    def _send(self) -> None:
         if not self._upload:
             self._begin()
         self._collect_receipts(leave=_PARTS_IN_FLIGHT - 1)
+        self._buffer.truncate()
+        data = self._buffer.getvalue()
         self._parts_sent += 1
         self._bytes_sent += len(data)
         attempt = partial(
@@ -214,10 +227,10 @@ class _Multipart(Sink):
 
     def publish(self) -> None:
         if not self._upload:
-            self._bucket.call("put_object", Key=self._key, Body=bytes(self._buffer))
+            self._bucket.call("put_object", Key=self._key, Body=self._buffer.getvalue())
             return
-        if self._buffer:
-            self._send(bytes(self._buffer))
+        if self._buffer.tell():
+            self._send()
         self._collect_receipts(leave=0)
         self._complete()
 

@@ -35,6 +35,9 @@ class Uploader:
             self._finish_one()
         if self._pool is None:
             self._pool = ThreadPoolExecutor(self._threads, "chunkstore-upload")
+        if self.storage.remote:
+            # A request takes one body. Joining here frees the parts, and the larger buffers that they view.
+            parts = [b"".join(parts)]
         self.expect(name)
         future = self._pool.submit(self.storage.put_parts, name, parts)
         self._pending.append((future, size))

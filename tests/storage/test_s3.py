@@ -15,6 +15,7 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.storage import s3, s3_bucket
+from chunkstore.storage.base import publishing
 from chunkstore.storage.resolve import files_at, resolve
 from tests.conftest import set_environment
 from tests.storage.mocks import SAMPLES, s3_error, serving
@@ -286,6 +287,17 @@ def test_parts_are_of_one_size_until_the_limit_is_near():
     assert max(sizes) <= 5 << 30
     fixed = {"fixed_upload_size": True, "default_block_size": 100 << 20}
     assert {s3.part_size(number, fixed) for number in range(10_000)} == {100 << 20}
+
+
+@pytest.mark.parametrize("sizes", [[0, 9], [10], [3, 7, 0, 10], [4, 4, 4], [1, 35, 4], [25]])
+def test_writes_of_any_size_are_cut_into_whole_parts(fake_s3, monkeypatch, sizes):
+    monkeypatch.setattr(s3, "_PART", 10)
+    pieces = list(map(secrets.token_bytes, sizes))
+    with publishing(files_at(URL).write("s3://bucket/a.tar")) as sink:
+        sink.write(pieces[:1])
+        sink.write(list(map(memoryview, pieces[1:])))
+    assert fake_s3.objects["a.tar"] == b"".join(pieces)
+    assert all(len(fake_s3.parts[number]) == 10 for number in range(1, len(fake_s3.parts)))
 
 
 def test_a_checksum_that_the_user_asks_for_covers_the_parts(s3_url, monkeypatch):
