@@ -38,6 +38,11 @@ def selection_of(ds: Dataset) -> Selection:
     return ds._selection
 
 
+def title_of(ds: Dataset) -> str:
+    """What a message calls a dataset. Unlike `url`, it names a split."""
+    return format(ds._selection.snapshot.storage)
+
+
 class Dataset:
     """An immutable snapshot, which `chunkstore.open` makes.
 

@@ -38,6 +38,7 @@ def to_plain_values(selection: Selection) -> PlainValues:
         "url": url,
         "storage_options": storage_options,
         "prefix": prefix,
+        "split": storage.split if isinstance(storage, PrefixedStorage) else None,
         "version": snapshot.manifest.version,
         "commit": snapshot.manifest.commit,
         "cache": (os.path.dirname(cache.folder), cache.size) if cache else None,
@@ -53,7 +54,7 @@ def to_plain_values(selection: Selection) -> PlainValues:
 
 
 def from_plain_values(values: PlainValues) -> Selection:
-    storage = child(resolve(values["url"], values["storage_options"]), values["prefix"])
+    storage = child(resolve(values["url"], values["storage_options"]), values["prefix"], values.get("split"))
     cache = DiskCache(*values["cache"]) if values["cache"] else None
     manifest = reopen(storage, values["version"], values["commit"], cache)
     access = TarAccess(values["source_root"], values["source_options"])

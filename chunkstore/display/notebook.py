@@ -9,12 +9,8 @@ from html import escape
 from chunkstore.display.previews import Preview, decode_failure, read_ids, read_previews, shown_id, with_range
 from chunkstore.display.text import FieldRow, field_rows, printable, shortened_id
 from chunkstore.display.thumbnails import render
-from chunkstore.format.names import split_folder
 from chunkstore.progress import counted, size_text
 from chunkstore.read.selection import Selection
-from chunkstore.read.versions import last_readable
-from chunkstore.storage.base import Storage
-from chunkstore.storage.prefixed import PrefixedStorage
 
 SAMPLES = 5
 LISTED_FIELDS = 50
@@ -33,7 +29,7 @@ def dataset_html(selection: Selection) -> str:
     snapshot = selection.snapshot
     samples = counted(len(selection), "sample")
     parts = [
-        f"<p><b>{_text(_title(snapshot.storage))}</b>, version {snapshot.manifest.version}: {samples}</p>",
+        f"<p><b>{_text(format(snapshot.storage))}</b>, version {snapshot.manifest.version}: {samples}</p>",
         _table(FieldRow._fields, (map(_text, row) for row in field_rows(selection)[:LISTED_FIELDS])),
     ]
     if indexes:
@@ -45,16 +41,6 @@ def dataset_html(selection: Selection) -> str:
         )
     # The classes stop Jupyter from typesetting text between dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
-
-def _title(storage: Storage) -> str:
-    """A split's folder is named by a hash, which tells people nothing."""
-    if isinstance(storage, PrefixedStorage):
-        root, _ = last_readable(storage.parent)
-        for split in root.splits if root else ():
-            if split_folder(split) == storage.prefix:
-                return f"{storage.parent} (split {split!r})"
-    return str(storage)
 
 
 def _text(text: str) -> str:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 
 import numpy as np
 
+from chunkstore.api.dataset import title_of
 from chunkstore.loading.order import EpochOrder
 from chunkstore.loading.sources import Sources, split_by_source
 
@@ -40,7 +41,7 @@ def sources_to_prefetch(mix: Sources, rows_in_use: int) -> frozenset[int]:
         cache = f"holds only {dataset.cache_size:,}" if dataset.cache_size else "is off"
         warnings.warn(
             f'shuffle="blocks" needs {needed:,} bytes of disk cache for each rank, but the cache of '
-            f"{dataset.url} {cache}. The order is the same, but each sample costs a request. Open the "
+            f"{title_of(dataset)} {cache}. The order is the same, but each sample costs a request. Open the "
             "dataset with a cache_dir and a larger cache_size.",
             stacklevel=5,
         )

@@ -23,7 +23,7 @@ _ARRAY_TYPES = {int: np.int64, np.int64: np.int64, bool: np.bool_, np.bool_: np.
 
 
 def unknown_key(selection: Selection, key: str) -> UnknownKeyError:
-    where = str(selection.snapshot.storage)
+    where = format(selection.snapshot.storage)
     if not selection.is_whole:
         where = f"this view of {where}"
     return UnknownKeyError(f"No sample of {where} has the id {key!r}. `keys()` lists the ids.")

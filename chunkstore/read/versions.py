@@ -45,7 +45,7 @@ def check_version(version: object) -> int:
 def split_storage(root: Storage, split: str | None) -> Storage:
     if split is None:
         return root
-    return child(root, names.split_folder(check_label(split, "split")))
+    return child(root, names.split_folder(check_label(split, "split")), split)
 
 
 def open_newest(url: Url, split: str | None, storage_options: Options) -> tuple[Storage, Manifest]:

@@ -102,7 +102,7 @@ class DiskCache:
         return None
 
     def _path(self, storage: Storage, name: str) -> str:
-        digest = xxhash.xxh3_128_hexdigest(os.fsencode(f"{storage}\0{name}"))
+        digest = xxhash.xxh3_128_hexdigest(os.fsencode(f"{storage!s}\0{name}"))
         return os.path.join(self.folder, digest + ".piece")
 
     @contextmanager

@@ -9,19 +9,27 @@ from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.urls import check_name, check_prefix
 
 
-def child(storage: Storage, prefix: str) -> Storage:
-    """The objects of `storage` under the folder `prefix`, which ends in `/`."""
+def child(storage: Storage, prefix: str, split: str | None = None) -> Storage:
+    """The objects of `storage` under the folder `prefix`, which ends in `/`, and may hold a `split`."""
     if not check_prefix(prefix):
         return storage
-    return PrefixedStorage(storage, prefix)
+    return PrefixedStorage(storage, prefix, split)
 
 
 class PrefixedStorage(Storage):
-    """Passes every call to `parent`, with `prefix` in front of each name."""
+    """Passes every call to `parent`, with `prefix` in front of each name.
 
-    def __init__(self, parent: Storage, prefix: str) -> None:
+    A split's folder is named by a hash, which tells people nothing. So `str(storage)` is the location, and
+    `f"{storage}"`, as in a message, is the dataset's location with the split's name.
+    """
+
+    split: str | None = None
+    """A pickle may lack it."""
+
+    def __init__(self, parent: Storage, prefix: str, split: str | None = None) -> None:
         self.parent = parent
         self.prefix = prefix
+        self.split = split
         self.remote = parent.remote
         self.listable = parent.listable
         self.in_process = parent.in_process
@@ -60,3 +68,8 @@ class PrefixedStorage(Storage):
 
     def __str__(self) -> str:
         return str(self.parent).removesuffix("/") + "/" + self.prefix.removesuffix("/")
+
+    def __format__(self, spec: str) -> str:
+        if self.split is None:
+            return format(str(self), spec)
+        return format(f"{self.parent} (split {self.split!r})", spec)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.api.dataset import Dataset, selection_of, title_of
 from chunkstore.errors import ChunkstoreError, DatasetExistsError, UsageError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.imported import Source
@@ -103,7 +103,9 @@ def restore_tars(
                 _RestoreTask(snapshot, fields, source, positions.start, url, overwrite, storage_options)
             )
     if not tasks and not refused:
-        raise UsageError(f"No sample of {ds.url} was imported from a shard. export_tars writes new ones.")
+        raise UsageError(
+            f"No sample of {title_of(ds)} was imported from a shard. export_tars writes new ones."
+        )
     own_tars = set(own_tars_among(snapshot, (task.url for task in tasks)))
     tasks = [task._replace(is_own_tar=task.url in own_tars) for task in tasks]
     files_at(root, storage_options).remove_leftovers([task.url for task in tasks])

@@ -75,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self.server.routes[path](Query(self.server.shelf, query, self._has_hung_up))
 
     def _failure(self, error: Exception) -> Answer:
-        message = self.server.shelf.with_split_names(str(error) or type(error).__name__)
+        message = str(error) or type(error).__name__
         return json_answer({"error": printable(message)}, _status_of(error))
 
     def _has_hung_up(self) -> bool:

@@ -13,7 +13,6 @@ import chunkstore as cs
 from chunkstore.api.dataset import identity_of, selection_of
 from chunkstore.display.text import field_rows, printable, shortened
 from chunkstore.progress import size_text
-from chunkstore.read.versions import split_storage
 from chunkstore.storage.resolve import Url, resolve
 from chunkstore.viewer.pictures import RecentPictures
 
@@ -42,7 +41,6 @@ class Shelf:
         self._storage_options = storage_options
         self._root = resolve(url, storage_options)
         self._open_options = open_options
-        self._splits: list[str] = []
         self._opened: dict[str, cs.Dataset] = {}
         self._lock = threading.Lock()
         self.pictures = RecentPictures()
@@ -51,7 +49,6 @@ class Shelf:
         """Open a dataset, and say all that the page shows around its samples."""
         options = self._storage_options
         splits = list(cs.splits(self._url, storage_options=options))
-        self._splits = splits
         if choice.split is None and splits:
             choice = choice._replace(split="train" if "train" in splits else splits[0])
         ds = cs.open(self._url, **choice._asdict(), storage_options=options, **self._open_options)
@@ -102,11 +99,3 @@ class Shelf:
             ds = self._opened.pop(token)
             self._opened[token] = ds
         return ds
-
-    def with_split_names(self, message: str) -> str:
-        """A split's folder is named by a hash, which tells people nothing."""
-        for split in self._splits:
-            message = message.replace(
-                str(split_storage(self._root, split)), f"{self._root} (split {split!r})"
-            )
-        return message
