@@ -29,7 +29,9 @@ from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.memory import MemoryStorage
 from chunkstore.transfer.copying import copy
 from chunkstore.transfer.deriving import DeriveReport, derive
-from chunkstore.transfer.exporting.export import ExportReport, ShardWriter, export_tars
+from chunkstore.transfer.exporting.export import export_tars
+from chunkstore.transfer.exporting.feed import ShardWriter
+from chunkstore.transfer.exporting.series import ExportReport
 from chunkstore.transfer.folders import import_folder
 from chunkstore.transfer.importing import ImportReport, import_tars
 from chunkstore.transfer.mending import RepairReport, repair

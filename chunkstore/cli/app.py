@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from chunkstore.cli import curating, demo, maintenance, reading, transfer
+from chunkstore.cli import curating, demo, exports, imports, maintenance, reading
 from chunkstore.cli.failures import guarded
 
 app = typer.Typer(
@@ -19,10 +19,10 @@ app = typer.Typer(
 )
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    "import": transfer.import_,
-    "export": transfer.export,
-    "restore": transfer.restore,
-    "copy": transfer.copy,
+    "import": imports.import_,
+    "export": exports.export,
+    "restore": exports.restore,
+    "copy": imports.copy,
     "info": reading.info,
     "ls": reading.ls,
     "get": reading.get,

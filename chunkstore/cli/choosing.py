@@ -1,7 +1,6 @@
 """--where and --ids, which choose the samples that a command works on."""
 
 import sys
-from contextlib import nullcontext
 from typing import Annotated
 
 import numpy as np
@@ -29,7 +28,8 @@ def chosen(ds: cs.Dataset, where: str | None, ids: str | None) -> cs.Dataset:
 def chosen_of_each(datasets: list[cs.Dataset], where: str | None, ids: str | None) -> list[cs.Dataset]:
     """Each listed id must be in one of the datasets at least."""
     if ids is not None:
-        datasets = _with_ids(datasets, _read_lines(ids), "standard input" if ids == "-" else ids)
+        label = "standard input" if ids == "-" else ids
+        datasets = _with_ids(datasets, _read_lines(ids), label)
     if where is not None:
         datasets = [ds.where(where) for ds in datasets]
     return datasets
@@ -38,8 +38,11 @@ def chosen_of_each(datasets: list[cs.Dataset], where: str | None, ids: str | Non
 def _read_lines(path: str) -> dict[str, int]:
     """Each distinct line that is not blank, with its number."""
     lines: dict[str, int] = {}
-    with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-        data = file.read()
+    if path == "-":
+        data = sys.stdin.buffer.read()
+    else:
+        with open(path, "rb") as file:
+            data = file.read()
     if b"\0" in data:
         raise cs.UsageError(f"{path} is not text in UTF-8. Save it as that, with one id to a line.")
     for number, line in enumerate(data.splitlines(), 1):

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import chunkstore as cs
-from chunkstore.cli import maintenance, reading, transfer
+from chunkstore.cli import exports, imports, maintenance, reading
 from chunkstore.cli.demo_shards import write_shards
 from chunkstore.cli.output import say, say_heading
 
@@ -64,7 +64,7 @@ def _run(sources: list[str] | None, folder: Path) -> str:
         write_shards(folder / "shards")
         sources = [str(folder / "shards")]
     _step("import", *sources, url)
-    transfer.import_(sources, url)
+    imports.import_(sources, url)
     split = next(iter(cs.splits(url)), None)
     chosen = ["--split", split] if split else []
     _step("info", url)
@@ -76,9 +76,9 @@ def _run(sources: list[str] | None, folder: Path) -> str:
     maintenance.verify(url)
     each = -(-len(ds) // _EXPORTED_SHARDS)
     _step("export", url, exported, "--max-count", str(each), "--shuffle-seed", "0", "--renumber", *chosen)
-    transfer.export(url, exported, split=split, max_count=each, shuffle_seed=0, renumber=True)
+    exports.export(url, exported, split=split, max_count=each, shuffle_seed=0, renumber=True)
     if "__url__" in ds.select().with_source()[0]:
         _step("restore", url, restored, *chosen)
-        transfer.restore(url, restored, split=split)
+        exports.restore(url, restored, split=split)
         say("Each has the hash of the tar that was imported.")
     return url

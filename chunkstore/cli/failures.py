@@ -20,9 +20,10 @@ FAILED = 1
 WRONG_USAGE = 2
 # What a shell reports for a program that SIGPIPE ended.
 OUTPUT_CLOSED = 141
+RUN_AGAIN = "Run the same command again to finish."
 
 
-class _Stopped(KeyboardInterrupt):
+class _Signalled(KeyboardInterrupt):
     """SIGINT or SIGTERM. Either unwinds the work, so that it cleans up as it does for Ctrl-C."""
 
 
@@ -31,7 +32,7 @@ def _stopping_on_signals() -> Iterator[None]:
     def stop(number: int, frame: FrameType | None) -> None:
         # A second signal does not wait for the clean-up.
         signal.signal(number, signal.SIG_DFL)
-        raise _Stopped(number)
+        raise _Signalled(number)
 
     # A signal that the shell has turned off, as it does for a background job, stays off.
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
@@ -59,7 +60,9 @@ def _explain(error: Exception) -> str:
     if isinstance(error, ChunkstoreError | ImportError):
         return str(error)
     if isinstance(error, OSError):
-        return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+        if error.filename and error.strerror:
+            return f"{error.filename}: {error.strerror}"
+        return str(error)
     return (
         f"{type(error).__name__}: {error}\nThis is unexpected. "
         "Set CHUNKSTORE_TRACEBACK=1 to see where it happened."
@@ -100,7 +103,7 @@ def _report_stop(interrupt: KeyboardInterrupt) -> int:
     # A terminal has just echoed ^C on this line.
     start = "\n" if sys.stderr.isatty() else ""
     tell(start + " ".join(["Stopped.", *getattr(interrupt, "__notes__", ())]))
-    number = interrupt.args[0] if isinstance(interrupt, _Stopped) else signal.SIGINT
+    number = interrupt.args[0] if isinstance(interrupt, _Signalled) else signal.SIGINT
     return 128 + number
 
 

@@ -91,10 +91,15 @@ def repair(
         if report.ok:
             say("OK: the dataset is whole." if report.mended else "OK: there was nothing to mend.")
 
-    given = (sources or []) + (source or [])
+    given: Any = (sources or []) + (source or [])
+    if len(given) == 1:
+        # It may be a copy of the dataset, and a list is always shards.
+        (given,) = given
+    elif not given:
+        given = None
     work = partial(
         cs.repair,
-        source=given[0] if len(given) == 1 else given or None,
+        source=given,
         single_writer=single_writer,
         progress=progress,
         **flags.tar_options(source_root, source_option),
@@ -125,13 +130,13 @@ def log(
     def show(versions: list[cs.VersionInfo]) -> None:
         rows = [
             (
-                str(v.version),
-                f"{v.time.astimezone():%Y-%m-%d %H:%M:%S %z}",
-                v.operation,
-                f"{v.samples:,}",
-                v.message,
+                str(info.version),
+                f"{info.time.astimezone():%Y-%m-%d %H:%M:%S %z}",
+                info.operation,
+                f"{info.samples:,}",
+                info.message,
             )
-            for v in versions
+            for info in versions
         ]
         say_table(
             ("version", "time", "operation", "samples", "message"), rows, numeric=("version", "samples")

@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from datetime import timedelta
 from decimal import Decimal
+from enum import StrEnum
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
@@ -35,7 +36,9 @@ def parse_size(text: str) -> int:
 
 
 def parse_age(text: str) -> timedelta:
-    seconds = _amount("0s" if text == "0" else text, _SECONDS, "a time such as 0, 90s, 30m, 12h, 7d or 2w")
+    if text == "0":
+        return timedelta(0)
+    seconds = _amount(text, _SECONDS, "a time such as 0, 90s, 30m, 12h, 7d or 2w")
     if seconds > timedelta.max.days * _SECONDS["d"]:
         raise BadParameter(f"{text!r} is too long a time.")
     return timedelta(seconds=float(seconds))
@@ -47,6 +50,11 @@ def size_option(help: str) -> Any:
 
 def pairs_option(*names: str, help: str) -> Any:
     return Option(*names, metavar="KEY=VALUE", help=f"{help} Repeatable; a value that is JSON is parsed.")
+
+
+class KeySplit(StrEnum):
+    first = "first"
+    last = "last"
 
 
 Url = Annotated[str, Argument(metavar="URL", help="The dataset: a path, or a URL such as s3://bucket/name.")]
@@ -75,6 +83,9 @@ Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Do the work on
 SingleWriter = Annotated[
     bool, Option("--single-writer", help="Nobody else is writing, so allow a store with no exclusive create.")
 ]
+KeySplitFlag = Annotated[
+    KeySplit | None, Option(help="Which dot of a file's name ends the id. [default: first]")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
 
 
@@ -85,7 +96,9 @@ def given(**options: Any) -> dict[str, Any]:
 
 def listed(values: list[str] | None) -> list[str] | None:
     """The items of a flag that may be repeated, or hold several with commas between them."""
-    return [item for value in values for item in value.split(",")] if values else None
+    if not values:
+        return None
+    return [item for value in values for item in value.split(",")]
 
 
 def pairs(values: list[str] | None, flag: str = "--storage-option") -> dict[str, Any] | None:
@@ -103,7 +116,9 @@ def pairs(values: list[str] | None, flag: str = "--storage-option") -> dict[str,
 
 
 def cache_options(cache_dir: str | None, cache_size: int | None, no_cache: bool) -> dict[str, Any]:
-    return {"cache_dir": None} if no_cache else given(cache_dir=cache_dir, cache_size=cache_size)
+    if no_cache:
+        return {"cache_dir": None}
+    return given(cache_dir=cache_dir, cache_size=cache_size)
 
 
 def tar_options(source_root: str | None, source_option: list[str] | None) -> dict[str, Any]:

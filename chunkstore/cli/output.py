@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import sys
+import time
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 import typer
 
 from chunkstore.display.text import plain, printable
+from chunkstore.progress import size_text
 
 
 class OutputClosed(Exception):
@@ -105,3 +107,7 @@ def say_table(
 
 def _width(text: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
+
+
+def pace(nbytes: int, started: float) -> str:
+    return f"{size_text(nbytes)} in {time.monotonic() - started:,.1f} s"

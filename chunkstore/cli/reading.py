@@ -20,13 +20,7 @@ from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
 from chunkstore.display.media import named_media_type
 from chunkstore.display.previews import read_previews
-from chunkstore.display.text import (
-    FieldRow,
-    field_rows,
-    plain,
-    printable,
-    shortened,
-)
+from chunkstore.display.text import FieldRow, field_rows, plain, printable, shortened
 from chunkstore.progress import counted, size_text
 from chunkstore.transfer.paths import shared_folder
 from chunkstore.viewer.attachments import attachment_of
@@ -53,8 +47,8 @@ def info(
     reading = flags.cache_options(cache_dir, None, no_cache) | flags.tar_options(source_root, source_option)
     results = {}
     for name in splits:
-        where: dict[str, Any] = {"split": name, "storage_options": storage_options}
-        ds = cs.open(url, version=version, view=view, **where, **reading)
+        place: dict[str, Any] = {"split": name, "storage_options": storage_options}
+        ds = cs.open(url, version=version, view=view, **place, **reading)
         results[name] = {
             "url": ds.url,
             "version": ds.version,
@@ -64,7 +58,7 @@ def info(
             "nbytes": ds.nbytes,
             "fields": dict(ds.fields),
             "attrs": dict(ds.attrs),
-            "saved_views": cs.saved_views(url, **where),
+            "saved_views": cs.saved_views(url, **place),
             "read": selection_of(ds).snapshot.describe_reading(),
             "in_place": _tars_of(ds),
         }
@@ -178,15 +172,15 @@ def get(
     ds = cs.open(
         url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **reading
     )
-    row = _row_at(ds, key) if position else _row_of(ds, key)
+    index = _index_at(ds, key) if position else _index_of(ds, key)
     if json and field is None:
-        say_json({"__key__": _key_at(ds, row)} | _decoded(ds, row, ds.field_names))
+        say_json({"__key__": _key_at(ds, index)} | _decoded(ds, index, ds.field_names))
     elif field is None:
-        _say_sample(ds, row)
+        _say_sample(ds, index)
     else:
-        attachment = attachment_of(ds, row, field)
+        attachment = attachment_of(ds, index, field)
         if json:
-            say_json(_decoded(ds, row, [field])[field])
+            say_json(_decoded(ds, index, [field])[field])
         elif sys.stdout.isatty():
             _say_text(attachment.pieces(), field)
         else:
@@ -194,7 +188,7 @@ def get(
                 write(piece)
 
 
-def _row_at(ds: cs.Dataset, text: str) -> int:
+def _index_at(ds: cs.Dataset, text: str) -> int:
     try:
         return range(len(ds))[int(text)]
     except ValueError:
@@ -205,43 +199,55 @@ def _row_at(ds: cs.Dataset, text: str) -> int:
         ) from None
 
 
-def _row_of(ds: cs.Dataset, key: str) -> int:
+def _index_of(ds: cs.Dataset, key: str) -> int:
     try:
         return ds.index_of(key)
     except cs.AmbiguousKeyError:
-        rows = shortened(", ".join(map(str, ds.indices_of(key))), 200)
+        indexes = shortened(", ".join(map(str, ds.indices_of(key))), 200)
         raise cs.AmbiguousKeyError(
-            f"The samples at {rows} all have the id {key!r}. Pick one with --position."
+            f"The samples at {indexes} all have the id {key!r}. Pick one with --position."
         ) from None
     except cs.UnknownKeyError:
         hint = "If it is a position, add --position." if key.isdigit() else "chunkstore ls lists the ids."
         raise cs.UnknownKeyError(f"No sample in {ds.url} has the id {key!r}. {hint}") from None
 
 
-def _key_at(ds: cs.Dataset, row: int) -> str:
-    return next(iter(ds[row : row + 1].keys()))
+def _key_at(ds: cs.Dataset, index: int) -> str:
+    return next(iter(ds[index : index + 1].keys()))
 
 
-def _decoded(ds: cs.Dataset, row: int, names: Iterable[str]) -> dict[str, Any]:
+def _decoded(ds: cs.Dataset, index: int, names: Iterable[str]) -> dict[str, Any]:
     """The values, with labels, text, JSON and arrays decoded. Images and sound stay bytes."""
     decoding = ds.decode(image=None)
     values = {}
     for name in names:
         is_playable = named_media_type(selection_of(ds).stored_field(name))
-        [value] = (ds if is_playable else decoding).field(name).values([row])
-        if value is not None or ds.field(name).sizes([row])[0] >= 0:
+        source = ds if is_playable else decoding
+        [value] = source.field(name).values([index])
+        if value is not None or ds.field(name).sizes([index])[0] >= 0:
             values[name] = value
     return values
 
 
-def _say_sample(ds: cs.Dataset, row: int) -> None:
+def _say_sample(ds: cs.Dataset, index: int) -> None:
     selection = selection_of(ds)
-    previews = [(name, p) for name in ds.field_names for p in read_previews(selection, name, [row]) if p]
-    room = shutil.get_terminal_size().columns - max((len(name) for name, _ in previews), default=0) - 16
-    say_heading(f"{_key_at(ds, row)} (position {row})")
-    table = [(name, size_text(p.size), p.line(max(room, 60))) for name, p in previews if p.kind != "error"]
+    previews = {}
+    for name in ds.field_names:
+        (preview,) = read_previews(selection, name, [index])
+        if preview:
+            previews[name] = preview
+    widest_name = max(map(len, previews), default=0)
+    room = max(shutil.get_terminal_size().columns - widest_name - 16, 60)
+    table = []
+    problems = []
+    for name, preview in previews.items():
+        if preview.kind == "error":
+            problems.append(preview.text)
+        else:
+            table.append((name, size_text(preview.size), preview.line(room)))
+    say_heading(f"{_key_at(ds, index)} (position {index})")
     say_table(("field", "size", "value"), table, numeric=("size",))
-    if problems := [preview.text for _, preview in previews if preview.kind == "error"]:
+    if problems:
         raise cs.ChunkstoreError("\n".join(problems))
 
 

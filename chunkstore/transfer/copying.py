@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
-from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,7 +27,7 @@ from chunkstore.read.passes import Positions, as_array, cut_batches
 from chunkstore.read.plans import read_blob
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.storage.resolve import Options, Url, resolve
+from chunkstore.storage.resolve import Options, Url
 from chunkstore.transfer.importing import ImportReport
 from chunkstore.transfer.jobs import Assembly, Receipt, ReceiptFolder, Workers, fingerprint_of
 from chunkstore.transfer.shards import plain_name
@@ -78,9 +77,9 @@ def copy(
     views = _check_datasets(datasets)
     check_choice("on_duplicate", on_duplicate, ("error", "keep"))
     crew = Workers(workers, executor, progress)
-    root = resolve(url, storage_options)
-    for storage in (root, *(selection_of(view).snapshot.storage for view in views)):
-        crew.check_reach(storage)
+    root = crew.destination(url, storage_options)
+    for view in views:
+        crew.check_reach(selection_of(view).snapshot.storage)
     storage, base = find_destination(root, split)
     if base and not append:
         raise DatasetExistsError(
@@ -106,7 +105,7 @@ def copy(
     pieces = list(_cut(views, fields, existing, crew))
     with Assembly(root, split, len(pieces), ("copy", layout, change.fields)) as assembly:
         resumed = assembly.resume(lambda index: pieces[index].fingerprint)
-        left = [index for stretch in assembly.unfinished() for index in stretch]
+        left = assembly.unfinished_inputs()
         tasks = [(pieces[index], layout, assembly.folder) for index in left]
         for finished, receipt in crew.run("copy", _write, tasks, sum(pieces[index].nbytes for index in left)):
             assembly.add(left[finished], [receipt])
@@ -122,8 +121,10 @@ def copy(
 
 def _check_datasets(given: Any) -> list[Dataset]:
     is_several = isinstance(given, Iterable) and not isinstance(given, Dataset | str | bytes)
+    if not is_several:
+        given = [given]
     views = []
-    for view in given if is_several else [given]:
+    for view in given:
         if not isinstance(view, Dataset):
             raise UsageError(
                 f"copy takes a Dataset from chunkstore.open, or a list of them; not a {type(view).__name__}."
@@ -182,7 +183,9 @@ def _cut(
 ) -> Iterator[_Piece]:
     total = sum(view.nbytes for view in views)
     target = min(max(total // workers.least_tasks + 1, _LEAST_TASK_BYTES), thresholds.SEGMENT_BYTES)
-    taken = set() if existing is None else {plain_name(source.name) for source, _ in existing.sources()}
+    taken = set()
+    if existing is not None:
+        taken = {plain_name(source.name) for source, _ in existing.sources()}
     for number, view in enumerate(views):
         selection = selection_of(view)
         snapshot = selection.snapshot.for_one_pass(cached=False)
@@ -218,10 +221,13 @@ def _shards_in(selection: Selection) -> list[Source]:
     Each `start` is an index of the view. A shard that is not whole loses its residue, which has its ids.
     """
     rows = selection.rows
-    is_increasing = rows.step > 0 if isinstance(rows, range) else bool((rows[1:] > rows[:-1]).all())
+    is_increasing = _is_increasing(rows)
     found = []
     for source, positions in selection.snapshot.sources():
-        own = _indexes_between(rows, positions) if is_increasing else _stretch_of(selection, positions)
+        if is_increasing:
+            own = _indexes_between(rows, positions)
+        else:
+            own = _stretch_of(selection, positions)
         if not own:
             continue
         details = {key: value for key, value in source.details.items() if key not in ("in_place", "location")}
@@ -233,19 +239,25 @@ def _shards_in(selection: Selection) -> list[Source]:
     return sorted(found, key=lambda source: source.start)
 
 
+def _is_increasing(rows: Positions) -> bool:
+    if isinstance(rows, range):
+        return rows.step > 0
+    return bool((rows[1:] > rows[:-1]).all())
+
+
 def _indexes_between(rows: Positions, positions: range) -> range:
     if isinstance(rows, range):
-        first, end = (
-            len(range(rows.start, min(bound, rows.stop), rows.step))
-            for bound in (positions.start, positions.stop)
-        )
+        first = len(range(rows.start, min(positions.start, rows.stop), rows.step))
+        end = len(range(rows.start, min(positions.stop, rows.stop), rows.step))
         return range(first, end)
     return range(*rows.searchsorted([positions.start, positions.stop]).tolist())
 
 
 def _stretch_of(selection: Selection, positions: range) -> range:
     """Where a view in any order has all these samples, one after another."""
-    for first in selection.indexes_of(positions.start) if positions else ():
+    if not positions:
+        return range(0)
+    for first in selection.indexes_of(positions.start):
         if np.array_equal(selection.positions(first, first + len(positions)), as_array(positions)):
             return range(first, first + len(positions))
     return range(0)
@@ -253,8 +265,11 @@ def _stretch_of(selection: Selection, positions: range) -> range:
 
 def _with_free_name(shard: Source, taken: set[str]) -> Source:
     """Two shards of one name would be restored to one file."""
-    names = (shard.name if number == 1 else f"{number}/{shard.name}" for number in count(1))
-    name = next(name for name in names if plain_name(name) not in taken)
+    name = shard.name
+    number = 1
+    while plain_name(name) in taken:
+        number += 1
+        name = f"{number}/{shard.name}"
     taken.add(plain_name(name))
     return dataclasses.replace(shard, name=name)
 
@@ -282,9 +297,10 @@ def _copy_shard(snapshot: Snapshot, shard: Source, left_out: set[bytes], writer:
     """One that has lost a field loses its residue, since it cannot be restored."""
     if shard.residue is None:
         return shard
-    for blob in shard.residue if left_out else ():
-        frames = unpack_frames(snapshot.run(read_blob, blob), blob.name)
-        if any(left_out.intersection(frame.fields) for frame in frames):
-            return dataclasses.replace(shard, residue=None, details=shard.details | {"partial": True})
+    if left_out:
+        for blob in shard.residue:
+            frames = unpack_frames(snapshot.run(read_blob, blob), blob.name)
+            if any(left_out.intersection(frame.fields) for frame in frames):
+                return dataclasses.replace(shard, residue=None, details=shard.details | {"partial": True})
     blobs = [writer.folder.add_blob(snapshot.run(read_blob, blob)) for blob in shard.residue]
     return dataclasses.replace(shard, residue=tuple(blobs))

@@ -251,7 +251,12 @@ class _Results:
         batches = self._waiting
         self._waiting = []
         self._waiting_bytes = 0
-        for tries in range(1, _TRIES + 1 if batches else 0):
+        if batches:
+            self._write_with_retries(batches)
+        self._due = time.monotonic() + _COMMIT_SECONDS
+
+    def _write_with_retries(self, batches: list[_Computed]) -> None:
+        for tries in range(1, _TRIES + 1):
             newest = self._open_newest()
             if newest.manifest.lineage != self._newest.manifest.lineage:
                 raise ConflictError(
@@ -264,7 +269,6 @@ class _Results:
                 if tries == _TRIES:
                     raise
                 time.sleep(random.uniform(0, 0.05 * tries))
-        self._due = time.monotonic() + _COMMIT_SECONDS
 
     def _write(self, batches: list[_Computed], newest: Snapshot) -> int:
         count = 0

@@ -14,7 +14,7 @@ import numpy as np
 
 from chunkstore.checks import check_seed
 from chunkstore.codecs.values import ValueType
-from chunkstore.commit.change import Change, check_message
+from chunkstore.commit.change import Change
 from chunkstore.commit.transaction import Transaction, check_writable, find_destination
 from chunkstore.errors import DatasetExistsError, ShardError
 from chunkstore.format.manifest import Manifest
@@ -24,13 +24,12 @@ from chunkstore.permutation import derive_key, permute
 from chunkstore.read.passes import cut_batches, read_ahead
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Files, Storage
-from chunkstore.storage.resolve import Options, Url, check_url, files_at, resolve
+from chunkstore.storage.resolve import Options, Url, check_url, files_at
 from chunkstore.storage.urls import redact
-from chunkstore.transfer.importing import ImportReport
+from chunkstore.transfer.importing import ImportReport, import_change
 from chunkstore.transfer.jobs import Assembly, Receipt, ReceiptFolder, Workers, fingerprint_of
 from chunkstore.transfer.trees import LABEL, Tree, TreeLayout, TreeSample, read_tree
 from chunkstore.write.layout import CompressionOption, Layout
-from chunkstore.write.schema import check_attrs
 from chunkstore.write.segment_writer import SegmentWriter
 
 _MOST_IMAGES = 8192
@@ -65,16 +64,9 @@ def import_folder(
     if source_options is None:
         source_options = storage_options
     crew = Workers(workers, executor, progress)
-    store = resolve(url, storage_options)
-    crew.check_reach(store)
-    change = Change(
-        operation="import",
-        message=check_message(message),
-        base=None,
-        mode="create",
-        layout=Layout.of(chunk_size, compression).for_dataset(None),
-        attrs=check_attrs(attrs or {}),
-    )
+    store = crew.destination(url, storage_options)
+    change = import_change(message, chunk_size, compression, attrs or {})
+    change = replace(change, mode="create", layout=change.layout.for_dataset(None))
     seed = check_seed(shuffle_seed)
     tree = read_tree(folder, layout, source_options)
     for remark in tree.notes:
@@ -168,7 +160,7 @@ def _import_splits(
             ]
             assembly.resume(lambda index: own[index].fingerprint())  # noqa: B023
             assemblies.append(assembly)
-            for index in (index for stretch in assembly.unfinished() for index in stretch):
+            for index in assembly.unfinished_inputs():
                 tasks.append(own[index])
                 destinations.append((assembly, index))
         total = sum(len(task.samples) for task in tasks)

@@ -30,7 +30,7 @@ from chunkstore.format.names import decode_text, is_collectable, split_folder_of
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import home_of, real_address
 from chunkstore.storage.base import Storage
-from chunkstore.storage.resolve import Options, Url, resolve
+from chunkstore.storage.resolve import Options, Url
 from chunkstore.storage.urls import redact
 from chunkstore.tar.samples import parts_of_ids
 from chunkstore.transfer.jobs import Assembly, Workers
@@ -129,16 +129,9 @@ def import_tars(
     prefix = on_duplicate == "prefix"
     rules = Rules(key_split, _check_fields(fields), prefix, on_error, bool(in_place), id_source)
     crew = Workers(workers, executor, progress)
-    root = resolve(url, storage_options)
-    crew.check_reach(root)
-    change = Change(
-        operation="import",
-        message=check_message(message),
-        base=None,
-        layout=Layout.of(chunk_size, compression),
-        attrs=check_attrs({} if attrs is None else attrs),
-        duplicates="refuse" if on_duplicate == "error" else "count",
-    )
+    root = crew.destination(url, storage_options)
+    change = import_change(message, chunk_size, compression, attrs)
+    change.duplicates = "refuse" if on_duplicate == "error" else "count"
     if source_options is None and in_place:
         sources, source_options = with_shared_options(sources, root, storage_options)
     elif source_options is None:
@@ -163,6 +156,21 @@ def import_tars(
     for remark in _remarks(imports, found, rules, report):
         warnings.warn(remark, stacklevel=2)
     return report
+
+
+def import_change(
+    message: str, chunk_size: int | None, compression: CompressionOption, attrs: Mapping[str, Any] | None
+) -> Change:
+    """What any import commits, with the caller's options checked, and as yet no base and no samples."""
+    if attrs is None:
+        attrs = {}
+    return Change(
+        operation="import",
+        message=check_message(message),
+        base=None,
+        layout=Layout.of(chunk_size, compression),
+        attrs=check_attrs(attrs),
+    )
 
 
 def _check_fields(fields: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -215,8 +223,9 @@ def _by_split(found: Found, split: str | None) -> dict[str | None, list[Shard]]:
             raise UsageError(
                 "The source is a folder of splits already. Leave out split=, or name one split's folder."
             )
+        own_split = split if shard.split is None else shard.split
         if shard.stat:
-            shards[split if shard.split is None else shard.split].append(shard)
+            shards[own_split].append(shard)
     return shards
 
 
@@ -258,12 +267,15 @@ class _SplitImport:
     @property
     def outcomes(self) -> list[Outcome]:
         """One for each of `shards`, once they are unpacked."""
-        receipts = self.assembly.receipts if self.shards else []
-        return [outcome for receipt in receipts for outcome in outcomes_in(receipt)]
+        if not self.shards:
+            return []
+        return [outcome for receipt in self.assembly.receipts for outcome in outcomes_in(receipt)]
 
     def _new_shards(self, base: Manifest | None) -> list[Shard]:
         """The given shards that this version lacks, with their names."""
-        sources = [placed.source for placed in Snapshot(self.storage, base).sources()] if base else []
+        sources = []
+        if base:
+            sources = [placed.source for placed in Snapshot(self.storage, base).sources()]
         finder = _EarlierShards(sources, self._request)
         self.earlier = []
         is_new = []
@@ -376,8 +388,7 @@ def _unpack_all(imports: list[_SplitImport], workers: Workers) -> None:
             tasks.append(one.task(shards))
             destinations.append((one.assembly, first))
             first += len(shards)
-    sizes = [shard.stat.size if shard.stat else None for shard in left]
-    total = None if None in sizes else sum(filter(None, sizes))
+    total = _total_size(left)
     must_stay_here = any(shard.url.startswith(("memory://", "/dev/")) or shard.url == STDIN for shard in left)
     if must_stay_here and workers.executor:
         raise UsageError("Standard input and memory:// belong to this process. Leave out executor=.")
@@ -388,9 +399,21 @@ def _unpack_all(imports: list[_SplitImport], workers: Workers) -> None:
         assembly.add(first, receipts)
 
 
+def _total_size(shards: Sequence[Shard]) -> int | None:
+    """None if that of any is unknown."""
+    total = 0
+    for shard in shards:
+        if shard.stat is None or shard.stat.size is None:
+            return None
+        total += shard.stat.size
+    return total
+
+
 def _weight(shard: Shard) -> int:
-    size = shard.stat.size if shard.stat else None
-    return _SHARD_COST + (_UNKNOWN_SIZE if size is None else size)
+    size = _total_size([shard])
+    if size is None:
+        size = _UNKNOWN_SIZE
+    return _SHARD_COST + size
 
 
 def _task_weight(shards: Sequence[Shard], workers: int) -> float:
@@ -415,11 +438,9 @@ def _problems(imports: list[_SplitImport]) -> Iterator[str]:
     for one in imports:
         for shard, outcome in zip(one.shards, one.outcomes, strict=True):
             if outcome.problem:
-                fate = (
-                    f"its first {outcome.samples:,} samples were kept"
-                    if outcome.samples
-                    else "it was left out"
-                )
+                fate = "it was left out"
+                if outcome.samples:
+                    fate = f"its first {outcome.samples:,} samples were kept"
                 yield f"{shard.label} {decode_text(outcome.problem)}; {fate}."
 
 
@@ -443,11 +464,9 @@ def _check_samples(imports: list[_SplitImport], rules: Rules) -> None:
     for problem in _problems(imports):
         raise ShardError(f"No sample could be imported. {problem}")
     skipped = sum(outcome.skipped for outcome in outcomes)
-    cause = (
-        f"none of the {skipped:,} members is a file named like ID.FIELD"
-        if skipped
-        else "there are no members"
-    )
+    cause = "there are no members"
+    if skipped:
+        cause = f"none of the {skipped:,} members is a file named like ID.FIELD"
     where = next(one.shards[0].label for one in imports if one.shards)
     if len(outcomes) > 1:
         where += " or the other shards"
@@ -497,8 +516,8 @@ def _remarks(imports: list[_SplitImport], found: Found, rules: Rules, report: Im
             "their shard."
         )
     names = _field_names(imports)
-    suspects = parts_of_ids(names) if rules.key_split == "first" else []
-    if suspects:
+    suspects = parts_of_ids(names)
+    if suspects and rules.key_split == "first":
         yield (
             f"The field {suspects[0]!r} looks like the end of an id with a dot in it. If so, pass "
             "key_split='last'."
@@ -519,10 +538,10 @@ def _remarks(imports: list[_SplitImport], found: Found, rules: Rules, report: Im
             "needs it, give it in source_root= when you open the dataset."
         )
     yield from found.notes
-    yield from _broken_promises(imports, found)
+    yield from _wrong_counts(imports, found)
 
 
-def _broken_promises(imports: list[_SplitImport], found: Found) -> Iterator[str]:
+def _wrong_counts(imports: list[_SplitImport], found: Found) -> Iterator[str]:
     samples: dict[str, int] = defaultdict(int)
     for one in imports:
         samples.update((shard.url, source.rows) for shard, source in one.earlier)

@@ -22,6 +22,7 @@ from chunkstore.parallel import Report, ordered_map, run_tasks, worker_count
 from chunkstore.progress import track
 from chunkstore.read.versions import last_commit
 from chunkstore.storage.base import Storage
+from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.write.segment_writer import Draft
 
 Task = TypeVar("Task")
@@ -51,6 +52,12 @@ class Workers:
                 f"{storage} is in this process's memory, where the executor's workers cannot reach it. "
                 "Leave out executor=."
             )
+
+    def destination(self, url: Url, options: Options) -> Storage:
+        """The store that they are to write to."""
+        root = resolve(url, options)
+        self.check_reach(root)
+        return root
 
     def run(
         self,
@@ -162,20 +169,25 @@ class Assembly:
     def resume(self, fingerprint: Callable[[int], bytes]) -> int:
         """Take the receipts whose inputs are unchanged and whose objects are safe, and count those inputs."""
         storage = self.folder.storage
-        found = self._find_receipts(fingerprint) if self._inputs else {}
+        found = self._find_receipts(fingerprint)
         if not found:
             return 0
         last = last_commit(storage)
         objects = (name for receipt in found.values() for name in receipt.objects)
-        lost = out_of_reach(storage, last.fence if last else Fence(), objects)
+        fence = last.fence if last else Fence()
+        lost = out_of_reach(storage, fence, objects)
         for first, receipt in found.items():
             if lost.isdisjoint(receipt.objects):
                 self.add(first, [receipt])
         return sum(len(receipt.fingerprints) for receipt in self.receipts)
 
     def _find_receipts(self, fingerprint: Callable[[int], bytes]) -> dict[int, Receipt]:
+        if not self._inputs:
+            return {}
         listed = {info.name for info in self.folder.storage.list(self.folder.prefix)}
-        fingerprints = tuple(map(fingerprint, range(self._inputs))) if listed else ()
+        if not listed:
+            return {}
+        fingerprints = tuple(map(fingerprint, range(self._inputs)))
         found = {}
         first = 0
         while first < len(fingerprints):
@@ -197,6 +209,9 @@ class Assembly:
             list(own) for is_done, own in groupby(range(self._inputs), done.__contains__) if not is_done
         )
         return [range(stretch[0], stretch[-1] + 1) for stretch in stretches]
+
+    def unfinished_inputs(self) -> list[int]:
+        return [index for stretch in self.unfinished() for index in stretch]
 
     def add(self, first: int, receipts: Sequence[Receipt]) -> None:
         """Take the receipts for the inputs from this one on."""

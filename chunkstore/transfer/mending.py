@@ -66,8 +66,12 @@ def repair(
         source, options = with_shared_options(source, root, storage_options)
     copy_root = _as_copy(source, options)
     has_splits = copy_root is not None and _has_splits(copy_root)
-    copy = versions.split_storage(copy_root, split) if copy_root and has_splits else copy_root
-    shards = [] if source is None or copy else find_shards(source, options).shards  # type: ignore[arg-type]
+    copy = copy_root
+    if copy_root and has_splits:
+        copy = versions.split_storage(copy_root, split)
+    shards = []
+    if source is not None and not copy:
+        shards = find_shards(source, options).shards  # type: ignore[arg-type]
     readable = None
     with suppress(CorruptionError):
         readable, _ = versions.last_readable(storage)

@@ -38,7 +38,9 @@ def _with_other_splits(storage: Storage) -> Iterator[Storage]:
     yield storage
     if isinstance(storage, PrefixedStorage) and names.split_folder_of(storage.prefix) == storage.prefix:
         root = versions.newest(storage.parent)
-        for split in root.splits if root else ():
+        if root is None:
+            return
+        for split in root.splits:
             if names.split_folder(split) != storage.prefix:
                 yield versions.split_storage(storage.parent, split)
 

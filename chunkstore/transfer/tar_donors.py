@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import zstandard
@@ -132,10 +132,11 @@ def _rules_of(source: Source) -> Rules:
     if len(recorded) > 3:
         with suppress(UsageError):
             id_from = IdSource.parse(recorded[3])
-    return Rules("last" if recorded[:1] == ["last"] else "first", None, False, "salvage", id_from=id_from)
+    key_split: Literal["first", "last"] = "last" if recorded[:1] == ["last"] else "first"
+    return Rules(key_split, None, False, "salvage", id_from=id_from)
 
 
-class _Place(NamedTuple):
+class _PlacedColumn(NamedTuple):
     """A column, in a version that has it."""
 
     snapshot: Snapshot
@@ -159,9 +160,11 @@ class _Place(NamedTuple):
         return []
 
 
-def _places_of(snapshots: Iterator[Snapshot], columns: set[Column]) -> Iterator[_Place]:
+def _places_of(snapshots: Iterator[Snapshot], columns: set[Column]) -> Iterator[_PlacedColumn]:
     left = set(columns)
-    for snapshot in snapshots if left else ():
+    if not left:
+        return
+    for snapshot in snapshots:
         with suppress(CorruptionError):
             for segment in snapshot.catalog:
                 for layer in segment.segment.layers:
@@ -171,7 +174,7 @@ def _places_of(snapshots: Iterator[Snapshot], columns: set[Column]) -> Iterator[
                         row_map = snapshot.run(segment.layer_rows, layer)
                         rows = row_map.rows()
                         by_entry = dict(zip(row_map.entries(rows).tolist(), rows.tolist(), strict=True))
-                        yield _Place(
+                        yield _PlacedColumn(
                             snapshot, segment, layer, ColumnReader(layer.column, snapshot.fetcher), by_entry
                         )
 
@@ -202,7 +205,7 @@ def rebuild_chunks(
 
 
 def _rebuilt_block(
-    place: _Place, page: IndexPage, block: int, damaged: bytes, originals: Originals
+    place: _PlacedColumn, page: IndexPage, block: int, damaged: bytes, originals: Originals
 ) -> bytes | None:
     """A value may have been edited before a compaction, so the checksum decides which ones to take."""
     origin = page.bounds[block]
@@ -303,7 +306,9 @@ def copy_values_in(
     yield f"{values:,} values of damaged tars, which version {version} keeps in the dataset itself"
 
 
-def _sound_originals(place: _Place, found: Inspection, originals: Originals) -> Iterator[tuple[int, bytes]]:
+def _sound_originals(
+    place: _PlacedColumn, found: Inspection, originals: Originals
+) -> Iterator[tuple[int, bytes]]:
     """The rows that still show a damaged value of the column, each with that value."""
     stack = place.snapshot.run(place.segment.stack, place.layer.field)
     done = set()

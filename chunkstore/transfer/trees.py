@@ -277,7 +277,8 @@ def _places(images: list[_Path], layout: TreeLayout, top: int) -> dict[_Path, _P
             places[path] = _Place(below[0], (), below[1:])
         elif layout == "splits/classes":
             end = starts[below[0]] + 1
-            places[path] = _Place(below[0], path[:end] if len(path) > end else (), below[1:])
+            class_folder = path[:end] if len(path) > end else ()
+            places[path] = _Place(below[0], class_folder, below[1:])
         elif len(below) > 2:
             places[path] = _Place(below[1], path[: top + 1], (below[0], *below[2:]))
     return places
@@ -287,8 +288,10 @@ def _class_depths(images: list[_Path], top: int) -> dict[str, int]:
     """How far down each split's class folders are: further in `val/images/` and `train/train/`."""
     inner: defaultdict[str, set[str]] = defaultdict(set)
     for path in images:
-        if len(path) > top + 1:
-            inner[path[top]].add(path[top + 1] if len(path) > top + 2 else "")
+        if len(path) > top + 2:
+            inner[path[top]].add(path[top + 1])
+        elif len(path) == top + 2:
+            inner[path[top]].add("")
     depths = {}
     for split, names in inner.items():
         name = names.pop()
@@ -313,7 +316,9 @@ def _companions(
     places: dict[_Path, _Place], others: list[_Path], forbidden: set[str]
 ) -> dict[_Path, list[tuple[str, _Path]]]:
     """For each name of an image, the files that are named after it, each with its field."""
-    owners = {name for image in places for name in _names_of(image)} if others else set()
+    if not others:
+        return {}
+    owners = {name for image in places for name in _names_of(image)}
     companions = defaultdict(list)
     for path in others:
         stem, _, name = path[-1].rpartition(".")
@@ -330,7 +335,9 @@ def _companions(
 def _add_samples(tree: Tree, root: str, places: dict[_Path, _Place], others: list[_Path]) -> set[_Path]:
     """Returns those of the other files that became fields."""
     labels = {name: number for number, name in enumerate(tree.classes)}
-    forbidden = {*RESERVED_FIELDS, LABEL} if labels else set(RESERVED_FIELDS)
+    forbidden = set(RESERVED_FIELDS)
+    if labels:
+        forbidden.add(LABEL)
     companions = _companions(places, others, forbidden)
     used = set()
     taken = set()
@@ -382,7 +389,8 @@ def _note_gaps(tree: Tree, places: dict[_Path, _Place], unplaced: list[_Path], u
         )
     if not tree.classes:
         return
-    if unlabelled := {place.split for place in places.values() if place.split and not place.class_folder}:
+    unlabelled = {place.split for place in places.values() if place.split and not place.class_folder}
+    if unlabelled:
         tree.notes.append(
             f"The split {min(unlabelled)!r} has images that are in no class folder. They have no {LABEL!r}."
         )

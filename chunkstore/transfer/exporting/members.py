@@ -292,7 +292,8 @@ class _ReadBack:
                 "import would pass over it. Pass renumber=True, or rename the field."
             )
         fields = {decode_text(suffix[1:]) for suffixes in self._field_sets for suffix in suffixes}
-        if capitalised := [field for field in fields if field != field.lower()]:
+        capitalised = [field for field in fields if field != field.lower()]
+        if capitalised:
             field = min(capitalised)
             notes.append(
                 f"The field {field!r} will read back as {field.lower()!r}: readers lower-case fields."

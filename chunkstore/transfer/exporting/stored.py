@@ -147,8 +147,10 @@ class _SampleCopier:
 
     def _read(self, positions: Ints) -> list[list[Any]]:
         """The ids, the byte fields and the typed ones."""
-        raw = self._snapshot.columns(positions, (KEY_FIELD, *self._bytes), raw=True)
-        return raw + (self._snapshot.columns(positions, self._typed) if self._typed else [])
+        columns = self._snapshot.columns(positions, (KEY_FIELD, *self._bytes), raw=True)
+        if self._typed:
+            columns += self._snapshot.columns(positions, self._typed)
+        return columns
 
     def _add(self, first: int, stored_keys: list[Any], *columns: list[Any]) -> None:
         writer = self._writer
@@ -218,7 +220,8 @@ class _SampleCopier:
             return []
         name = field.name
         head = b""
-        if field.kind == "array" and (npy_name := _npy_name(field)):
+        npy_name = field.kind == "array" and _npy_name(field)
+        if npy_name:
             name = npy_name
             head = encode_header(numpy_dtype(field.dtype), snapshot.shapes(positions, field)[0])
         elif field.kind != "bytes":

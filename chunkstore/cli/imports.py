@@ -1,48 +1,32 @@
-"""import, export, restore and copy."""
+"""import and copy: the commands that make a dataset."""
 
-import os
 import shlex
-import subprocess
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.api.dataset import identity_of
 from chunkstore.cli import options as flags
-from chunkstore.cli.choosing import IdsFile, Where, chosen, chosen_of_each
-from chunkstore.cli.failures import when_stopped
-from chunkstore.cli.output import say, say_json, tell, writing
-from chunkstore.progress import counted, size_text
+from chunkstore.cli.choosing import IdsFile, Where, chosen_of_each
+from chunkstore.cli.failures import RUN_AGAIN, when_stopped
+from chunkstore.cli.output import pace, say, say_json
+from chunkstore.progress import counted
 from chunkstore.storage.resolve import Options, files_at
 from chunkstore.storage.urls import redact
-from chunkstore.transfer.exporting.targets import STDOUT
 from chunkstore.transfer.jobs import fingerprint_of
 from chunkstore.transfer.paths import name_of
 from chunkstore.transfer.shards import SHARD_NAME
 from chunkstore.transfer.trees import holds_images
-
-_RESUME = "Run the same command again to finish."
-
-
-class KeySplit(StrEnum):
-    first = "first"
-    last = "last"
 
 
 class OnShardError(StrEnum):
     raise_ = "raise"
     skip = "skip"
     salvage = "salvage"
-
-
-class OnSampleError(StrEnum):
-    raise_ = "raise"
-    skip = "skip"
 
 
 class OnDuplicate(StrEnum):
@@ -64,10 +48,6 @@ class FolderLayout(StrEnum):
     flat = "flat"
 
 
-KeySplitFlag = Annotated[
-    KeySplit | None, Option(help="Which dot of a file's name ends the id. [default: first]")
-]
-ShuffleSeed = Annotated[int | None, Option(metavar="N", help="Shuffle the samples, with this seed.")]
 Append = Annotated[bool, Option("--append", help="Add to a dataset that exists.")]
 ChunkSize = Annotated[int | None, flags.size_option("The size of the stored chunks.")]
 CompressionFlag = Annotated[
@@ -96,7 +76,7 @@ def import_(
     on_duplicate: Annotated[
         OnDuplicate | None, Option(help="What to do with a repeated id. [default: keep]")
     ] = None,
-    key_split: KeySplitFlag = None,
+    key_split: flags.KeySplitFlag = None,
     id_from: Annotated[
         str | None, Option(metavar="KEY", help="Take each id from this field or JSON key, such as json.uid.")
     ] = None,
@@ -159,7 +139,7 @@ def import_(
     if not class_folders and for_images:
         raise cs.UsageError(f"{next(iter(for_images))}= is for a folder of images, not for shards.")
 
-    with when_stopped(_RESUME), flags.cluster(scheduler) as executor:
+    with when_stopped(RUN_AGAIN), flags.cluster(scheduler) as executor:
         shared |= {"executor": executor, "progress": progress}
         if class_folders:
             report = cs.import_folder(sources[0], url, **for_images, **shared)
@@ -183,7 +163,7 @@ def _say_imported(report: cs.ImportReport, place: str, started: float, in_place:
         say(f"Nothing to do: {place} has these {samples} already.")
         return _say_source_root(report)
     origin = "" if report.layout else f" from {counted(report.shards, 'shard')}"
-    say(f"Imported {samples}{origin} into {place} ({_pace(report.nbytes, started)}).")
+    say(f"Imported {samples}{origin} into {place} ({pace(report.nbytes, started)}).")
     if report.layout:
         say(f"  read as: --layout {report.layout}")
     say(*(f"  split {name}: {counted(count, 'sample')}" for name, count in report.splits.items()))
@@ -212,156 +192,6 @@ def _compression(items: list[str] | None) -> str | dict[str, str] | None:
     if not all("=" in item for item in items):
         raise cs.UsageError("--compression takes zstd alone, for every field, or FIELD=zstd for each.")
     return {field: method for field, _, method in (item.rpartition("=") for item in items)}
-
-
-def _pace(nbytes: int, started: float) -> str:
-    return f"{size_text(nbytes)} in {time.monotonic() - started:,.1f} s"
-
-
-def _span(paths: Sequence[str]) -> list[str]:
-    if len(paths) > 3:
-        paths = [paths[0], "...", paths[-1]]
-    return [f"  {path}" for path in paths]
-
-
-def export(
-    url: flags.Url,
-    pattern: Annotated[
-        str,
-        Argument(
-            metavar="PATTERN", help="Such as out/train-%06d.tar; .gz and .zst compress. - is standard output."
-        ),
-    ],
-    version: flags.Version = None,
-    split: flags.Split = None,
-    view: flags.SavedView = None,
-    where: Where = None,
-    ids: IdsFile = None,
-    fields: flags.Fields = None,
-    max_count: Annotated[
-        int | None, Option(min=1, metavar="N", help="Samples a shard. [default: 100000]")
-    ] = None,
-    max_size: Annotated[int | None, flags.size_option("Bytes of values a shard. [default: 3GB]")] = None,
-    shards: Annotated[
-        int | None, Option(min=1, metavar="N", help="N shards of equal count, and one for what is left over.")
-    ] = None,
-    start_shard: Annotated[int | None, Option(min=0, metavar="N", help="The first shard's number.")] = None,
-    shuffle_seed: ShuffleSeed = None,
-    renumber: Annotated[bool, Option("--renumber", help="Replace the ids with running numbers.")] = False,
-    key_split: KeySplitFlag = None,
-    on_error: Annotated[
-        OnSampleError | None, Option(help="What to do with a bad sample. [default: raise]")
-    ] = None,
-    sidecars: Annotated[
-        list[str] | None, Option(metavar="A,B", help="Index files to write: wids, open_clip, composer.")
-    ] = None,
-    post: Annotated[
-        str | None, Option(metavar="COMMAND", help="Run this for each finished shard, with its path added.")
-    ] = None,
-    overwrite: flags.Overwrite = False,
-    workers: flags.Workers = None,
-    scheduler: flags.Scheduler = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
-    target_option: Annotated[
-        list[str] | None, flags.pairs_option(help="An option for the shards' store.")
-    ] = None,
-    cache_dir: flags.CacheDir = None,
-    cache_size: flags.CacheSize = None,
-    no_cache: flags.NoCache = False,
-    progress: flags.Progress = None,
-    json: flags.Json = False,
-) -> None:
-    """Write a dataset as new WebDataset shards."""
-    started = time.monotonic()
-    storage_options = flags.pairs(storage_option)
-    reading = flags.cache_options(cache_dir, cache_size, no_cache) | flags.tar_options(
-        source_root, source_option
-    )
-    ds = cs.open(url, version=version, split=split, view=view, storage_options=storage_options, **reading)
-    ds = chosen(ds, where, ids)
-    if names := flags.listed(fields):
-        ds = ds.select(*names)
-    options = flags.given(
-        max_count=max_count,
-        max_size=max_size,
-        shards=shards,
-        start_shard=start_shard,
-        shuffle_seed=shuffle_seed,
-        renumber=renumber,
-        key_split=key_split and key_split.value,
-        on_error=on_error and on_error.value,
-        sidecars=flags.listed(sidecars),
-        post=None if post is None else _run_on_shard(post),
-        overwrite=overwrite,
-        workers=workers,
-        storage_options=flags.pairs(target_option, "--target-option") or storage_options,
-    )
-    is_piped = pattern == STDOUT
-    if is_piped and json:
-        raise cs.UsageError("The tar goes to standard output, so the report cannot. Leave out --json.")
-    with writing() if is_piped else when_stopped(_RESUME), flags.cluster(scheduler) as executor:
-        report = cs.export_tars(ds, pattern, executor=executor, progress=progress, **options)
-    if json:
-        return say_json(report)
-    samples = counted(report.samples, "sample")
-    if is_piped:
-        return tell(f"Exported {samples} to standard output ({_pace(report.nbytes, started)}).")
-    made = counted(len(report.paths), "shard")
-    say(f"Exported {samples} to {made} ({_pace(report.nbytes, started)}).", *_span(report.paths))
-    if report.errors:
-        say(f"  left out: {counted(len(report.errors), 'sample')}")
-
-
-def _run_on_shard(command: str) -> Callable[[str], None]:
-    def run(path: str) -> None:
-        # cmd.exe knows only double quotes, which no Windows path can hold.
-        quoted = f'"{path}"' if os.name == "nt" else shlex.quote(path)
-        # Standard output is for the report.
-        status = subprocess.run(f"{command} {quoted}", shell=True, stdout=2).returncode
-        if status:
-            raise cs.ChunkstoreError(f"The --post command failed for {path}, with status {status}.")
-
-    return run
-
-
-def restore(
-    url: flags.Url,
-    folder: Annotated[str, Argument(metavar="FOLDER", help="Where the shards go, each under its own name.")],
-    version: flags.Version = None,
-    split: flags.Split = None,
-    overwrite: flags.Overwrite = False,
-    workers: flags.Workers = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
-    target_option: Annotated[
-        list[str] | None, flags.pairs_option(help="An option for the shards' store.")
-    ] = None,
-    progress: flags.Progress = None,
-    json: flags.Json = False,
-) -> None:
-    """Write the imported shards again, byte for byte."""
-    started = time.monotonic()
-    storage_options = flags.pairs(storage_option)
-    tars = flags.tar_options(source_root, source_option)
-    ds = cs.open(url, version=version, split=split, storage_options=storage_options, cache_dir=None, **tars)
-    with when_stopped(_RESUME):
-        report = cs.restore_tars(
-            ds,
-            folder,
-            overwrite=overwrite,
-            workers=workers,
-            storage_options=flags.pairs(target_option, "--target-option") or storage_options,
-            progress=progress,
-        )
-    if json:
-        return say_json(report)
-    say(
-        f"Restored {counted(len(report.paths), 'shard')} ({_pace(report.nbytes, started)}).",
-        *_span(report.paths),
-    )
 
 
 def copy(
@@ -396,7 +226,7 @@ def copy(
     """Write datasets, or parts of them, as one that stands alone."""
     storage_options = flags.pairs(storage_option)
     reading = flags.tar_options(source_root, source_option)
-    reading["storage_options"] = storage_options
+    reading |= {"version": version, "view": view, "storage_options": storage_options}
     writing_options = flags.given(
         append=append,
         on_duplicate=on_duplicate and on_duplicate.value,
@@ -406,11 +236,38 @@ def copy(
         single_writer=single_writer,
         storage_options=flags.pairs(target_option, "--target-option") or storage_options,
     )
+    parts = _parts_by_split(urls, split, fields, where, ids, reading)
+    reports = {}
+    with when_stopped(RUN_AGAIN), flags.cluster(scheduler) as executor:
+        finished = _splits_copied_before(parts, target, writing_options.get("storage_options"))
+        writing_options |= {"executor": executor, "progress": progress}
+        for name, views in parts.items():
+            started = time.monotonic()
+            if name in finished:
+                reports[name] = cs.ImportReport(samples=sum(map(len, views)), unchanged=True)
+            else:
+                message = "" if name is None else _copy_message(views)
+                reports[name] = cs.copy(views, target, split=name, message=message, **writing_options)
+            if not json:
+                _say_copied(reports[name], target, name, started)
+    if json:
+        say_json(reports.get(None) or {"splits": reports})
+
+
+def _parts_by_split(
+    urls: list[str],
+    split: str | None,
+    fields: list[str] | None,
+    where: str | None,
+    ids: str | None,
+    reading: dict[str, Any],
+) -> dict[str | None, list[cs.Dataset]]:
+    """The views that go into each split of the copy. A split that was named becomes a plain dataset."""
     splits = []
     datasets = []
     for url in urls:
-        for name in flags.splits_meant(url, split, storage_options):
-            ds = cs.open(url, version=version, split=name, view=view, cache_dir=None, **reading)
+        for name in flags.splits_meant(url, split, reading["storage_options"]):
+            ds = cs.open(url, split=name, cache_dir=None, **reading)
             if fields:
                 ds = ds.select(*flags.listed(fields) or ())
             splits.append(None if split else name)
@@ -420,28 +277,18 @@ def copy(
         parts.setdefault(name, []).append(ds)
     if None in parts and len(parts) > 1:
         raise cs.UsageError("Only some of the datasets have splits. Copy them one at a time, with --append.")
-    reports = {}
-    with when_stopped(_RESUME), flags.cluster(scheduler) as executor:
-        finished = _splits_copied_before(parts, target, writing_options.get("storage_options"))
-        writing_options |= {"executor": executor, "progress": progress}
-        for name, views in parts.items():
-            started = time.monotonic()
-            place = redact(target) if name is None else f"split {name} of {redact(target)}"
-            count = sum(map(len, views))
-            samples = counted(count, "sample")
-            if name in finished:
-                reports[name] = cs.ImportReport(
-                    samples=count, shards=0, duplicates=0, nbytes=0, resumed=0, unchanged=True
-                )
-                line = f"Nothing to do: {place} has these {samples} already."
-            else:
-                message = "" if name is None else _copy_message(views)
-                reports[name] = cs.copy(views, target, split=name, message=message, **writing_options)
-                line = f"Copied {samples} to {place} ({_pace(reports[name].nbytes, started)})."
-            if not json:
-                say(line)
-    if json:
-        say_json(reports.get(None) or {"splits": reports})
+    return parts
+
+
+def _say_copied(report: cs.ImportReport, target: str, split: str | None, started: float) -> None:
+    place = redact(target)
+    if split is not None:
+        place = f"split {split} of {place}"
+    samples = counted(report.samples, "sample")
+    if report.unchanged:
+        say(f"Nothing to do: {place} has these {samples} already.")
+    else:
+        say(f"Copied {samples} to {place} ({pace(report.nbytes, started)}).")
 
 
 def _copy_message(views: list[cs.Dataset]) -> str:

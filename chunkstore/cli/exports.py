@@ -1,0 +1,174 @@
+"""export and restore: the commands that write shards."""
+
+import os
+import shlex
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+import chunkstore as cs
+from chunkstore.cli import options as flags
+from chunkstore.cli.choosing import IdsFile, Where, chosen
+from chunkstore.cli.failures import RUN_AGAIN, when_stopped
+from chunkstore.cli.output import pace, say, say_json, tell, writing
+from chunkstore.progress import counted
+from chunkstore.transfer.exporting.targets import STDOUT
+
+
+class OnSampleError(StrEnum):
+    raise_ = "raise"
+    skip = "skip"
+
+
+ShuffleSeed = Annotated[int | None, Option(metavar="N", help="Shuffle the samples, with this seed.")]
+
+
+def _span(paths: Sequence[str]) -> list[str]:
+    if len(paths) > 3:
+        paths = [paths[0], "...", paths[-1]]
+    return [f"  {path}" for path in paths]
+
+
+def export(
+    url: flags.Url,
+    pattern: Annotated[
+        str,
+        Argument(
+            metavar="PATTERN", help="Such as out/train-%06d.tar; .gz and .zst compress. - is standard output."
+        ),
+    ],
+    version: flags.Version = None,
+    split: flags.Split = None,
+    view: flags.SavedView = None,
+    where: Where = None,
+    ids: IdsFile = None,
+    fields: flags.Fields = None,
+    max_count: Annotated[
+        int | None, Option(min=1, metavar="N", help="Samples a shard. [default: 100000]")
+    ] = None,
+    max_size: Annotated[int | None, flags.size_option("Bytes of values a shard. [default: 3GB]")] = None,
+    shards: Annotated[
+        int | None, Option(min=1, metavar="N", help="N shards of equal count, and one for what is left over.")
+    ] = None,
+    start_shard: Annotated[int | None, Option(min=0, metavar="N", help="The first shard's number.")] = None,
+    shuffle_seed: ShuffleSeed = None,
+    renumber: Annotated[bool, Option("--renumber", help="Replace the ids with running numbers.")] = False,
+    key_split: flags.KeySplitFlag = None,
+    on_error: Annotated[
+        OnSampleError | None, Option(help="What to do with a bad sample. [default: raise]")
+    ] = None,
+    sidecars: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Index files to write: wids, open_clip, composer.")
+    ] = None,
+    post: Annotated[
+        str | None, Option(metavar="COMMAND", help="Run this for each finished shard, with its path added.")
+    ] = None,
+    overwrite: flags.Overwrite = False,
+    workers: flags.Workers = None,
+    scheduler: flags.Scheduler = None,
+    storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
+    target_option: Annotated[
+        list[str] | None, flags.pairs_option(help="An option for the shards' store.")
+    ] = None,
+    cache_dir: flags.CacheDir = None,
+    cache_size: flags.CacheSize = None,
+    no_cache: flags.NoCache = False,
+    progress: flags.Progress = None,
+    json: flags.Json = False,
+) -> None:
+    """Write a dataset as new WebDataset shards."""
+    started = time.monotonic()
+    storage_options = flags.pairs(storage_option)
+    reading = flags.cache_options(cache_dir, cache_size, no_cache)
+    reading |= flags.tar_options(source_root, source_option)
+    ds = cs.open(url, version=version, split=split, view=view, storage_options=storage_options, **reading)
+    ds = chosen(ds, where, ids)
+    names = flags.listed(fields)
+    if names:
+        ds = ds.select(*names)
+    options = flags.given(
+        max_count=max_count,
+        max_size=max_size,
+        shards=shards,
+        start_shard=start_shard,
+        shuffle_seed=shuffle_seed,
+        renumber=renumber,
+        key_split=key_split and key_split.value,
+        on_error=on_error and on_error.value,
+        sidecars=flags.listed(sidecars),
+        post=None if post is None else _run_on_shard(post),
+        overwrite=overwrite,
+        workers=workers,
+        storage_options=flags.pairs(target_option, "--target-option") or storage_options,
+    )
+    is_piped = pattern == STDOUT
+    if is_piped and json:
+        raise cs.UsageError("The tar goes to standard output, so the report cannot. Leave out --json.")
+    ending = writing() if is_piped else when_stopped(RUN_AGAIN)
+    with ending, flags.cluster(scheduler) as executor:
+        report = cs.export_tars(ds, pattern, executor=executor, progress=progress, **options)
+    if json:
+        return say_json(report)
+    samples = counted(report.samples, "sample")
+    if is_piped:
+        return tell(f"Exported {samples} to standard output ({pace(report.nbytes, started)}).")
+    made = counted(len(report.paths), "shard")
+    say(f"Exported {samples} to {made} ({pace(report.nbytes, started)}).", *_span(report.paths))
+    if report.errors:
+        say(f"  left out: {counted(len(report.errors), 'sample')}")
+
+
+def _run_on_shard(command: str) -> Callable[[str], None]:
+    def run(path: str) -> None:
+        # cmd.exe knows only double quotes, which no Windows path can hold.
+        quoted = f'"{path}"' if os.name == "nt" else shlex.quote(path)
+        # Standard output is for the report.
+        status = subprocess.run(f"{command} {quoted}", shell=True, stdout=2).returncode
+        if status:
+            raise cs.ChunkstoreError(f"The --post command failed for {path}, with status {status}.")
+
+    return run
+
+
+def restore(
+    url: flags.Url,
+    folder: Annotated[str, Argument(metavar="FOLDER", help="Where the shards go, each under its own name.")],
+    version: flags.Version = None,
+    split: flags.Split = None,
+    overwrite: flags.Overwrite = False,
+    workers: flags.Workers = None,
+    storage_option: flags.StorageOptions = None,
+    source_root: flags.SourceRoot = None,
+    source_option: flags.SourceOptions = None,
+    target_option: Annotated[
+        list[str] | None, flags.pairs_option(help="An option for the shards' store.")
+    ] = None,
+    progress: flags.Progress = None,
+    json: flags.Json = False,
+) -> None:
+    """Write the imported shards again, byte for byte."""
+    started = time.monotonic()
+    storage_options = flags.pairs(storage_option)
+    tars = flags.tar_options(source_root, source_option)
+    ds = cs.open(url, version=version, split=split, storage_options=storage_options, cache_dir=None, **tars)
+    with when_stopped(RUN_AGAIN):
+        report = cs.restore_tars(
+            ds,
+            folder,
+            overwrite=overwrite,
+            workers=workers,
+            storage_options=flags.pairs(target_option, "--target-option") or storage_options,
+            progress=progress,
+        )
+    if json:
+        return say_json(report)
+    say(
+        f"Restored {counted(len(report.paths), 'shard')} ({pace(report.nbytes, started)}).",
+        *_span(report.paths),
+    )

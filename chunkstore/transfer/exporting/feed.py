@@ -1,0 +1,212 @@
+"""`ShardWriter`, and the export of samples that come one at a time: each shard is cut as it fills."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from chunkstore.errors import SchemaError, UsageError
+from chunkstore.format.manifest import KEY
+from chunkstore.permutation import permute
+from chunkstore.progress import counted, track
+from chunkstore.storage.resolve import Options
+from chunkstore.transfer.exporting.members import (
+    NamedValue,
+    Style,
+    TarWriter,
+    Written,
+    running_key,
+    to_members,
+)
+from chunkstore.transfer.exporting.series import MAX_COUNT, MAX_SIZE, Cutter, ExportReport, ShardSeries
+from chunkstore.transfer.exporting.targets import Targets
+from chunkstore.write.schema import check_key
+
+
+class ShardWriter:
+    """Takes samples one at a time, and writes the shards that `export_tars` would write of them.
+
+    Use it in a `with` block. A shard appears only when it is whole: an exception that ends the block
+    discards the unfinished one. A sample that is refused leaves the writer usable.
+    """
+
+    def __init__(
+        self,
+        pattern: str | os.PathLike[str],
+        *,
+        max_count: int = MAX_COUNT,
+        max_size: float = MAX_SIZE,
+        post: Callable[[str], Any] | None = None,
+        start_shard: int = 0,
+        on_error: Literal["raise", "skip"] = "raise",
+        renumber: bool = False,
+        key_split: Literal["first", "last"] = "first",
+        overwrite: bool = False,
+        storage_options: Options = None,
+    ) -> None:
+        style = Style(bool(renumber), key_split, on_error, md5=False)
+        targets = Targets(pattern, storage_options)
+        cutter = Cutter.of(max_count, max_size, None, targets)
+        self._series = ShardSeries(targets, cutter, style, start_shard, [], overwrite, post)
+        self._series.check_free(range(self._series.first, self._series.first + 1))
+        self._feed = _Feed(self._series)
+
+    @property
+    def paths(self) -> list[str]:
+        """The shards that are finished."""
+        return list(map(self._series.targets.reported, self._feed.done))
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """Add a dict of fields, with its id in `__key__`. Its values may be changed once this returns."""
+        self._feed.add(sample)
+
+    def close(self) -> None:
+        """Finish the last shard."""
+        if not self._feed.is_closed:
+            self._feed.close()
+            self._series.finish(self._feed.done, self._feed.errors, stacklevel=3)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._feed.discard()
+
+    def __del__(self) -> None:
+        # A refused argument leaves no feed.
+        if hasattr(self, "_feed") and self._feed.unfinished_samples:
+            shard = self._series.targets.label(self._series.first + len(self._feed.done))
+            warnings.warn(
+                f"A ShardWriter was never closed, so {shard}, with its last "
+                f"{counted(self._feed.unfinished_samples, 'sample')}, was not written. "
+                "Use it in a `with` block.",
+                stacklevel=2,
+            )
+
+
+def export_iterable(
+    series: ShardSeries, samples: Iterable[Any], shuffle_key: int | None, progress: bool | None
+) -> ExportReport:
+    total = None
+    counts = None
+    if isinstance(samples, Sequence):
+        total = len(samples)
+        if series.cutter.shards:
+            counts = [end - start for start, end in pairwise(series.cutter.cuts(total))]
+        if shuffle_key is not None:
+            samples = map(samples.__getitem__, permute(np.arange(total), total, shuffle_key).tolist())
+    elif shuffle_key is not None or series.cutter.shards:
+        raise UsageError(
+            "shuffle_seed= and shards= need to know all the samples first. Pass a Dataset or a list."
+        )
+    feed = _Feed(series, counts)
+    try:
+        with track("export", total, progress, "samples") as bar:
+            for sample in samples:
+                feed.add(sample)
+                bar.advance(1)
+        feed.close()
+    except BaseException:
+        feed.discard()
+        raise
+    return series.finish(feed.done, feed.errors)
+
+
+class _Feed:
+    """Writes samples as they come. After a failure to write, it takes no more."""
+
+    def __init__(self, series: ShardSeries, counts: list[int] | None = None) -> None:
+        """`counts` has each shard's samples, if they are known."""
+        self._series = series
+        self._counts = counts
+        self._writer: TarWriter | None = None
+        self._offered = 0
+        self.done: dict[int, Written] = {}
+        self.errors: list[str] = []
+        """The samples that could not be encoded."""
+        self.is_closed = False
+
+    @property
+    def unfinished_samples(self) -> int:
+        return self._writer.samples if self._writer else 0
+
+    def add(self, sample: Any) -> None:
+        if self.is_closed:
+            raise UsageError("The writer is closed, or has failed. Make a new one, with start_shard=.")
+        number = self._offered
+        self._offered += 1
+        try:
+            key, members = self._encode(sample, number)
+        except SchemaError as error:
+            if self._series.style.on_error == "raise":
+                raise
+            self.errors.append(str(error))
+            return
+        writer = self._writer or self._start_shard()
+        try:
+            writer.check_key(key)
+        except SchemaError as error:
+            writer.reject(error)
+            return
+        try:
+            writer.add(key, members)
+            if self._is_full(writer):
+                self._finish_shard(writer)
+        except BaseException:
+            self.discard()
+            raise
+
+    def close(self) -> None:
+        needs_one_file = not self.done and not self._series.targets.is_numbered
+        try:
+            if self._writer or needs_one_file:
+                self._finish_shard(self._writer or self._start_shard())
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        self.is_closed = True
+        if self._writer:
+            self._writer.discard()
+            self._writer = None
+
+    def _encode(self, sample: Any, number: int) -> tuple[bytes, list[NamedValue]]:
+        style = self._series.style
+        if not isinstance(sample, Mapping):
+            raise SchemaError(f"Sample {number:,} is a {type(sample).__name__}, not a dict of fields.")
+        if style.renumber:
+            key = running_key(number)
+        elif KEY in sample:
+            key = check_key(sample[KEY])
+        else:
+            raise SchemaError(f"Sample {number:,} has no __key__. Give it one, or pass renumber=True.")
+        # The caller may fill its buffers again.
+        return key, [(suffix, bytes(value)) for suffix, value in to_members(key, sample, style.key_split)]
+
+    def _is_full(self, writer: TarWriter) -> bool:
+        if self._counts:
+            return writer.samples == self._counts[len(self.done)]
+        cutter = self._series.cutter
+        return writer.samples >= cutter.max_count or writer.value_bytes >= cutter.max_size
+
+    def _start_shard(self) -> TarWriter:
+        series = self._series
+        number = series.first + len(self.done)
+        series.check_free(range(number, number + 1))
+        series.targets.remove_leftovers([series.targets.url(number), *series.sidecars.values()])
+        self._writer = series.targets.open(number, series.style)
+        return self._writer
+
+    def _finish_shard(self, writer: TarWriter) -> None:
+        number = self._series.first + len(self.done)
+        self.done[number] = writer.finish()
+        self._writer = None
+        self._series.after_shard(number)

@@ -1,0 +1,194 @@
+"""The numbered shards of one export: where they are cut, their sidecars, and the report."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from chunkstore.checks import check_choice
+from chunkstore.errors import UsageError
+from chunkstore.transfer import paths
+from chunkstore.transfer.exporting.members import (
+    Style,
+    Written,
+)
+from chunkstore.transfer.exporting.targets import Targets
+from chunkstore.transfer.sidecars import SIDECARS, IndexedShard
+
+MAX_COUNT = 100_000
+MAX_SIZE = 3e9
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportReport:
+    """What `export_tars` wrote, and what it left out."""
+
+    paths: list[str]
+    """The shards, in order."""
+    samples: int
+    errors: list[str]
+    """Each sample that was left out, and why."""
+    nbytes: int
+    """The size of the shards, as they are stored."""
+    resumed: int = 0
+    """The shards that an interrupted export had finished."""
+
+
+def _at_least(name: str, value: Any, least: int, whole: bool = True) -> float:
+    """People write limits as `1e5` or `inf`, so a float will do."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not value >= least or (whole and float(value) % 1 > 0):
+        raise UsageError(f"{name} must be a whole number from {least}, not {value!r}.")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Cutter:
+    """Says where one shard ends and the next starts."""
+
+    max_count: float
+    max_size: float
+    shards: int | None
+
+    @classmethod
+    def of(cls, max_count: int, max_size: float, shards: int | None, targets: Targets) -> Cutter:
+        count = _at_least("max_count", max_count, 1)
+        size = _at_least("max_size", max_size, 1, whole=False)
+        if shards is not None:
+            shards = int(_at_least("shards", shards, 1))
+        if not targets.is_numbered and (count, size) == (MAX_COUNT, MAX_SIZE):
+            return cls(math.inf, math.inf, shards)
+        return cls(count, size, shards)
+
+    def cuts(self, total: int, sizes: Iterable[np.ndarray] | None = None) -> list[int]:
+        """Where each shard starts, and the last ends. `sizes` gives the samples', a window at a time."""
+        if self.shards:
+            if total < self.shards:
+                raise UsageError(f"{total:,} samples cannot fill shards={self.shards:,}. Ask for fewer.")
+            each = total // self.shards
+            cuts = [each * number for number in range(self.shards + 1)]
+        elif sizes is None:
+            each = int(min(self.max_count, max(total, 1)))
+            cuts = list(range(0, total + 1, each))
+        else:
+            cuts = self._cuts_by_size(sizes)
+        if cuts[-1] < total:
+            cuts.append(total)
+        return cuts
+
+    def _cuts_by_size(self, sizes: Iterable[np.ndarray]) -> list[int]:
+        cuts = [0]
+        start = 0
+        carried = 0
+        for window in sizes:
+            # What the open shard would hold after each sample of the window.
+            held = window.cumsum() + carried
+            while True:
+                last_by_size = int(held.searchsorted(self.max_size))
+                last_by_count = cuts[-1] + self.max_count - 1 - start
+                last = int(min(last_by_size, last_by_count))
+                if last >= len(held):
+                    break
+                cuts.append(start + last + 1)
+                held -= held[last]
+            start += len(window)
+            carried = int(held[-1])
+        return cuts
+
+
+class ShardSeries:
+    """What an export does before and after its shards, wherever their samples come from."""
+
+    def __init__(
+        self,
+        targets: Targets,
+        cutter: Cutter,
+        style: Style,
+        start_shard: int,
+        sidecars: list[str],
+        overwrite: bool,
+        post: Callable[[str], Any] | None,
+    ) -> None:
+        check_choice("key_split", style.key_split, ("first", "last"))
+        check_choice("on_error", style.on_error, ("raise", "skip"))
+        if post is not None and not callable(post):
+            raise UsageError(f"post must be a function of a shard's path, not {post!r:.60}.")
+        self.targets = targets
+        self.cutter = cutter
+        self.style = style
+        self.first = int(_at_least("start_shard", start_shard, 0))
+        self.overwrite = overwrite
+        self._post = post
+        for kind in sidecars:
+            check_choice("Each of sidecars", kind, tuple(SIDECARS))
+        if sidecars and targets.is_piped:
+            raise UsageError("Sidecars need a folder to stand in, which a pipe has not. Leave out sidecars=.")
+        if "composer" in sidecars and (self.first or paths.name_of(targets.url(7)) != "00007.tar"):
+            raise UsageError(
+                "The composer sidecar is for shards that are named %05d.tar, from 0. Use such a pattern."
+            )
+        self.sidecars = {kind: targets.beside(SIDECARS[kind][0]) for kind in sidecars}
+
+    def check_free(self, numbers: range, is_resumed: bool = False) -> None:
+        if numbers and numbers[-1] > self.first and not self.targets.is_numbered:
+            raise UsageError(
+                "The samples need several shards, but the pattern names one file. Put %06d in it."
+            )
+        if not self.overwrite and not is_resumed:
+            self.targets.check_free([*map(self.targets.url, numbers), *self.sidecars.values()])
+
+    def after_shard(self, number: int) -> None:
+        if self._post:
+            self._post(self.targets.path(number))
+
+    def finish(
+        self, done: dict[int, Written], errors: Sequence[str] = (), resumed: int = 0, stacklevel: int = 4
+    ) -> ExportReport:
+        self._write_sidecars(done)
+        errors = [*errors, *(error for written in done.values() for error in written.errors)]
+        notes = list(dict.fromkeys(note for written in done.values() for note in written.notes))
+        # Shards tend to have the same fault, each with another id.
+        del notes[2:]
+        if errors:
+            notes.append(f"{len(errors):,} samples were left out. The first: {errors[0]}")
+        following = self.first + len(done)
+        if self.overwrite and self.targets.is_numbered and self.targets.exists(self.targets.url(following)):
+            notes.append(
+                f"{self.targets.label(following)} is not from this export. Remove it and any later ones, "
+                "if they are stale."
+            )
+        for note in notes:
+            warnings.warn(note, stacklevel=stacklevel)
+        return ExportReport(
+            paths=list(map(self.targets.reported, done)),
+            samples=sum(written.samples for written in done.values()),
+            errors=errors,
+            nbytes=sum(written.size for written in done.values()),
+            resumed=resumed,
+        )
+
+    def _write_sidecars(self, done: dict[int, Written]) -> None:
+        if not self.sidecars:
+            return
+        targets = self.targets
+        title = re.sub(r"[-_.]*[0-9]*\..*", "", paths.name_of(targets.url(0))) or "shards"
+        shards = [
+            IndexedShard(targets.name_in_folder(number), written.samples, written.size, written.md5)
+            for number, written in done.items()
+        ]
+        for kind, url in self.sidecars.items():
+            try:
+                content = SIDECARS[kind][1](shards, title)
+            except ValueError as error:
+                raise UsageError(
+                    f"The shards were written, but not the {kind} sidecar: {error}. Export with shards=."
+                ) from None
+            targets.files.write_bytes(url, json.dumps(content, indent=2).encode() + b"\n")
