@@ -180,7 +180,7 @@ class TarFiles:
                 replies = storage.read_ranges([*ends, *heads])
             except StorageError as error:
                 # A bucket that may not be listed answers 403 for what it does not have.
-                if getattr(error, "status", None) != 403:
+                if getattr(error, "status", None) not in (401, 403):
                     raise
                 faults.update(dict.fromkeys(tars, error))
                 continue

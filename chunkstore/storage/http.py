@@ -78,7 +78,18 @@ class HttpSite(web.Site):
             async with response:
                 if response.status not in web.ANSWERED:
                     raise self._failure(name, response)
+                if name.endswith(".msgpack"):
+                    self._refuse_compressed(name, response)
                 yield web.Reply.of(response)
+
+    def _refuse_compressed(self, name: str, response: aiohttp.ClientResponse) -> None:
+        """A range of a compressed object cannot be read, and its bytes would pass for damage."""
+        encoding = response.headers.get("content-encoding", "").lower()
+        if encoding in ("gzip", "br", "zstd", "deflate"):
+            raise StorageError(
+                f"The server of {self.policy.place} sends {name} compressed with {encoding}, though it was "
+                "asked not to. Upload and serve the dataset's files as they are, with no Content-Encoding."
+            )
 
     async def _get_range(self, name: str, wanted: dict[str, str]) -> aiohttp.ClientResponse:
         # A forked child must not wait for a request of its parent's.

@@ -1,5 +1,6 @@
 """Servers that answer wrongly or not at all, and settings as people mistype them."""
 
+import gzip
 import socket
 from itertools import chain, repeat
 
@@ -73,6 +74,12 @@ def test_a_wait_that_was_asked_for_leaves_time_for_other_failures(monkeypatch):
 
 def test_a_login_page_is_not_taken_for_a_damaged_dataset():
     with serving(in_turn(PAGE)) as server, pytest.raises(cs.StorageError, match="sent a web page"):
+        cs.open(server.url)
+
+
+def test_a_server_that_compresses_is_not_taken_for_a_damaged_dataset():
+    answer = 200, {"Content-Encoding": "gzip"}, gzip.compress(DIGITS)
+    with serving(in_turn(answer)) as server, pytest.raises(cs.StorageError, match="compressed with gzip"):
         cs.open(server.url)
 
 
