@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Argument, Option
 
 import chunkstore as cs
+from chunkstore.api.dataset import title_of
 from chunkstore.cli import options as flags
 from chunkstore.cli.output import say, say_heading, say_json, say_table
 from chunkstore.progress import counted, size_text
@@ -164,7 +165,7 @@ def diff(
     open_version = partial(cs.open, url, split=split, storage_options=flags.pairs(storage_option), **tars)
     after = open_version(version=new)
     if old is None and after.version == 1:
-        raise cs.UsageError(f"Version 1 of {after.url} has none before it. Name two versions.")
+        raise cs.UsageError(f"Version 1 of {title_of(after)} has none before it. Name two versions.")
     before = open_version(version=old or after.version - 1)
     found = cs.diff(before, after)
     if json:

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import chunkstore as cs
-from chunkstore.api.dataset import selection_of
+from chunkstore.api.dataset import selection_of, title_of
 from chunkstore.cli import options as flags
 from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
@@ -195,7 +195,7 @@ def _index_at(ds: cs.Dataset, text: str) -> int:
         raise cs.UsageError(f"With --position, ID is a number, not {text!r}.") from None
     except IndexError:
         raise cs.UnknownKeyError(
-            f"There is no position {text}: {ds.url} has {counted(len(ds), 'sample')}."
+            f"There is no position {text}: {title_of(ds)} has {counted(len(ds), 'sample')}."
         ) from None
 
 
@@ -209,7 +209,7 @@ def _index_of(ds: cs.Dataset, key: str) -> int:
         ) from None
     except cs.UnknownKeyError:
         hint = "If it is a position, add --position." if key.isdigit() else "chunkstore ls lists the ids."
-        raise cs.UnknownKeyError(f"No sample in {ds.url} has the id {key!r}. {hint}") from None
+        raise cs.UnknownKeyError(f"No sample in {title_of(ds)} has the id {key!r}. {hint}") from None
 
 
 def _key_at(ds: cs.Dataset, index: int) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from chunkstore.api.dataset import Dataset
+from chunkstore.api.dataset import Dataset, title_of
 from chunkstore.codecs.extensions import FORMATS, split_extension
 from chunkstore.errors import CorruptionError, DecodeError, UsageError
 from chunkstore.loading.sources import Sources, split_by_source
@@ -43,7 +43,7 @@ class _Column:
             self._path.insert(0, key)
         if self._name not in fields:
             raise UsageError(
-                f"{argument}={name!r} is no field of {dataset.url}, nor a key in one. "
+                f"{argument}={name!r} is no field of {title_of(dataset)}, nor a key in one. "
                 f"Its fields are {', '.join(map(repr, fields))}."
             )
         self._info = fields[self._name]

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from chunkstore.api.dataset import Dataset, identity_of, selection_of
+from chunkstore.api.dataset import Dataset, identity_of, selection_of, title_of
 from chunkstore.checks import check_choice
 from chunkstore.codecs.values import pack_plain
 from chunkstore.commit.change import Change, check_message
@@ -154,7 +154,7 @@ def _merge_fields(views: list[Dataset], base: Manifest | None, layout: Layout) -
             first = known.setdefault(field.name, field)
             if type_of_field(field) != type_of_field(first):
                 raise SchemaError(
-                    f"Field {field.name!r} holds {type_of_field(field)} in {view.url}, but "
+                    f"Field {field.name!r} holds {type_of_field(field)} in {title_of(view)}, but "
                     f"{type_of_field(first)} in the samples before those. Leave it out with select(), or "
                     "rename it in one of them."
                 )
@@ -171,8 +171,8 @@ def _merge_attrs(existing: dict[str, Any], views: list[Dataset]) -> dict[str, An
         for key, value in view.attrs.items():
             if pack_plain(attrs.setdefault(key, value)) != pack_plain(value):
                 warnings.warn(
-                    f"attrs[{key!r}] of {view.url} differs from that of the samples before it, which is "
-                    "kept. If it names classes, the same label now means two things.",
+                    f"attrs[{key!r}] of {title_of(view)} differs from that of the samples before it, which "
+                    "is kept. If it names classes, the same label now means two things.",
                     stacklevel=3,
                 )
     return attrs

@@ -148,6 +148,7 @@ def test_a_200_that_says_nothing_does_not_count_as_a_step_of_an_upload(fake_s3, 
     assert fake_s3.objects == {"a.tar": DIGITS}
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_aborted_midway_says_so(fake_s3, monkeypatch):
     monkeypatch.setattr(s3, "_PART", 5)
     fake_s3.rule = in_turn(None, s3_error(404, "NoSuchUpload"))
@@ -180,6 +181,7 @@ def test_credentials_that_expire_during_an_open_do_not_give_an_old_version(fake_
         cs.open(URL)
 
 
+@pytest.mark.slow
 def test_a_line_break_in_the_credentials_is_named_at_once(fake_s3):
     with pytest.raises(cs.UsageError, match="line break") as caught:
         cs.open(URL, storage_options={"key": "a", "secret": "b", "token": "hunter2\n"})
