@@ -26,9 +26,15 @@ _POWERS_OF_FOUR = np.array([4**n for n in range(1, 32)], np.uint64)
 
 def derive_key(*parts: int | str) -> int:
     """Hash the parts into a 64-bit key. Unlike a sum, it keeps (1, 2) apart from (2, 1)."""
-    spelled = (f"s{len(p)}:{p}" if isinstance(p, str) else f"i{operator.index(p)};" for p in parts)
-    digest = hashlib.blake2b("".join(spelled).encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    text = "".join(map(_spelled, parts))
+    digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "little")
+
+
+def _spelled(part: int | str) -> str:
+    if isinstance(part, str):
+        return f"s{len(part)}:{part}"
+    return f"i{operator.index(part)};"
 
 
 def keyed_hash(values: np.ndarray, key: int) -> np.ndarray:
@@ -81,9 +87,12 @@ def _feistel(values: np.ndarray, lengths: np.ndarray, keys: np.ndarray, rounds: 
     bits = np.maximum(np.searchsorted(_POWERS_OF_FOUR, lengths, side="right"), 1).astype(np.uint64)
     mask = (_ONE << bits) - _ONE
     height = (lengths + mask) >> bits
-    row, column = values >> bits, values & mask
+    row = values >> bits
+    column = values & mask
     for number in range(rounds):
-        mixed = (row if number % 2 else column) + (keys + np.uint64(number * _GOLDEN % 2**64))
+        round_keys = keys + np.uint64(number * _GOLDEN % 2**64)
+        unchanged = row if number % 2 else column
+        mixed = unchanged + round_keys
         mixed *= _FIRST
         mixed ^= mixed >> _HALF
         mixed *= _SECOND

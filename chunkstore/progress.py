@@ -35,7 +35,9 @@ class Bar(NamedTuple):
 @contextmanager
 def track(label: str, total: int | None, enabled: bool | None, unit: str = "bytes") -> Iterator[Bar]:
     """Show a bar while the block runs. `enabled=None` shows it only in a terminal or a notebook."""
-    if not (_is_watched() if enabled is None else enabled):
+    if enabled is None:
+        enabled = _is_watched()
+    if not enabled:
         yield Bar(lambda amount: None)
         return
     with _display() as display:
@@ -85,5 +87,7 @@ def _amount_and_rate(task: Task) -> str:
     text = show(task.completed)
     if task.total is not None:
         text += f" of {show(max(task.total, task.completed))}"
-    rate = task.speed or (task.completed / task.elapsed if task.elapsed else None)
+    rate = task.speed
+    if not rate and task.elapsed:
+        rate = task.completed / task.elapsed
     return f"{text}, {show(rate)}/s" if rate else text

@@ -73,25 +73,45 @@ class _Message:
     headers: dict[str, str]
     body: bytes = b""
 
+    @property
+    def summary(self) -> str:
+        """Of a request: "METHOD /target"."""
+        return self.first_line.rpartition(" ")[0]
+
+    @property
+    def is_head_request(self) -> bool:
+        return self.first_line.startswith("HEAD")
+
     def head(self) -> bytes:
         lines = [self.first_line, *(f"{name}: {value}" for name, value in self.headers.items()), "", ""]
         return "\r\n".join(lines).encode("latin-1")
 
 
 async def _read_head(reader: asyncio.StreamReader) -> _Message:
-    first_line, *lines = (await reader.readuntil(b"\r\n\r\n"))[:-4].decode("latin-1").split("\r\n")
+    head = await reader.readuntil(b"\r\n\r\n")
+    first_line, *lines = head.decode("latin-1").removesuffix("\r\n\r\n").split("\r\n")
     pairs = (line.partition(":") for line in lines)
     return _Message(first_line, {name.lower(): value.strip() for name, _, value in pairs})
 
 
+async def _read_chunked(reader: asyncio.StreamReader) -> bytes:
+    parts = []
+    while True:
+        size_line = await reader.readline()
+        size = int(size_line.partition(b";")[0], 16)
+        if not size:
+            break
+        parts.append(await reader.readexactly(size))
+        await reader.readexactly(len(b"\r\n"))
+    # Any trailers are dropped. A blank line ends them.
+    while (await reader.readline()).strip():
+        pass
+    return b"".join(parts)
+
+
 async def _read_body(reader: asyncio.StreamReader, message: _Message, *, until_closed: bool) -> None:
     if message.headers.pop("transfer-encoding", None):
-        parts = []
-        while size := int((await reader.readline()).split(b";")[0], 16):
-            parts.append((await reader.readexactly(size + 2))[:-2])
-        while (await reader.readline()).strip():
-            pass
-        message.body = b"".join(parts)
+        message.body = await _read_chunked(reader)
     elif "content-length" in message.headers:
         message.body = await reader.readexactly(int(message.headers["content-length"]))
     elif until_closed:
@@ -112,6 +132,12 @@ def _drop_headers(request: _Message, names: Sequence[str]) -> None:
         url = f"http://{request.headers['host']}{target}"
         signed = s3_server.sign(method, url, request.headers, request.body)
         request.headers = {name.lower(): value for name, value in signed.items()}
+
+
+def _reset_on_close(writer: asyncio.StreamWriter) -> None:
+    """Lingering for no time makes the kernel send a reset, in place of an orderly end."""
+    linger = struct.pack("ii", 1, 0)
+    writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
 
 class _Relay:
@@ -153,7 +179,8 @@ class _Relay:
             self._reset()
         elif command == "stop":
             self._stopped.set()
-        return _reply("200", json.dumps(asdict(self._stats) if command == "stats" else {}).encode())
+        answer = asdict(self._stats) if command == "stats" else {}
+        return _reply("200", json.dumps(answer).encode())
 
     async def _serve_client(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._clients.add(writer)
@@ -168,15 +195,16 @@ class _Relay:
         if request.headers.pop("expect", None):
             writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         await _read_body(reader, request, until_closed=False)
-        method, target, _ = request.first_line.split(" ")
+        _, target, _ = request.first_line.split(" ")
+        fault = None
+        reply: _Message | None
         if target.startswith(_CONTROL):
-            reply, fault = self._control(target.removeprefix(_CONTROL), request.body), None
+            reply = self._control(target.removeprefix(_CONTROL), request.body)
         else:
-            fault = self._choose_fault(f"{method} {target}")
+            fault = self._choose_fault(request.summary)
             reply = await self._count_and_answer(request, fault)
-        if not reply.first_line:
-            linger = struct.pack("ii", 1, 0)
-            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+        if reply is None:
+            _reset_on_close(writer)
             return False
         writer.write(reply.head() + reply.body)
         return fault != "short_body" and request.headers.get("connection") != "close"
@@ -191,51 +219,62 @@ class _Relay:
         self._stats.faults += 1
         return self._random.choice(settings.faults)
 
-    async def _count_and_answer(self, request: _Message, fault: str | None) -> _Message:
-        stats, depth = self._stats, self._answered_depth + 1
+    async def _count_and_answer(self, request: _Message, fault: str | None) -> _Message | None:
+        # The counts may be reset while this request is in flight.
+        stats = self._stats
+        depth = self._answered_depth + 1
         self._in_flight += 1
         stats.requests += 1
         stats.bytes_up += len(request.body)
         stats.round_trips = max(stats.round_trips, depth)
         stats.most_in_flight = max(stats.most_in_flight, self._in_flight)
-        stats.log.append(f"{request.first_line[:-9]} {request.headers.get('range', '')}".rstrip())
+        stats.log.append(f"{request.summary} {request.headers.get('range', '')}".rstrip())
         try:
             reply = await self._answer(request, fault)
         finally:
             self._in_flight -= 1
-        stats.bytes_down += len(reply.body)
+        if reply:
+            stats.bytes_down += len(reply.body)
         if stats is self._stats:
             self._answered_depth = max(self._answered_depth, depth)
         return reply
 
-    async def _answer(self, request: _Message, fault: str | None) -> _Message:
-        """The reply to send. One with no first line stands for a reset connection."""
+    async def _answer(self, request: _Message, fault: str | None) -> _Message | None:
+        """The reply to send, or None to reset the connection."""
         if self._settings.delay:
             await asyncio.sleep(self._settings.delay)
         if fault == "reset":
-            return _Message("", {})
+            return None
         if fault and fault.isdigit():
+            if request.is_head_request:
+                return _reply(fault, b"")
             code = "SlowDown" if fault == "503" else "InjectedFault"
             body = f"<Error><Code>{code}</Code><Message>Injected by the proxy.</Message></Error>"
-            return _reply(fault, b"" if request.first_line.startswith("HEAD") else body.encode())
+            return _reply(fault, body.encode())
         _drop_headers(request, self._settings.ignore)
         reply = await self._forward(request)
         if fault == "lost_reply" or (fault == "short_body" and not reply.body):
-            return _Message("", {})
+            return None
         if fault == "short_body":
             reply.body = reply.body[: len(reply.body) // 2]
         return reply
 
+    async def _connect(self) -> _Link:
+        """An idle link to the upstream that is still open, or else a new one."""
+        while self._idle:
+            reader, writer = self._idle.pop()
+            if not reader.at_eof():
+                return reader, writer
+            writer.close()
+        return await asyncio.open_connection("127.0.0.1", self._port, limit=1 << 20)
+
     async def _forward(self, request: _Message) -> _Message:
-        while self._idle and self._idle[-1][0].at_eof():
-            self._idle.pop()[1].close()
-        link = self._idle.pop() if self._idle else None
-        reader, writer = link or await asyncio.open_connection("127.0.0.1", self._port, limit=1 << 20)
+        reader, writer = await self._connect()
         try:
             writer.write(request.head() + request.body)
             reply = await _read_head(reader)
             version, status = reply.first_line.split(" ")[:2]
-            if not request.first_line.startswith("HEAD") and status not in ("204", "304"):
+            if not request.is_head_request and status not in ("204", "304"):
                 await _read_body(reader, reply, until_closed=True)
         except BaseException:
             writer.close()
@@ -321,7 +360,8 @@ def main() -> None:
     parser.add_argument("--ignore", nargs="+", default=(), help="request headers to drop")
     parser.add_argument("--seed", type=int, default=0)
     options = vars(parser.parse_args())
-    upstream, port = options.pop("upstream"), options.pop("port")
+    upstream = options.pop("upstream")
+    port = options.pop("port")
     relay = _Relay(upstream, Settings(**options))
     listener, endpoint = _listen(port)
     print(endpoint, flush=True)

@@ -52,11 +52,13 @@ def _tar(form: int) -> bytes:
             tar.addfile(info, io.BytesIO(data))
         for kind in (tarfile.LNKTYPE, tarfile.SYMTYPE, tarfile.DIRTYPE):
             info = tarfile.TarInfo(f"l{kind.decode()}.txt")
-            info.type, info.linkname = kind, "a.txt"
+            info.type = kind
+            info.linkname = "a.txt"
             tar.addfile(info)
         if form == tarfile.PAX_FORMAT:
             info = tarfile.TarInfo("s.bin")
-            info.size, info.pax_headers = 2, {"GNU.sparse.map": "5,2", "GNU.sparse.size": "9"}
+            info.size = 2
+            info.pax_headers = {"GNU.sparse.map": "5,2", "GNU.sparse.size": "9"}
             tar.addfile(info, io.BytesIO(b"xy"))
         size = tar.offset + 1024
     return file.getvalue()[:size]
@@ -68,13 +70,19 @@ def tar_seeds() -> list[bytes]:
     return [bytes([mode]) + tar for tar in plain for mode in (1, 3, 5)] + [b"\0" + data for data in packed]
 
 
-def tar_target(data: bytes) -> None:
-    """The first byte picks options. One mends the headers' sums, so that a changed header is still read."""
-    mode, shard = data[0] if data else 0, bytearray(data[1:])
-    for at in range(0, len(shard) - 511, 512) if mode & 1 else ():
+def _mend_header_sums(shard: bytearray) -> None:
+    for at in range(0, len(shard) - 511, 512):
         if shard[at + 257 : at + 262] == b"ustar":
             shard[at + 148 : at + 156] = b" " * 8
             shard[at + 148 : at + 156] = b"%06o\0 " % sum(shard[at : at + 512])
+
+
+def tar_target(data: bytes) -> None:
+    """The first byte picks options. One mends the headers' sums, so that a changed header is still read."""
+    mode = data[0] if data else 0
+    shard = bytearray(data[1:])
+    if mode & 1:
+        _mend_header_sums(shard)
     _SHARD.write_bytes(shard)
     store = MemoryStorage()
     with (
@@ -105,7 +113,8 @@ def _without_checksums() -> Iterator[None]:
 @cache
 def _objects() -> dict[str, bytes]:
     """A small dataset with every kind of object. Its ids and times are fixed, so findings can be replayed."""
-    store, ids = MemoryStorage(), (bytes([n]) * 12 for n in range(1, 256))
+    store = MemoryStorage()
+    ids = (bytes([n]) * 12 for n in range(1, 256))
     _SHARD.write_bytes(_tar(tarfile.GNU_FORMAT))
     with (
         _without_checksums(),
@@ -140,7 +149,8 @@ def format_seeds() -> list[bytes]:
 
 def format_target(data: bytes) -> None:
     """The first byte picks the object that the rest replaces, and the second the way of reading."""
-    objects, store = _objects(), MemoryStorage()
+    objects = _objects()
+    store = MemoryStorage()
     if len(data) < 2:
         return
     for name, content in (objects | {list(objects)[data[0] % len(objects)]: data[2:]}).items():
@@ -167,9 +177,10 @@ def _actions(store: MemoryStorage) -> Iterator[Callable[[], object]]:
     yield lambda: [first[n] for n in range(len(first))]
     yield lambda: ds.take(["a", "7", "none"], missing="none")
     yield lambda: [ds["7"] for _ in range(20)]
-    for name in ds.field_names if len(first) else ():
-        yield lambda name=name: first.field(name)[first.field(name).present()]
-        yield lambda name=name: (first.field(name).locate(-1), first.field(name)[-1, ...])
+    if len(first):
+        for name in ds.field_names:
+            yield lambda name=name: first.field(name)[first.field(name).present()]
+            yield lambda name=name: (first.field(name).locate(-1), first.field(name)[-1, ...])
     yield lambda: cs.restore_tars(ds, _SHARD.parent / "back", overwrite=True, workers=1)
 
 

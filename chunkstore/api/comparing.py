@@ -134,9 +134,11 @@ class _Comparison:
         return list(removed.values()), added
 
     def _compare(self, before: Ints, after: Ints) -> None:
-        for old_field, new_field in self._fields if len(before) else ():
-            old = _Values(self._old.snapshot, old_field, before)
-            new = _Values(self._new.snapshot, new_field, after)
+        if not len(before):
+            return
+        for old_field, new_field in self._fields:
+            old = _ComparedValues(self._old.snapshot, old_field, before)
+            new = _ComparedValues(self._new.snapshot, new_field, after)
             self._changed[new_field.name].append(after[_differing(old, new)])
 
     def changed_keys(self) -> dict[str, list[str]]:
@@ -150,7 +152,7 @@ def _keys(snapshot: Snapshot, positions: Ints) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Values:
+class _ComparedValues:
     """One field of some samples of one version."""
 
     snapshot: Snapshot
@@ -183,7 +185,7 @@ class _Values:
         yield from self.snapshot.stream(int(self.positions[place]), self.field)
 
 
-def _differing(old: _Values, new: _Values) -> Ints:
+def _differing(old: _ComparedValues, new: _ComparedValues) -> Ints:
     """The places at which the values differ. Only those that have moved, and kept their size, are read."""
     numbering: dict[Column, int] = {}
     moved = (old.places(numbering) != new.places(numbering)).any(axis=0).nonzero()[0]

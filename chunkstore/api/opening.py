@@ -126,10 +126,10 @@ def history(url: Url, *, split: str | None = None, storage_options: Options = No
     ]
     damaged += range(last.version + 1, last_number + 1)
     if damaged:
+        more = f", with {len(damaged) - 1:,} more" if len(damaged) > 1 else ""
         warnings.warn(
-            f"The manifest of version {damaged[-1]} of {storage} is damaged, so it is left out"
-            + (f", with {len(damaged) - 1:,} more. " if len(damaged) > 1 else ". ")
-            + "`repair` mends what it can.",
+            f"The manifest of version {damaged[-1]} of {storage} is damaged, so it is left out{more}. "
+            "`repair` mends what it can.",
             stacklevel=2,
         )
     return [_describe(header) for header in headers if isinstance(header, Manifest) and not header.is_vacant]

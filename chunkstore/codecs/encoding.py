@@ -72,8 +72,10 @@ def encoder_for(name: str, value: Any) -> Encode | None:
     """How this field encodes values of this type and dtype, or None if its extension is not for them."""
     stem, extension = split_extension(name)
     match FORMATS.get(extension):
-        case "gzip" if inner := encoder_for(stem, value):
-            return partial(_encode_gzip, inner)
+        case "gzip":
+            inner = encoder_for(stem, value)
+            if inner:
+                return partial(_encode_gzip, inner)
         case "int" if _is_int(value) or (_is_array(value) and not value.ndim and _is_int(value.item())):
             return _encode_int
         case "text" if isinstance(value, str):
@@ -94,8 +96,10 @@ def encoder_for(name: str, value: Any) -> Encode | None:
             return partial(pickle.dumps, protocol=4)
         case "torch":
             return _encode_torch
-        case None if _is_picture(value, extension) and (format_name := image_format(extension)):
-            return partial(_encode_picture, format_name)
+        case None if _is_picture(value, extension):
+            format_name = image_format(extension)
+            if format_name:
+                return partial(_encode_picture, format_name)
     return None
 
 
@@ -164,7 +168,9 @@ def _encode_sound(extension: str, value: Any) -> bytes:
 
 
 def _encode_picture(format_name: str, value: Any) -> bytes:
-    return encode_image(format_name, value if is_image(value) else _as_array(value))
+    if not is_image(value):
+        value = _as_array(value)
+    return encode_image(format_name, value)
 
 
 def _encode_json(value: Any) -> bytes:

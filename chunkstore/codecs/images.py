@@ -61,7 +61,8 @@ def image_format(extension: str) -> str | None:
     from PIL import Image
 
     name = Image.registered_extensions().get(f".{extension}")
-    return name if name in Image.OPEN and name not in _UNREAD_FORMATS else None
+    is_readable = name in Image.OPEN and name not in _UNREAD_FORMATS
+    return name if is_readable else None
 
 
 def open_image(data: bytes) -> Image:
@@ -176,8 +177,9 @@ def _stored_frames(image: Image, data: bytes, upright: bool) -> np.ndarray:
             image.seek(number)
         if count > 1 and image.format == "GIF":
             # Each frame is drawn over the last and may have its own palette, so it has only colours.
-            is_clear = frames[0].shape[2] == 4 if frames else image.has_transparency_data
-            frame = np.array(image.convert("RGBA" if is_clear else "RGB"))
+            if number == 0:
+                mode = _colour_mode(image)
+            frame = np.array(image.convert(mode))
         else:
             frame = _stored_numbers(image, data)
         if upright:
@@ -198,11 +200,7 @@ def _stored_frames(image: Image, data: bytes, upright: bool) -> np.ndarray:
 
 def _stored_numbers(image: Any, data: bytes) -> np.ndarray:
     if image.format == "PPM" and image.tile[0].codec_name == "ppm":
-        # Pillow stretches these to the whole range, and colours to 8 bits.
-        dtype = np.dtype(">u2" if image.tile[0].args[-1] > 255 else "u1")
-        shape = (image.height, image.width, len(image.getbands()))
-        numbers = np.frombuffer(data, dtype, math.prod(shape), image.tile[0].offset).reshape(shape)
-        return _in_native_order(numbers if shape[2] > 1 else numbers[:, :, 0])
+        return _ppm_numbers(image, data)
     deep = _deep_pixels(image, data, ("LA", "RGB", "RGBA", "CMYK"))
     if deep is not None:
         return deep
@@ -214,10 +212,27 @@ def _stored_numbers(image: Any, data: bytes) -> np.ndarray:
     return _pixels(image)
 
 
+def _ppm_numbers(image: Any, data: bytes) -> np.ndarray:
+    """Pillow would stretch these to the whole range, and colours to 8 bits."""
+    tile = image.tile[0]
+    largest = tile.args[-1]
+    dtype = ">u2" if largest > 255 else "u1"
+    shape = [image.height, image.width]
+    channels = len(image.getbands())
+    if channels > 1:
+        shape.append(channels)
+    numbers = np.frombuffer(data, dtype, math.prod(shape), tile.offset)
+    return _in_native_order(numbers.reshape(shape))
+
+
 def _without_palette(image: Image) -> Image:
     if image.mode not in ("P", "PA"):
         return image
-    return image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return image.convert(_colour_mode(image))
+
+
+def _colour_mode(image: Image) -> str:
+    return "RGBA" if image.has_transparency_data else "RGB"
 
 
 def _pixels(image: Image) -> np.ndarray:
@@ -274,7 +289,9 @@ def encode_image(format_name: str, value: Image | np.ndarray) -> bytes:
     refusal = f"{format_name} cannot hold this image, of mode {image.mode}, without loss"
     remedy = "convert the image, or use a png, tiff or npy field"
     if format_name in _LOSSY_MODES:
-        image = image.convert("L") if image.mode == "1" else _without_palette(image)
+        if image.mode == "1":
+            image = image.convert("L")
+        image = _without_palette(image)
         if image.mode not in _LOSSY_MODES[format_name]:
             raise ValueError(f"{refusal}; {remedy}")
     stream = io.BytesIO()
@@ -283,8 +300,8 @@ def encode_image(format_name: str, value: Image | np.ndarray) -> bytes:
     except (OSError, KeyError, ValueError, DeprecationWarning) as error:
         raise ValueError(f"{refusal} ({error}); {remedy}") from error
     data = stream.getvalue()
-    trusted = format_name in _LOSSY_MODES or (format_name == "PNG" and image.mode in ("L", "RGB", "RGBA"))
-    if not trusted and not _same_picture(image, open_image(data)):
+    is_trusted = format_name in _LOSSY_MODES or (format_name == "PNG" and image.mode in ("L", "RGB", "RGBA"))
+    if not is_trusted and not _same_picture(image, open_image(data)):
         raise ValueError(f"{refusal}; {remedy}")
     return data
 
@@ -294,9 +311,9 @@ def _from_array(array: np.ndarray) -> Image:
 
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
-    grey = array.ndim == 2 and array.dtype.name in ("bool", "uint8", "uint16", "int32", "float32")
-    colour = array.ndim == 3 and array.dtype == np.uint8 and 2 <= array.shape[2] <= 4
-    if not (grey or colour) or not array.size:
+    is_grey = array.ndim == 2 and array.dtype.name in ("bool", "uint8", "uint16", "int32", "float32")
+    is_colour = array.ndim == 3 and array.dtype == np.uint8 and 2 <= array.shape[2] <= 4
+    if not (is_grey or is_colour) or not array.size:
         raise ValueError(
             f"an array of dtype {array.dtype} and shape {array.shape} is not an image: that is (height, "
             "width), or uint8 with up to 4 channels last; convert it, or use an npy field"
@@ -307,5 +324,6 @@ def _from_array(array: np.ndarray) -> Image:
 def _same_picture(original: Image, saved: Image) -> bool:
     eight_bit = ("1", "L", "LA", "P", "PA", "RGB", "RGBA")
     if original.mode in eight_bit and saved.mode in eight_bit:
-        original, saved = original.convert("RGBA"), saved.convert("RGBA")
+        original = original.convert("RGBA")
+        saved = saved.convert("RGBA")
     return np.array_equal(_pixels(original), _pixels(saved), equal_nan=True)

@@ -175,7 +175,9 @@ def check_rows(
         refuse(rows[now.deleted.entries(rows) >= 0], "deleted", "which this one updates")
         refuse(_changed_rows(current, before, now, field, rows), "also changed", f"field {field.name!r}")
     deleted = deleted[now.deleted.entries(deleted) < 0]
-    for field in fields.values() if len(deleted) else ():
+    if not len(deleted):
+        return
+    for field in fields.values():
         refuse(_changed_rows(current, before, now, field, deleted), "updated", "which this one deletes")
 
 

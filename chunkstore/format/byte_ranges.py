@@ -34,16 +34,25 @@ def copy_ranges(
 ) -> None:
     """Copy `sizes[i]` bytes from `starts[i]` to `places[i]`. The targets must not overlap."""
     for width, chosen in _size_classes(sizes):
-        begin, place, size = starts[chosen], places[chosen], sizes[chosen]
+        own_starts = starts[chosen]
+        own_places = places[chosen]
         if width >= 1 << _LARGE_CLASS:
-            read, write = source.data, target.data
-            for at, to, count in zip(begin.tolist(), place.tolist(), size.tolist(), strict=True):
-                write[to : to + count] = read[at : at + count]
+            _copy_one_by_one(source.data, own_starts, target.data, own_places, sizes[chosen])
             continue
-        reading, writing = windows(source, width), windows(target, width)
-        writing[place] = reading[begin]
-        if (extra := size - width).any():
-            writing[place + extra] = reading[begin + extra]
+        reading = windows(source, width)
+        writing = windows(target, width)
+        writing[own_places] = reading[own_starts]
+        # The first and the last `width` bytes of a range cover it.
+        extra = sizes[chosen] - width
+        if extra.any():
+            writing[own_places + extra] = reading[own_starts + extra]
+
+
+def _copy_one_by_one(
+    source: memoryview, starts: np.ndarray, target: memoryview, places: np.ndarray, sizes: np.ndarray
+) -> None:
+    for start, place, size in zip(starts.tolist(), places.tolist(), sizes.tolist(), strict=True):
+        target[place : place + size] = source[start : start + size]
 
 
 def join_ranges(source: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -80,7 +89,8 @@ def _size_classes(sizes: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]
     """Group the ranges that are not empty, so that a group's first and last `width` bytes cover each."""
     if not len(sizes):
         return
-    least, most = int(sizes.min()), int(sizes.max())
+    least = int(sizes.min())
+    most = int(sizes.max())
     if least and most <= 2 * least:
         yield least, slice(None)
         return

@@ -118,6 +118,8 @@ class ColumnEncoder:
         if not self._value_sizes:
             return self._pages
         shapes = self._value_shapes
-        rows = shape_rows(shapes[:1] if len(self.shapes) == 1 else shapes) if shapes else None
+        if shapes and len(self.shapes) == 1:
+            shapes = shapes[:1]
+        rows = shape_rows(shapes) if shapes else None
         blocks = self._block_sizes, self._stored_sizes, self._checksums
         return [*self._pages, encode_page(*self._starts, np.concatenate(self._value_sizes), rows, *blocks)]

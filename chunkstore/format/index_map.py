@@ -133,7 +133,9 @@ class IndexPage:
     def shape(self, entry: int) -> tuple[int, ...]:
         if self.shapes is None:
             raise damage(index_name(self.column.folder), "lacks the shapes of an array field")
-        rank, *axes = self.shapes[entry - self.first if len(self.shapes) > 1 else 0].tolist()
+        # One shape stands for all that are alike.
+        place = entry - self.first if len(self.shapes) > 1 else 0
+        rank, *axes = self.shapes[place].tolist()
         return tuple(axes[:rank])
 
     def blocks_of(self, start: int, end: int) -> range:

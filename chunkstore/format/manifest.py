@@ -203,7 +203,8 @@ def decode_manifest(data: bytes, name: str) -> Header:
 
 
 def _check_features(features: tuple[str, ...], verb: str) -> None:
-    if unknown := sorted(set(features) - FEATURES):
+    unknown = sorted(set(features) - FEATURES)
+    if unknown:
         raise UnsupportedFormatError(
             f"To {verb} this dataset takes features that this chunkstore does not know: "
             f"{', '.join(map(repr, unknown))}. Upgrade chunkstore."

@@ -33,7 +33,7 @@ class _Matrix(Record, frozen=True):
     columns: bytes
 
 
-class _Frame(Record, frozen=True):
+class _StoredFrame(Record, frozen=True):
     count: Count
     fields: tuple[bytes, ...]
     members: bytes
@@ -74,14 +74,18 @@ def _block_classes(ends: Ints, gaps: Ints) -> Iterator[Ints]:
 
 def _pack_matrix(blocks: np.ndarray, index: Ints) -> _Matrix:
     first = blocks[index[0]]
-    words, seen = blocks.view(np.uint64), np.zeros(BLOCK // 8, np.uint64)
+    words = blocks.view(np.uint64)
+    differences = np.zeros(BLOCK // 8, np.uint64)
     for start in range(0, len(index), _STRIP):  # A strip at a time stays in the processor's cache.
         strip = words.take(index[start : start + _STRIP], axis=0)
         strip ^= first.view(np.uint64)
-        seen |= np.bitwise_or.reduce(strip, axis=0)
-    varying, own = seen.view(np.uint8) != 0, seen.nonzero()[0]
-    narrow = words.ravel().take((index * (BLOCK // 8))[:, None] + own).view(np.uint8)
-    columns = narrow.T[varying.reshape(-1, 8)[own].ravel()]
+        differences |= np.bitwise_or.reduce(strip, axis=0)
+    varying = differences.view(np.uint8) != 0
+    # Whole words are gathered first, and the varying bytes are then picked from those.
+    varying_words = differences.nonzero()[0]
+    first_words = index * (BLOCK // 8)
+    gathered = words.ravel().take(first_words[:, None] + varying_words).view(np.uint8)
+    columns = gathered.T[varying.reshape(-1, 8)[varying_words].ravel()]
     return _Matrix(first.tobytes(), np.packbits(varying).tobytes(), columns.tobytes())
 
 
@@ -95,7 +99,10 @@ def pack_frame(
     padded: bool = True,
 ) -> bytes:
     """`data` less its values. Without `padded`, it ends where its one value starts."""
-    ends = starts + (sizes + BLOCK - 1 & -BLOCK) if padded else starts
+    ends = starts
+    if padded:
+        padded_sizes = (sizes + (BLOCK - 1)) & -BLOCK
+        ends = starts + padded_sizes
     gaps = (starts - np.concatenate(([0], ends[:-1]))) // BLOCK
     blocks = data[: len(data) // BLOCK * BLOCK].reshape(-1, BLOCK)
     matrices = tuple(
@@ -103,14 +110,21 @@ def pack_frame(
     )
     padding: bytes | None = b""
     if padded:
-        spare = starts + sizes, ends - starts - sizes
-        padding = None if all_zero(data, *spare) else join_ranges(data, *spare).tobytes()
+        value_ends = starts + sizes
+        padding = _padding(data, value_ends, ends - value_ends)
     members = np.stack((codes, np.diff(rows, prepend=0), gaps)).astype("<i4").tobytes()
-    tail = data[ends[-1] if len(ends) else 0 :].tobytes()
+    tail_start = ends[-1] if len(ends) else 0
+    tail = data[tail_start:].tobytes()
     packed = zstandard.compress(
-        encode(_Frame(len(starts), tuple(fields), members, matrices, padding, tail)), 1
+        encode(_StoredFrame(len(starts), tuple(fields), members, matrices, padding, tail)), 1
     )
     return len(packed).to_bytes(4, "little") + packed
+
+
+def _padding(data: np.ndarray, starts: Ints, sizes: Ints) -> bytes | None:
+    if all_zero(data, starts, sizes):
+        return None
+    return join_ranges(data, starts, sizes).tobytes()
 
 
 def pack_raw(data: memoryview | np.ndarray) -> bytes:
@@ -122,7 +136,7 @@ def unpack_frames(data: bytes, name: str) -> Iterator[Frame]:
     at = 0
     while at < len(data):
         size = int.from_bytes(data[at : at + 4], "little")
-        frame = decode(inflate(data[at + 4 : at + 4 + size], _MAX_FRAME, name), _Frame, name)
+        frame = decode(inflate(data[at + 4 : at + 4 + size], _MAX_FRAME, name), _StoredFrame, name)
         at += 4 + size
         try:
             unpacked = _unpack(frame)
@@ -131,7 +145,7 @@ def unpack_frames(data: bytes, name: str) -> Iterator[Frame]:
         yield unpacked
 
 
-def _unpack(frame: _Frame) -> Frame:
+def _unpack(frame: _StoredFrame) -> Frame:
     codes, steps, gaps = np.frombuffer(frame.members, "<i4").astype(np.int64).reshape(3, frame.count)
     if frame.count and (
         min(codes.min(), gaps.min()) < 0
@@ -139,7 +153,8 @@ def _unpack(frame: _Frame) -> Frame:
         or gaps.sum() * BLOCK > _MAX_FRAME
     ):
         raise ValueError
-    blocks, matrices = np.empty((int(gaps.sum()), BLOCK), np.uint8), iter(frame.matrices)
+    blocks = np.empty((int(gaps.sum()), BLOCK), np.uint8)
+    matrices = iter(frame.matrices)
     for index in _block_classes(gaps.cumsum(), gaps):
         if len(index):
             matrix = next(matrices)

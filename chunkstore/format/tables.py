@@ -53,11 +53,15 @@ def pack_table(pages: Sequence[bytes], name: str, offset: int = 0) -> tuple[Tabl
     room = min(max(lengths), 3 * sum(full) // (2 * len(full)))
     stride = _SLOT.size + room
     spills = max(lengths) > room
-    slots, overflow = [], []
+    slots = []
+    overflow = []
     spill_at = len(pages) * stride
     for number, page in enumerate(pages):
-        padding = max(room - len(page), 0) if spills or number < len(pages) - 1 else 0
-        body = struct.pack("<QQ", len(page), spill_at if len(page) > room else 0) + page + bytes(padding)
+        rest_at = spill_at if len(page) > room else 0
+        body = struct.pack("<QQ", len(page), rest_at) + page
+        ends_the_table = number == len(pages) - 1 and not spills
+        if not ends_the_table:
+            body += bytes(max(room - len(page), 0))
         seal = checksum(body, _seed(name, offset + number * stride)).to_bytes(8, "little")
         slots.append(seal + body[: stride - 8])
         if len(page) > room:

@@ -43,8 +43,11 @@ class SavedView(Record, frozen=True):
 def encode_view(name: str, manifest: Manifest, rows: range | Ints) -> bytes:
     head = names.encode_text(name), manifest.version, manifest.commit, len(rows)
     if isinstance(rows, range):
-        return seal(SavedView(*head, rows.start if rows else 0, rows.step if len(rows) > 1 else 1, None))
-    return seal(SavedView(*head, 0, 0, zstandard.compress(np.diff(rows, prepend=0).astype("<i8").tobytes())))
+        start = rows.start if rows else 0
+        step = rows.step if len(rows) > 1 else 1
+        return seal(SavedView(*head, start, step, None))
+    deltas = np.diff(rows, prepend=0).astype("<i8")
+    return seal(SavedView(*head, 0, 0, zstandard.compress(deltas.tobytes())))
 
 
 def decode_view(data: bytes, name: str) -> SavedView:

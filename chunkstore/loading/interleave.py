@@ -7,7 +7,6 @@ each source's slots from first to last.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
@@ -37,17 +36,23 @@ def take_turns(positions: np.ndarray, counts: Sequence[int]) -> np.ndarray:
 def count_turns(total: int, sizes: Sequence[int]) -> list[int]:
     """What each source gives in the first `total` turns, starting over when all are used up."""
     cycles, left = divmod(total, sum(sizes))
-    rounds = 0
-    for done, size in enumerate(sorted(sizes)):
-        more = min(size - rounds, left // (len(sizes) - done))
-        rounds += more
-        left -= more * (len(sizes) - done)
-        if rounds < size:
+    whole_rounds = 0
+    for used_up, size in enumerate(sorted(sizes)):
+        active = len(sizes) - used_up
+        more = min(size - whole_rounds, left // active)
+        whole_rounds += more
+        left -= more * active
+        if whole_rounds < size:
             break
-    queue = accumulate(size > rounds for size in sizes)
-    return [
-        cycles * size + min(size, rounds + (place <= left)) for size, place in zip(sizes, queue, strict=True)
-    ]
+    counts = []
+    for size in sizes:
+        in_last_cycle = min(size, whole_rounds)
+        # The turns of the unfinished round go to the first sources that are not used up.
+        if left and size > whole_rounds:
+            in_last_cycle += 1
+            left -= 1
+        counts.append(cycles * size + in_last_cycle)
+    return counts
 
 
 def spread(positions: np.ndarray, counts: Sequence[int], key: int) -> np.ndarray:
@@ -60,7 +65,7 @@ def spread(positions: np.ndarray, counts: Sequence[int], key: int) -> np.ndarray
     middle = len(counts) // 2
     left = sum(counts[:middle])
     right = sum(counts[middle:])
-    is_rare, number = _split(positions, min(left, right), left + right, key)
+    is_rare, number = _mark_rare(positions, min(left, right), left + right, key)
     is_left = is_rare if left <= right else ~is_rare
     slots = np.empty_like(positions)
     slots[is_left] = spread(number[is_left], counts[:middle], derive_key(key, 0))
@@ -68,7 +73,7 @@ def spread(positions: np.ndarray, counts: Sequence[int], key: int) -> np.ndarray
     return slots
 
 
-def _split(positions: np.ndarray, rare: int, total: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+def _mark_rare(positions: np.ndarray, rare: int, total: int, key: int) -> tuple[np.ndarray, np.ndarray]:
     """Mark one position in each of `rare` equal stretches. Give the marks, and each position's number
     among the marked or among the rest."""
     if not rare:
@@ -77,9 +82,11 @@ def _split(positions: np.ndarray, rare: int, total: int, key: int) -> tuple[np.n
     # Negating twice rounds up.
     start = -_scale(-stretch, total, rare)
     stop = -_scale(-stretch - 1, total, rare)
-    marked = start + (keyed_hash(stretch, key) % (stop - start).astype(np.uint64)).astype(np.int64)
+    offset = keyed_hash(stretch, key) % (stop - start).astype(np.uint64)
+    marked = start + offset.astype(np.int64)
     is_rare = positions == marked
-    return is_rare, np.where(is_rare, stretch, positions - stretch - (positions > marked))
+    marks_before = stretch + (positions > marked)
+    return is_rare, np.where(is_rare, stretch, positions - marks_before)
 
 
 def _scale(values: np.ndarray, times: int, over: int) -> np.ndarray:

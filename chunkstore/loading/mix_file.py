@@ -6,7 +6,7 @@ import difflib
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -20,6 +20,15 @@ MAX_BYTES = 16 << 20
 
 _IGNORED = ("split_by_node", "split_by_worker", "nworkers", "chunksize", "cachename", "cacheverbose")
 _ONLY_WITH = {"version": "url", "split": "url", "view": "url", "buckets": "shards"}
+_SAMPLING_OPTIONS = {
+    "probability": "weight",
+    "epoch": "count",
+    "subsample": "subsample",
+    "resampled": "resampled",
+    "shuffle": "shuffle",
+    "epoch_shuffle": "epoch_shuffle",
+}
+"""The keys of an entry that make its `Sampling`, and their names there."""
 _SYNONYMS = {
     "weight": "probability",
     "prob": "probability",
@@ -99,19 +108,26 @@ def parse_mix_file(data: bytes, name: str) -> MixFile:
     buckets = top.get("buckets", ("",))
     numbered = enumerate(top["datasets"], 1)
     entries = tuple(_entry(item, f"{name}, entry {number}", buckets) for number, item in numbered)
-    warnings = []
-    ignored = [key for key in _IGNORED if any(key in item for item in top["datasets"])]
+    warnings = (*_ignored_key_warnings(top["datasets"], name), *_weight_warnings(entries))
+    return MixFile(entries, top.get("prefix", ""), top.get("epoch"), warnings)
+
+
+def _ignored_key_warnings(items: list[Mapping[str, Any]], name: str) -> Iterator[str]:
+    ignored = [key for key in _IGNORED if any(key in item for item in items)]
     if ignored:
-        warnings.append(f"{name}: {', '.join(ignored)} will be ignored, because the loader decides these.")
-    if any(entry.sampling.weight is not None for entry in entries):
-        for entry in entries:
-            weight = entry.sampling.weight
-            count = entry.sampling.count
-            if weight is None and count is None:
-                warnings.append(f"{entry.where} has no 'probability', though others do. Its weight is 1.")
-            elif weight is not None and count is not None:
-                warnings.append(f"{entry.where}: 'epoch' fixes its count, so 'probability' has no effect.")
-    return MixFile(entries, top.get("prefix", ""), top.get("epoch"), tuple(warnings))
+        yield f"{name}: {', '.join(ignored)} will be ignored, because the loader decides these."
+
+
+def _weight_warnings(entries: tuple[Entry, ...]) -> Iterator[str]:
+    if all(entry.sampling.weight is None for entry in entries):
+        return
+    for entry in entries:
+        has_weight = entry.sampling.weight is not None
+        has_count = entry.sampling.count is not None
+        if not has_weight and not has_count:
+            yield f"{entry.where} has no 'probability', though others do. Its weight is 1."
+        elif has_weight and has_count:
+            yield f"{entry.where}: 'epoch' fixes its count, so 'probability' has no effect."
 
 
 def _check_spaces(text: str, name: str) -> None:
@@ -158,11 +174,10 @@ def _entry(item: object, where: str, buckets: tuple[str, ...]) -> Entry:
         if key in values and needed not in values:
             raise UsageError(f"{where}: {key!r} goes only with {needed!r}. Remove it.")
     values.setdefault("buckets", buckets)
-    options = {"weight": values.pop("probability", None), "count": values.pop("epoch", None)}
-    for key in ("subsample", "resampled", "shuffle", "epoch_shuffle"):
-        if key in values:
-            options[key] = values.pop(key)
-    return Entry(where, Sampling(**options), **{k: v for k, v in values.items() if k not in _IGNORED})
+    for key in _IGNORED:
+        values.pop(key, None)
+    sampling = {option: values.pop(key) for key, option in _SAMPLING_OPTIONS.items() if key in values}
+    return Entry(where, Sampling(**sampling), **values)
 
 
 def _read_keys(item: Mapping[Any, Any], readers: Mapping[str, Callable[[Any], Any]], where: str) -> Any:
@@ -186,7 +201,8 @@ def _suggestion(key: str, known: Mapping[str, Any]) -> str:
         return "It belongs in an entry of 'datasets'."
     if key in ("prefix", "datasets"):
         return "It belongs at the top level, not indented."
-    spellings = {name: name for name in known} | {k: v for k, v in _SYNONYMS.items() if v in known}
+    spellings = {name: name for name in known}
+    spellings |= {synonym: name for synonym, name in _SYNONYMS.items() if name in known}
     nearest = difflib.get_close_matches(key.lower(), spellings, 1, 0)[0]
     return f"The nearest right one is {spellings[nearest]!r}."
 
@@ -203,104 +219,108 @@ def _shown(value: object) -> str:
 # Each reader raises ValueError with what it wants.
 
 
-def _text(value: object) -> str:
+def _as_text(value: object) -> str:
     if not isinstance(value, str) or "\0" in value:
         raise ValueError("text")
     return value
 
 
-def _texts(value: object) -> tuple[str, ...]:
+def _as_texts(value: object) -> tuple[str, ...]:
     items: list[Any] = value if isinstance(value, list) else [value]
     if not items or not all(isinstance(item, str) and "\0" not in item for item in items):
         raise ValueError("text or a list of texts")
     return tuple(items)
 
 
-def _location(value: object) -> str:
+def _as_location(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("a path or a URL")
-    return _text(value)
+    return _as_text(value)
 
 
-def _shards(value: object) -> tuple[str, ...]:
-    return tuple(map(_location, _texts(value)))
+def _as_shards(value: object) -> tuple[str, ...]:
+    return tuple(map(_as_location, _as_texts(value)))
 
 
-def _list(value: object) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     if not isinstance(value, list) or not value:
         raise ValueError("a list of entries, each starting with '- '")
     return value
 
 
-def _number(value: object, wanted: str) -> Fraction:
+def _as_number(value: object, wanted: str) -> Fraction:
     if not isinstance(value, str) or not _NUMBER.fullmatch(value.strip()):
         raise ValueError(wanted)
     return Fraction(value.replace("_", ""))
 
 
-def _weight(value: object) -> float:
-    return float(_number(value, "a number, 0 or more, such as 0.25"))
+def _as_weight(value: object) -> float:
+    return float(_as_number(value, "a number, 0 or more, such as 0.25"))
 
 
-def _fraction(value: object) -> float:
+def _as_fraction(value: object) -> float:
     wanted = "a fraction above 0 and at most 1, such as 0.25"
-    number = _number(value, wanted)
+    number = _as_number(value, wanted)
     if not 0 < number <= 1:
         raise ValueError(wanted)
     return float(number)
 
 
-def _count(value: object) -> int:
+def _as_count(value: object) -> int:
     wanted = "a whole number above 0, such as 20000 or 2e4"
-    number = _number(value, wanted)
+    number = _as_number(value, wanted)
     # 20.000 is twenty thousand in much of the world.
     if number < 1 or number.denominator != 1 or str(value).endswith(".000"):
         raise ValueError(wanted)
     return int(number)
 
 
-def _flag(value: object) -> bool:
+def _as_flag(value: object) -> bool:
     if isinstance(value, str) and value.lower() in _FLAGS:
         return _FLAGS[value.lower()]
-    return bool(_number(value, "true or false"))
+    return bool(_as_number(value, "true or false"))
 
 
-def _size(value: object) -> int:
+def _as_size(value: object) -> int:
     wanted = "a size, such as 50e9, 50GB or 50GiB"
     match = isinstance(value, str) and _SIZE.fullmatch(value)
     if not match:
         raise ValueError(wanted)
-    digits, unit, binary = match.groups()
-    power = "kmgt".index(unit.lower()) + 1 if unit else 0
-    return int(_number(digits, wanted) * (1024 if binary else 1000) ** power)
+    digits, unit, is_binary = match.groups()
+    size = _as_number(digits, wanted)
+    if unit:
+        base = 1024 if is_binary else 1000
+        power = "kmgt".index(unit.lower()) + 1
+        size *= base**power
+    return int(size)
 
 
-def _buckets(value: object) -> tuple[str, ...]:
-    return ("",) if value == [] else _texts(value)
+def _as_buckets(value: object) -> tuple[str, ...]:
+    return ("",) if value == [] else _as_texts(value)
 
 
 _TOP_KEYS: dict[str, Callable[[Any], Any]] = {
-    "prefix": _text,
-    "buckets": _buckets,
-    "epoch": _count,
-    "datasets": _list,
+    "prefix": _as_text,
+    "buckets": _as_buckets,
+    "epoch": _as_count,
+    "datasets": _as_list,
 }
 _ENTRY_KEYS: dict[str, Callable[[Any], Any]] = {
-    "name": _text,
-    "url": _location,
-    "version": _count,
-    "split": _text,
-    "view": _text,
-    "fields": _texts,
-    "shards": _shards,
-    "buckets": _buckets,
-    "probability": _weight,
-    "subsample": _fraction,
-    "epoch": _count,
-    "resampled": _flag,
-    "shuffle": _flag,
-    "epoch_shuffle": _flag,
-    "cachedir": _location,
-    "cachesize": _size,
+    "name": _as_text,
+    "url": _as_location,
+    "version": _as_count,
+    "split": _as_text,
+    "view": _as_text,
+    "fields": _as_texts,
+    "shards": _as_shards,
+    "buckets": _as_buckets,
+    "probability": _as_weight,
+    "subsample": _as_fraction,
+    "epoch": _as_count,
+    "resampled": _as_flag,
+    "shuffle": _as_flag,
+    "epoch_shuffle": _as_flag,
+    "cachedir": _as_location,
+    "cachesize": _as_size,
     **dict.fromkeys(_IGNORED, bool),
 }

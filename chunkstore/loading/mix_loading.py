@@ -43,7 +43,7 @@ def load_mix(
     except FileNotFoundError:
         raise DatasetNotFoundError(f"There is no mix file {name}. Check the path.") from None
     file = parse_mix_file(data, name)
-    folder = paths.folder_of(url.partition("?")[0] if scheme_of(url) else url)
+    folder = _folder_of(url)
     for entry in file.entries:
         _check_commands(entry, file.prefix, allow_pipe)
     for warning in file.warnings:
@@ -51,8 +51,8 @@ def load_mix(
     sources = []
     for entry in file.entries:
         try:
-            shards = _patterns(entry, file.prefix, folder, storage_options)
-            sources.append(_open(entry, shards, folder, progress, storage_options))
+            shards = _shard_patterns(entry, file.prefix, folder, storage_options)
+            sources.append(_open_source(entry, shards, folder, progress, storage_options))
         except ChunkstoreError as error:
             raise type(error)(f"{entry.where}: {_variable_hint(entry, file.prefix)}{error}") from error
     try:
@@ -61,6 +61,12 @@ def load_mix(
         raise UsageError(f"{name}: {error}") from None
     warn_of_unseen(mixed)
     return mixed
+
+
+def _folder_of(url: str) -> str:
+    if scheme_of(url):
+        url, _, _query = url.partition("?")
+    return paths.folder_of(url)
 
 
 def _variable_hint(entry: Entry, prefix: str) -> str:
@@ -74,11 +80,15 @@ def _variable_hint(entry: Entry, prefix: str) -> str:
     )
 
 
-def _from(folder: str, location: str) -> str:
-    return paths.join(folder, location) if paths.is_relative(location) else location
+def _resolved(folder: str, location: str) -> str:
+    """A mix file's relative paths start at its own folder."""
+    if paths.is_relative(location):
+        return paths.join(folder, location)
+    return location
 
 
-def _parts(text: str) -> list[str]:
+def _split_patterns(text: str) -> list[str]:
+    """`::` joins several patterns, except in a command and in a chain of protocols."""
     if text.startswith(PIPE) or "::" in scheme_of(text):
         return [text]
     return text.split("::")
@@ -86,7 +96,7 @@ def _parts(text: str) -> list[str]:
 
 def _check_commands(entry: Entry, prefix: str, allow_pipe: bool) -> None:
     for bucket, shards in product(entry.buckets, entry.shards):
-        for part in _parts(prefix + bucket + shards):
+        for part in _split_patterns(prefix + bucket + shards):
             if part == STDIN or (PIPE in part and not allow_pipe):
                 raise UsageError(
                     f"{entry.where}: 'shards' would run a command or read standard input. If you trust the "
@@ -94,9 +104,9 @@ def _check_commands(entry: Entry, prefix: str, allow_pipe: bool) -> None:
                 )
 
 
-def _patterns(entry: Entry, prefix: str, folder: str, options: Options) -> list[str]:
+def _shard_patterns(entry: Entry, prefix: str, folder: str, options: Options) -> list[str]:
     def located(text: str) -> list[str]:
-        return [part if part.startswith(PIPE) else _from(folder, part) for part in _parts(text)]
+        return [part if part.startswith(PIPE) else _resolved(folder, part) for part in _split_patterns(text)]
 
     patterns = []
     for bucket, shards in product(entry.buckets, entry.shards):
@@ -121,20 +131,21 @@ def _finds_shards(patterns: list[str], bucket: str, options: Options) -> bool:
     return True
 
 
-def _open(entry: Entry, shards: list[str], folder: str, progress: bool | None, options: Options) -> MixSource:
+def _open_source(
+    entry: Entry, shards: list[str], folder: str, progress: bool | None, options: Options
+) -> MixSource:
     if entry.cachedir is None:
         cache = default_cache_dir()
     else:
-        cache = _from(local_path(folder) or os.getcwd(), entry.cachedir)
+        cache = _resolved(local_path(folder) or os.getcwd(), entry.cachedir)
     identity = None
     if entry.url is None:
-        ds, identity = _imported(shards, cache, progress, options)
+        ds, identity = _open_cached_import(shards, cache, progress, options)
     else:
-        sizes: dict[str, Any] = {} if entry.cachesize is None else {"cache_size": entry.cachesize}
         choice: dict[str, Any] = {"version": entry.version, "split": entry.split, "view": entry.view}
-        ds = opening.open(
-            _from(folder, entry.url), cache_dir=cache, storage_options=options, **choice, **sizes
-        )
+        if entry.cachesize is not None:
+            choice["cache_size"] = entry.cachesize
+        ds = opening.open(_resolved(folder, entry.url), cache_dir=cache, storage_options=options, **choice)
     if entry.fields is not None:
         ds = ds.select(*entry.fields)
     if identity:
@@ -142,7 +153,7 @@ def _open(entry: Entry, shards: list[str], folder: str, progress: bool | None, o
     return MixSource(ds, entry.name, entry.sampling, identity)
 
 
-def _imported(
+def _open_cached_import(
     patterns: list[str], cache: str, progress: bool | None, options: Options
 ) -> tuple[Dataset, dict[str, Any]]:
     """A copy is named after the shards as they are now, so a changed shard gives a new one."""

@@ -26,7 +26,8 @@ class Trial(Storage):
         self.remote = own.remote or copy.remote
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        return (self._copy if name in self._taken else self._own).read(name, start, end)
+        storage = self._copy if name in self._taken else self._own
+        return storage.read(name, start, end)
 
     def list(self, prefix: str = "") -> Iterator[ObjectInfo]:
         return self._own.list(prefix)

@@ -120,7 +120,9 @@ def kept_snapshots(storage: Storage, last: Manifest, access: TarAccess = OWN_STO
 def rebuild_key_parts(storage: Storage, last: Manifest, damaged: set[str]) -> Iterator[str]:
     """Put the same entries back in damaged objects of the key index, which mends every version at once."""
     left = {name for name in damaged if name.startswith("keys/")}
-    for snapshot in kept_snapshots(storage, last) if left else ():
+    if not left:
+        return
+    for snapshot in kept_snapshots(storage, last):
         for run in snapshot.manifest.runs:
             for index, name in enumerate(run.objects):
                 with suppress(CorruptionError):

@@ -1,52 +1,17 @@
-"""Writers beside each other, and beside compact and gc."""
+"""Writers beside each other, and beside compact."""
 
-import errno
 import multiprocessing
-import os
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import nullcontext
-from datetime import timedelta
 
 import numpy as np
 import pytest
 
 import chunkstore as cs
-from chunkstore.read import versions
-from chunkstore.storage import disk
 from chunkstore.write import thresholds
-from tests.support import NOW, Shuffling, Watched, build, copy_of, make_samples, stored_bytes, write_shards
+from tests.commit.races import ACTIONS, SAMPLES, race
+from tests.support import NOW, Watched, build, copy_of, make_samples
 
-SAMPLES = [{"__key__": key, "n": n, "t": key} for n, key in enumerate("abcdef")]
-
-
-@pytest.fixture
-def store():
-    build(store := cs.MemoryStorage(), SAMPLES, attrs={"k": 0})
-    return store
-
-
-ACTIONS = {
-    "update a.n": lambda w: w.update("a", {"n": 10}),
-    "remove a.n": lambda w: w.update("a", {"n": None}),
-    "update a.t": lambda w: w.update("a", {"t": "new"}),
-    "update b.n": lambda w: w.update(1, {"n": 11}),
-    "delete a": lambda w: w.delete("a"),
-    "delete a and c": lambda w: w.delete([0, 2]),
-    "append x": lambda w: w.append({"__key__": "x", "n": 7}),
-    "append x too": lambda w: w.extend({"__key__": ["z", "x"]}),
-    "append y": lambda w: w.append({"__key__": "y"}),
-    "int e": lambda w: w.update("e", {"new": 1}),
-    "int f": lambda w: w.update("f", {"new": 2}),
-    "str f": lambda w: w.update("f", {"new": "2"}),
-    "add_field": lambda w: w.add_field("score", range(6)),
-    "drop n": lambda w: w.drop_field("n"),
-    "rename n": lambda w: w.rename_field("n", "new"),
-    "rename n too": lambda w: w.rename_field("n", "m"),
-    "attrs k=1": lambda w: w.attrs.update(k=1),
-    "attrs k=2": lambda w: w.attrs.update(k=2),
-    "attrs j": lambda w: w.attrs.update(j=1),
-}
 CLASHES = [
     ("update a.n", "remove a.n", "sample 'a', field 'n'"),
     ("update a.t", "delete a", "sample 'a'"),
@@ -73,13 +38,6 @@ FRIENDS = [
     ("rename n", "delete a"),
     ("attrs k=1", "attrs j"),
 ]
-
-
-def race(store, first, second):
-    with cs.edit(store) as loser:
-        ACTIONS[second](loser)
-        with cs.edit(store) as winner:
-            ACTIONS[first](winner)
 
 
 def state(store):
@@ -244,71 +202,6 @@ def test_racing_write_arrays_keep_their_fields_in_step():
     assert [[s[name] for name in "abcd"] for s in cs.open(store)] == [[n] * 4 for n in range(5)]
 
 
-def test_gc_beside_a_slow_writer_never_leaves_a_missing_object(store):
-    with pytest.raises(cs.ConflictError, match="gc ran"), cs.edit(store, chunk_size=10) as writer:
-        writer.extend({"big": [bytes(100)] * 50})
-        writer._transaction.uploader.wait()
-        assert cs.gc(store, older_than=NOW).objects_freed
-    race(store, "append x", "append y")
-    with cs.edit(store) as writer:
-        assert cs.gc(store, older_than=NOW).expired_versions
-        writer.update("a", {"n": 5})
-    assert cs.verify(store).ok
-
-
-def test_gc_waits_until_a_version_has_been_superseded_for_long_enough(tmp_path):
-    build(tmp_path, SAMPLES)
-    build(tmp_path, SAMPLES[:1], overwrite=True)
-    for path in tmp_path.rglob("*"):
-        os.utime(path, (0, time.time() - 30 * 86400))
-    build(tmp_path, SAMPLES[:2], overwrite=True)
-    assert cs.gc(tmp_path, older_than=timedelta(days=40)).expired_versions == []
-    assert cs.gc(tmp_path).expired_versions == [1]
-    assert list(cs.open(tmp_path, version=2)) == SAMPLES[:1]
-
-
-def test_gc_leaves_files_that_are_not_its_own(tmp_path):
-    build(tmp_path, SAMPLES)
-    names = [
-        "notes.txt",
-        "keys/mine",
-        "segments/a/index",
-        "versions/1.msgpack",
-        "imports/train.tar",
-        "pages/x.tmp",
-    ]
-    for name in names:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("mine")
-    build(tmp_path / "segments" / "inner", SAMPLES)
-    build(tmp_path, [], overwrite=True)
-    assert cs.gc(tmp_path, older_than=NOW).objects_freed
-    assert all((tmp_path / name).read_text() == "mine" for name in names)
-    assert list(cs.open(tmp_path / "segments" / "inner")) == SAMPLES
-
-
-def test_a_takedown_leaves_the_sample_in_no_object(tmp_path):
-    paths, _ = write_shards(tmp_path / "shards")
-    cs.import_tars(paths, url := tmp_path / "data", workers=1)
-    with cs.edit(url) as writer:
-        writer.update("000025", {"note": b"private note"})
-    cs.open(url)[:3].save_view("pin")
-    with cs.edit(url) as writer:
-        writer.delete("000025")
-    cs.compact(url)
-    cs.gc(url, older_than=NOW)
-    assert b"private note" in stored_bytes(url)
-    assert cs.saved_views(url) == {"pin": 2}
-    cs.delete_view(url, "pin")
-    cs.gc(url, older_than=NOW)
-    assert not any(trace in stored_bytes(url) for trace in (b"private note", b"caption 25 ", b"000025"))
-    with pytest.raises(cs.ChunkstoreError, match=r"s-001\.tar cannot be restored"):
-        cs.restore_tars(cs.open(url), tmp_path / "back")
-    assert [path.read_bytes() for path in sorted((tmp_path / "back").iterdir())] == [
-        p.read_bytes() for p in paths[::2]
-    ]
-
-
 def test_a_saved_view_is_not_replaced_by_accident(store):
     cs.open(store)[::-2].save_view("../odd one")
     with pytest.raises(cs.DatasetExistsError, match="overwrite=True"):
@@ -394,116 +287,3 @@ def test_a_view_of_a_dataset_that_was_made_anew_is_not_saved(store):
         with pytest.raises(cs.ConflictError, match="made anew"):
             ds.save_view("v")
     assert cs.saved_views(store) == {}
-
-
-def test_a_view_stays_when_its_replacement_loses_a_race_with_gc(store):
-    cs.open(store)[:2].save_view("v")
-    race(store, "append x", "append y")
-
-    def collect(operation, name):
-        if operation == "put" and cs.open(store).version == 3:
-            cs.gc(store, older_than=NOW)
-
-    with pytest.raises(cs.ConflictError, match="expired"):
-        cs.open(Watched(store, collect), version=2).save_view("v", overwrite=True)
-    assert (list(cs.open(store, view="v")), cs.verify(store).ok) == (SAMPLES[:2], True)
-
-
-def test_a_refused_first_commit_of_a_split_leaves_no_trace():
-    store = cs.MemoryStorage()
-    with pytest.raises(cs.SchemaError, match="twice"), cs.create(store, split="train") as writer:
-        writer.extend({"__key__": ["a"] * 5000})
-    assert list(store.list()) == []
-
-
-def test_a_split_whose_first_commit_was_interrupted_is_not_listed():
-    def stop(operation, name):
-        if operation == "create" and name.startswith("splits/"):
-            raise KeyboardInterrupt
-
-    store = cs.MemoryStorage()
-    with pytest.raises(KeyboardInterrupt):
-        cs.create(Watched(store, stop), split="val").close()
-    with pytest.raises(cs.DatasetNotFoundError, match="none was committed"):
-        cs.open(store, split="val")
-    with cs.create(store, split="train"):
-        pass
-    assert cs.splits(store) == ["train"]
-    with pytest.raises(cs.DatasetNotFoundError, match=r"no split 'val'. Pass split= with one of 'train'\."):
-        cs.open(store, split="val")
-
-
-@pytest.mark.parametrize("kind", ["tars", "folder"])
-def test_the_same_call_finishes_an_import_of_several_splits(tmp_path, kind):
-    for split in ("test", "train", "val"):
-        write_shards(tmp_path / "tars" / split, 1, 4)
-        for n in range(4):
-            (tmp_path / "folder" / split / "cat").mkdir(parents=True, exist_ok=True)
-            (tmp_path / "folder" / split / "cat" / f"{n}.jpg").write_bytes(b"%d" % n)
-    run = cs.import_tars if kind == "tars" else cs.import_folder
-    commits, written = [], []
-
-    def stop(operation, name):
-        if operation == "create" and name.startswith("splits/"):
-            commits.append(name)
-            if len(commits) == 2:
-                raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        run(tmp_path / kind, Watched(store := cs.MemoryStorage(), stop), workers=1)
-    assert cs.splits(store) == ["test"]
-    run(tmp_path / kind, Watched(store, lambda *step: written.append(step)), workers=1)
-    assert [len(cs.open(store, split=split)) for split in cs.splits(store)] == [4, 4, 4]
-    assert not [name for operation, name in written if operation == "put" and "segments/" in name]
-    assert not [info for info in store.list() if "imports/" in info.name]
-
-
-@pytest.mark.parametrize("split", [None, "train"])
-def test_gc_frees_what_a_failed_first_import_has_left(tmp_path, split):
-    paths, samples = write_shards(tmp_path / "in")
-    whole = paths[2].read_bytes()
-    paths[2].write_bytes(whole[:3000])
-    with pytest.raises(cs.ShardError):
-        cs.import_tars(paths, url := tmp_path / "data", workers=1, split=split)
-    assert cs.gc(url).objects_freed == 0
-    assert cs.gc(url, older_than=NOW).objects_freed > 3
-    assert {path.parent.name for path in url.rglob("*") if path.is_file()} == {"versions"}
-    for call in (cs.open, cs.history, cs.edit, lambda url, split: cs.open(url, split=split, version=1)):
-        with pytest.raises(cs.DatasetNotFoundError, match="no dataset"):
-            call(url, split=split)
-    paths[2].write_bytes(whole)
-    cs.import_tars(paths, url, split=split)
-    assert list(cs.open(url, split=split)) == samples
-    assert [version.operation for version in cs.history(url, split=split)] == ["import"]
-    assert cs.verify(url, split=split).ok
-    with pytest.raises(cs.DatasetNotFoundError):
-        cs.gc(tmp_path / "in", older_than=NOW)
-
-
-@pytest.mark.parametrize("fails_at", ["put", "create"])
-def test_gc_on_a_full_disk_says_that_it_needs_room(store, fails_at):
-    def full(operation, name):
-        if operation == fails_at:
-            raise disk.failure("write", name, error := OSError(errno.ENOSPC, "No space left")) from error
-
-    race(store, "append x", "append y")
-    with pytest.raises(cs.StorageError, match="needs a little room"):
-        cs.gc(Watched(store, full), older_than=NOW)
-
-
-@pytest.mark.parametrize("remote", [False, True])
-@pytest.mark.parametrize("copy", ["fresh", "stale", "missing"])
-def test_nothing_depends_on_the_order_of_a_listing(monkeypatch, remote, copy):
-    monkeypatch.setattr(versions, "_LISTED_AT_OPEN", 4)
-    build(store := Shuffling(remote=remote), SAMPLES)
-    stale = store.read("versions/latest.msgpack")
-    for n in range(11):
-        with cs.edit(store) as writer:
-            writer.append({"n": n})
-    if copy == "stale":
-        store.put("versions/latest.msgpack", stale)
-    elif copy == "missing":
-        store.delete("versions/latest.msgpack")
-    assert cs.open(store, cache_dir=None).version == 12
-    assert cs.gc(store, keep_versions=3, older_than=NOW).expired_versions == list(range(1, 10))
-    assert [version.version for version in cs.history(store)] == [10, 11, 12, 13]
