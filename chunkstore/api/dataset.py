@@ -49,13 +49,14 @@ class Dataset:
     It is safe across threads and `fork`, and pickles as a reference.
     """
 
-    def __init__(self, view: Selection) -> None:
-        self._selection = view
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
         # The commonest reads skip every layer that has nothing to do for them.
-        is_plain = view.is_whole and not (view.decoder or view.with_source or view.alternatives)
-        self._local: Any = view.snapshot.local if is_plain else None
-        self._local_fields = view.local_fields
-        self._local_length = len(view) if self._local else 0
+        changes_samples = selection.decoder or selection.with_source or selection.alternatives
+        is_plain = selection.is_whole and not changes_samples
+        self._local: Any = selection.snapshot.local if is_plain else None
+        self._local_fields = selection.local_fields
+        self._local_length = len(selection) if self._local else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_dataset, (to_plain_values(self._selection),)
@@ -102,8 +103,9 @@ class Dataset:
     @property
     def nbytes(self) -> int:
         """The bytes in this view's values. For some of the samples, it is an estimate from the mean."""
-        view = self._selection
-        return sum(field.nbytes for field in view.fields) * len(view) // max(len(view.snapshot), 1)
+        selection = self._selection
+        of_all_samples = sum(field.nbytes for field in selection.fields)
+        return of_all_samples * len(selection) // max(len(selection.snapshot), 1)
 
     @property
     def remote(self) -> bool:
@@ -120,10 +122,14 @@ class Dataset:
         return len(self._selection)
 
     def __repr__(self) -> str:
-        view = self._selection
-        count = f"{len(view):,}" if view.is_whole else f"{len(view):,} of {len(view.snapshot):,}"
-        fields = ", ".join(map(repr, self.field_names[:12])) + ", ..." * (len(view.fields) > 12)
-        form = ", decoded" if view.decoder else ""
+        selection = self._selection
+        count = f"{len(selection):,}"
+        if not selection.is_whole:
+            count += f" of {len(selection.snapshot):,}"
+        fields = ", ".join(map(repr, self.field_names[:12]))
+        if len(selection.fields) > 12:
+            fields += ", ..."
+        form = ", decoded" if selection.decoder else ""
         return (
             f"<chunkstore.Dataset {self.url!r}, version {self.version}: {count} samples{form}; "
             f"fields {fields or 'none'}>"
@@ -182,8 +188,9 @@ class Dataset:
         """Every position that has this id."""
         if not isinstance(key, str):
             raise TypeError(f"An id is a str, not {key!r:.60}.")
-        view = self._selection
-        return sorted(index for position in lookup.find(view, key) for index in view.indexes_of(position))
+        selection = self._selection
+        positions = lookup.find(selection, key)
+        return sorted(index for position in positions for index in selection.indexes_of(position))
 
     def index_of(self, key: str) -> int:
         """The one position that has this id."""
@@ -196,7 +203,8 @@ class Dataset:
 
     def field(self, name: str) -> FieldReader:
         """One stored field, whether or not this view reads it."""
-        options = self._selection.names.get(name, (name,)) if self._selection.alternatives else (name,)
+        alternatives = self._selection.alternatives or {}
+        options = alternatives.get(name, (name,))
         if len(options) > 1:
             raise UsageError(
                 f"In this view, {name!r} is the first of {', '.join(options)} that a sample has, and `field` "
@@ -225,11 +233,11 @@ class Dataset:
 
     def filter(self, predicate: Callable[[Sample], Any], fields: Iterable[str] | None = None) -> Dataset:
         """A view of the samples for which the predicate holds. Only `fields` are read to decide."""
-        view = self._selection
+        selection = self._selection
         if fields is not None:
             names = [fields] if isinstance(fields, str) else fields
-            view = view.select(names, among_stored=True)
-        verdicts = (_verdict(predicate, sample) for sample in Dataset(view))
+            selection = selection.select(names, among_stored=True)
+        verdicts = (_verdict(predicate, sample) for sample in Dataset(selection))
         return self.subset(np.fromiter(verdicts, bool, len(self)))
 
     def where(self, condition: str, *parameters: Any) -> Dataset:
@@ -290,13 +298,14 @@ class Dataset:
 
     def prefetch(self, ids: Ids | None = None) -> None:
         """Bring these samples of a remote dataset into the disk cache; or all, and the index of ids."""
-        view, snapshot = self._selection, self._selection.snapshot
-        rows = view.rows if ids is None else lookup.positions_of(view, ids, masks=True)
+        selection = self._selection
+        snapshot = selection.snapshot
+        rows = selection.rows if ids is None else lookup.positions_of(selection, ids, masks=True)
         if snapshot.fetcher.cache:
             if ids is None:
                 snapshot.key_index.prefetch()
-            batches = cut_batches(snapshot, rows, view.fields)
-            fields = (KEY_FIELD, *view.fields)
+            batches = cut_batches(snapshot, rows, selection.fields)
+            fields = (KEY_FIELD, *selection.fields)
             for _ in read_ahead(
                 lambda positions: len(snapshot.columns(positions, fields, True)), batches, True
             ):
@@ -348,20 +357,21 @@ _load_dataset.__module__ = "chunkstore"
 
 def identity_of(ds: Dataset) -> dict[str, Any]:
     """What tells this dataset, version and view from any other, wherever it is copied to."""
-    view = selection_of(ds)
-    manifest, rows = view.snapshot.manifest, view.rows
+    selection = selection_of(ds)
+    manifest = selection.snapshot.manifest
+    rows = selection.rows
     if isinstance(rows, range):
-        picked = "all samples" if view.is_whole else f"{rows.start}:{rows.stop}:{rows.step}"
+        picked = "all samples" if selection.is_whole else f"{rows.start}:{rows.stop}:{rows.step}"
     else:
         digest = xxhash.xxh3_64()
         for start in range(0, len(rows), _HASHED_AT_ONCE):
             digest.update(rows[start : start + _HASHED_AT_ONCE].astype("<i8").tobytes())
         picked = f"{len(rows)} samples, {digest.hexdigest()}"
-    names = xxhash.xxh3_64_hexdigest(b"\0".join(sorted(field.stored_name for field in view.fields)))
-    if len(view.fields) == len(manifest.schema):
+    names = xxhash.xxh3_64_hexdigest(b"\0".join(sorted(field.stored_name for field in selection.fields)))
+    if len(selection.fields) == len(manifest.schema):
         names = "all"
-    if view.alternatives:
-        names += " " + xxhash.xxh3_64_hexdigest(ascii(sorted(view.alternatives.items())).encode())
+    if selection.alternatives:
+        names += " " + xxhash.xxh3_64_hexdigest(ascii(sorted(selection.alternatives.items())).encode())
     return {
         "dataset": manifest.lineage.hex(),
         "version": manifest.version,

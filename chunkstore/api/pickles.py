@@ -28,10 +28,10 @@ def to_plain_values(selection: Selection) -> PlainValues:
     snapshot = selection.snapshot
     storage = snapshot.storage
     address: tuple[Any, ...] | None = address_of(storage)
-    if address is None:
-        address = (
-            (storage.parent, {}, storage.prefix) if type(storage) is PrefixedStorage else (storage, {}, "")
-        )
+    if address is None and type(storage) is PrefixedStorage:
+        address = (storage.parent, {}, storage.prefix)
+    elif address is None:
+        address = (storage, {}, "")
     url, storage_options, prefix = address
     cache = snapshot.cache
     return {
