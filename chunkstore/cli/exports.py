@@ -24,6 +24,7 @@ class OnSampleError(StrEnum):
     skip = "skip"
 
 
+TargetOptions = Annotated[list[str] | None, flags.pairs_option(help="An option for the shards' store.")]
 ShuffleSeed = Annotated[int | None, Option(metavar="N", help="Shuffle the samples, with this seed.")]
 
 
@@ -73,9 +74,7 @@ def export(
     storage_option: flags.StorageOptions = None,
     source_root: flags.SourceRoot = None,
     source_option: flags.SourceOptions = None,
-    target_option: Annotated[
-        list[str] | None, flags.pairs_option(help="An option for the shards' store.")
-    ] = None,
+    target_option: TargetOptions = None,
     cache_dir: flags.CacheDir = None,
     cache_size: flags.CacheSize = None,
     no_cache: flags.NoCache = False,
@@ -146,9 +145,7 @@ def restore(
     storage_option: flags.StorageOptions = None,
     source_root: flags.SourceRoot = None,
     source_option: flags.SourceOptions = None,
-    target_option: Annotated[
-        list[str] | None, flags.pairs_option(help="An option for the shards' store.")
-    ] = None,
+    target_option: TargetOptions = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
