@@ -1,13 +1,10 @@
-"""Each kind of field as a column of Arrow."""
+"""Each kind of field as a column of Arrow, but for documents."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,21 +15,15 @@ from chunkstore.codecs.values import numpy_dtype, unpack_plain
 from chunkstore.errors import DecodeError, SchemaError
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
-from chunkstore.read.selection import Selection, decode_value
+from chunkstore.read.selection import decode_value
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.tables.buffers import StoredValues, read_stored
-from chunkstore.tables.forms import format_of, is_document, is_text
-from chunkstore.tables.settling import Settled, text_array
+from chunkstore.tables.settling import text_array
 
-KeyPath = tuple[str, ...]
-"""The keys that lead to a part of a value. The whole value has none."""
 Axes = tuple[int | None, ...]
 """The length of each axis of some arrays, or `None` where they differ."""
 
-_QuickDecoder = msgspec.json.Decoder | msgspec.msgpack.Decoder
-
 _BOM = "\ufeff"
-_DECODED_AT_ONCE = 2048
 _MAX_VALUE = (1 << 31) - 2
 
 
@@ -99,7 +90,7 @@ class PresenceColumn(ArrowColumn):
         return pa.array(present, mask=~present)
 
 
-class _TextColumn(ArrowColumn):
+class TextColumn(ArrowColumn):
     @property
     def type(self) -> pa.DataType:
         return pa.string()
@@ -112,11 +103,11 @@ class _TextColumn(ArrowColumn):
             if is_typed or not pc.any(pc.starts_with(texts, _BOM)).as_py():
                 return texts
         if is_typed:
-            return text_array(self.snapshot.columns(stored.positions[stored.places], [self.field])[0])
+            return text_array(self.snapshot.columns(stored.own_positions(), [self.field])[0])
         return text_array(self._decoded(stored))
 
 
-class _LabelColumn(ArrowColumn):
+class LabelColumn(ArrowColumn):
     @property
     def type(self) -> pa.DataType:
         return pa.int64()
@@ -137,7 +128,7 @@ class _LabelColumn(ArrowColumn):
         return pa.array(labels, pa.int64())
 
 
-class _ArrayColumn(ArrowColumn):
+class ArrayColumn(ArrowColumn):
     """Numbers, and arrays as lists. Those that no Arrow type holds are npy files."""
 
     def __init__(self, snapshot: Snapshot, field: Field) -> None:
@@ -163,11 +154,11 @@ class _ArrayColumn(ArrowColumn):
             np.array(self.field.min_shape or (), np.int64), (count, len(self._axes))
         )
         if None in self._axes:
-            shapes = self.snapshot.shapes(stored.positions[stored.places], self.field)
+            shapes = self.snapshot.shapes(stored.own_positions(), self.field)
         return _as_lists(np.frombuffer(stored.joined(), self._dtype), shapes, self._axes)
 
 
-class _NpyColumn(ArrowColumn):
+class NpyColumn(ArrowColumn):
     """Lists if the files agree in dtype and rank, and else the files as they are."""
 
     settles = True
@@ -242,180 +233,6 @@ def _as_lists(numbers: np.ndarray, shapes: Any, axes: Axes) -> pa.Array:
             lengths = shapes[:, depth].repeat(shapes[:, :depth].prod(axis=1))
             array = pa.ListArray.from_arrays(pa.array(np.append(0, lengths.cumsum()), pa.int32()), array)
     return array
-
-
-class DocumentColumn(ArrowColumn):
-    """JSON, msgpack, dicts and lists. Only the parts at `paths` are decoded, settled and given."""
-
-    settles = True
-
-    def __init__(self, snapshot: Snapshot, field: Field, paths: Collection[KeyPath] = ((),)) -> None:
-        super().__init__(snapshot, field)
-        self.parts = {path: Settled() for path in sorted(paths) if not _is_inside_any(path, paths)}
-        self._is_whole = () in self.parts
-        self._decoder = self._quick_decoder(Any)
-        self._number_decoder = None if self._is_whole else self._quick_decoder(int)
-
-    @property
-    def type(self) -> pa.DataType:
-        return _nest({path: pa.array([], part.type) for path, part in self.parts.items()}).type
-
-    def settle(self, positions: Ints) -> None:
-        for piece in self._pieces(positions):
-            for path, values in self.values_at_paths(self._stored(piece)).items():
-                self.parts[path].add(values)
-
-    def read(self, positions: Ints) -> pa.Array:
-        read_piece = super().read
-        pieces = self._pieces(positions)
-        before = self._types()
-        arrays = list(map(read_piece, pieces))
-        if len(pieces) > 1 and self._types() != before:
-            arrays = list(map(read_piece, pieces))
-        return pa.concat_arrays(arrays)
-
-    def _types(self) -> list[object]:
-        return [(part.type, part.json_text_paths()) for part in self.parts.values()]
-
-    def _pieces(self, positions: Ints) -> list[Ints]:
-        """From a local store, so few at a time that their objects stay in the processor's cache."""
-        if self.snapshot.remote:
-            return [positions]
-        return np.split(positions, range(_DECODED_AT_ONCE, len(positions), _DECODED_AT_ONCE))
-
-    def _convert(self, stored: StoredValues) -> pa.Array:
-        numbers = self._as_whole_numbers(stored)
-        if numbers is not None:
-            return _nest(numbers)
-        found = self.values_at_paths(stored)
-        return _nest({path: part.add_and_convert(found[path]) for path, part in self.parts.items()})
-
-    def _as_whole_numbers(self, stored: StoredValues) -> dict[KeyPath, pa.Array] | None:
-        """The commonest condition is on sizes. While every sample has them, msgspec checks their types."""
-        if self._number_decoder is None or any(part.type != pa.int64() for part in self.parts.values()):
-            return None
-        try:
-            records = _decode_all(self._number_decoder, stored)
-            numbers = {
-                path: np.fromiter(map(_getter(path), records), np.int64, len(records)) for path in self.parts
-            }
-        except (msgspec.DecodeError, ValueError, RecursionError, TypeError, OverflowError):
-            self._number_decoder = None
-            return None
-        for path, own in numbers.items():
-            self.parts[path].add_bounds(int(own.min(initial=0)), int(own.max(initial=0)))
-        return {path: pa.array(own) for path, own in numbers.items()}
-
-    def values_at_paths(self, stored: StoredValues) -> dict[KeyPath, list[Any]]:
-        try:
-            documents = _decode_all(self._decoder, stored)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            # The general decoder also takes NaN, a BOM and gzip, and names the sample that is broken.
-            documents = self._decoded(stored)
-            return {path: [_part_at(document, path) for document in documents] for path in self.parts}
-        if self._is_whole:
-            return {(): documents}
-        return {path: list(map(_getter(path), documents)) for path in self.parts}
-
-    def _quick_decoder(self, leaf: Any) -> _QuickDecoder | None:
-        is_json = format_of(self.field) == "json"
-        if self._is_whole:
-            return msgspec.json.Decoder() if is_json else None
-        try:
-            record = _record_type(list(self.parts), leaf)
-        except ValueError:
-            return None  # msgspec takes no key with a quote or a backslash in it.
-        return (msgspec.json if is_json else msgspec.msgpack).Decoder(record)
-
-
-def _decode_all(decoder: _QuickDecoder | None, stored: StoredValues) -> list[Any]:
-    if decoder is None:
-        raise ValueError("only the general decoder will do")
-    if isinstance(decoder, msgspec.json.Decoder) and not _are_ascii(stored):
-        # msgspec does not look at the text that it skips. Arrow's error is a `ValueError`.
-        stored.values.cast(pa.large_string())
-    if isinstance(decoder, msgspec.json.Decoder) and _are_in_braces(stored):
-        # No JSON value goes on across `}`, a line break and `{`. So if the count is right, each is one.
-        empty, newline = pa.array([b"", b"\n"], pa.large_binary())
-        lines = pc.binary_join_element_wise(stored.values, empty, newline)
-        documents = decoder.decode_lines(stored._replace(values=lines).joined())
-        if len(documents) == len(lines):
-            return documents
-    return list(map(decoder.decode, stored.values.to_numpy(zero_copy_only=False).tolist()))
-
-
-def _are_ascii(stored: StoredValues) -> bool:
-    return bool(np.frombuffer(stored.joined(), np.uint8).max(initial=0) < 0x80)
-
-
-def _are_in_braces(stored: StoredValues) -> bool:
-    offsets = stored.offsets()
-    if len(offsets) < 2 or (offsets[1:] == offsets[:-1]).any():
-        return False
-    letters = np.frombuffer(stored.joined(), np.uint8)
-    return bool((letters[offsets[:-1]] == ord("{")).all() and (letters[offsets[1:] - 1] == ord("}")).all())
-
-
-def _is_inside_any(path: KeyPath, paths: Collection[KeyPath]) -> bool:
-    return any(path[:depth] in paths for depth in range(len(path)))
-
-
-def _attribute(key: str) -> str:
-    return f"key_{key.encode().hex()}"
-
-
-def _getter(path: KeyPath) -> attrgetter:
-    return attrgetter(".".join(map(_attribute, path)))
-
-
-def _record_type(paths: list[KeyPath], leaf: Any) -> Any:
-    """The type into which msgspec decodes these parts of an object, skipping all the others."""
-    fields = []
-    keys = dict.fromkeys(path[0] for path in paths)
-    for key in keys:
-        rests = [path[1:] for path in paths if path[0] == key]
-        if () in rests:
-            fields.append((_attribute(key), leaf, None))
-        else:
-            inner = _record_type(rests, leaf)
-            fields.append((_attribute(key), inner, msgspec.field(default_factory=inner)))
-    return msgspec.defstruct("Parts", fields, rename={_attribute(key): key for key in keys}, gc=False)
-
-
-def _part_at(value: Any, path: KeyPath) -> Any:
-    for key in path:
-        if not isinstance(value, dict):
-            return None
-        value = value.get(key)
-    return value
-
-
-def _nest(arrays: dict[KeyPath, pa.Array]) -> pa.Array:
-    """The structs that have these arrays at these paths."""
-    if () in arrays:
-        return arrays[()]
-    keys = list(dict.fromkeys(path[0] for path in arrays))
-    children = [_nest({path[1:]: array for path, array in arrays.items() if path[0] == key}) for key in keys]
-    return pa.StructArray.from_arrays(children, keys)
-
-
-def column_for(selection: Selection, field: Field, paths: Collection[KeyPath] = ((),)) -> ArrowColumn:
-    """`paths` are the parts of its values that are wanted, if they have parts."""
-    snapshot = selection.snapshot
-    is_left_as_bytes = field.kind == "bytes" and selection.decoder and not selection.decoder_of(field)
-    if is_left_as_bytes:
-        return ArrowColumn(snapshot, field)
-    if field.dtype:
-        return _ArrayColumn(snapshot, field)
-    if is_document(field):
-        return DocumentColumn(snapshot, field, paths)
-    if is_text(field):
-        return _TextColumn(snapshot, field)
-    if format_of(field) == "int":
-        return _LabelColumn(snapshot, field)
-    if format_of(field) == "npy":
-        return _NpyColumn(snapshot, field)
-    return ArrowColumn(snapshot, field)
 
 
 class SourceColumn(ArrowColumn):

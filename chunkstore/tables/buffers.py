@@ -12,6 +12,7 @@ from chunkstore.format.index_map import PAGE_ENTRIES
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.columns import ColumnReader
+from chunkstore.read.passes import Positions, as_array
 from chunkstore.read.plans import Plan, together
 from chunkstore.read.snapshot import Snapshot
 
@@ -20,27 +21,50 @@ class StoredValues(NamedTuple):
     """The values that a batch of samples has for one field."""
 
     values: pa.LargeBinaryArray
-    places: Ints
+    places: Positions
     """The place in the batch of each value. They may be in any order."""
     positions: Ints
     """The whole batch."""
 
     def position_of(self, turn: int) -> Ints:
         """The position of the sample that has one of the values, as a batch of one."""
-        return self.positions[self.places[turn : turn + 1]]
+        return self.piece(slice(turn, turn + 1)).own_positions()
+
+    def own_positions(self) -> Ints:
+        """The position of the sample that has each value."""
+        return self.positions[as_array(self.places)]
 
     def offsets(self) -> Ints:
-        return np.frombuffer(self.values.buffers()[1], np.int64, len(self.values) + 1)
+        """Where each value starts in `joined`, and where the last ends."""
+        offsets = self._buffer_offsets()
+        return offsets - offsets[0]
 
     def joined(self) -> pa.Buffer:
-        return self.values.buffers()[2][: self.offsets()[-1]]
+        offsets = self._buffer_offsets()
+        return self.values.buffers()[2][offsets[0] : offsets[-1]]
+
+    def _buffer_offsets(self) -> Ints:
+        return np.frombuffer(self.values.buffers()[1], np.int64, len(self.values) + 1, 8 * self.values.offset)
+
+    def is_utf8(self) -> bool:
+        if np.frombuffer(self.joined(), np.uint8).max(initial=0) < 0x80:
+            return True
+        try:
+            self.values.cast(pa.large_string())
+        except pa.ArrowInvalid:
+            return False
+        return True
+
+    def piece(self, turns: slice) -> StoredValues:
+        """Some of the values, for the same batch."""
+        return StoredValues(self.values[turns], self.places[turns], self.positions)
 
     def spread(self, converted: pa.Array) -> pa.Array:
         """An item for each value, as an item for each sample: null where it has none."""
-        if len(self.places) == len(self.positions) and is_run(self.places):
+        if isinstance(self.places, range) and len(self.places) == len(self.positions):
             return converted
         turns = np.full(len(self.positions), -1)
-        turns[self.places] = np.arange(len(self.places))
+        turns[as_array(self.places)] = np.arange(len(self.places))
         return converted.take(pa.array(turns, mask=turns < 0))
 
 
@@ -58,12 +82,14 @@ def is_run(numbers: Ints) -> bool:
 def _read_stored(snapshot: Snapshot, positions: Ints, field: Field) -> Plan[StoredValues]:
     parts = yield from snapshot.parts(positions, field)
     arrays = yield from together(_read_entries(column, entries) for column, _, entries in parts)
+    if len(parts) == 1 and isinstance(parts[0][1], slice):
+        return StoredValues(arrays[0], range(len(positions))[parts[0][1]], positions)
     all_places = np.arange(len(positions))
-    places = [all_places[where] for _, where, _ in parts]
-    if len(parts) == 1:
-        return StoredValues(arrays[0], places[0], positions)
+    places = np.concatenate([all_places[:0], *(all_places[where] for _, where, _ in parts)])
     values = pa.concat_arrays([pa.array([], pa.large_binary()), *arrays])
-    return StoredValues(values, np.concatenate([all_places[:0], *places]), positions)
+    if len(places) == len(positions) and is_run(places):
+        return StoredValues(values, range(len(places)), positions)
+    return StoredValues(values, places, positions)
 
 
 def _read_entries(column: ColumnReader, entries: Ints) -> Plan[pa.LargeBinaryArray]:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from chunkstore.codecs.extensions import FORMATS, split_extension
 from chunkstore.format.manifest import Field
 
+KeyPath = tuple[str, ...]
+"""The keys that lead to a part of a value. The whole value has none."""
+
 DOCUMENTS = ("json", "msgpack")
 """The formats whose values may have keys."""
 TABULAR = ("int", "text", *DOCUMENTS)

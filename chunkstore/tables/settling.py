@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 MAX_KEYS = 1000
 """Objects with more distinct keys than this are a mapping and not a record, so they stay JSON text."""
 _MAX_DEPTH = 24
-_EXACT_IN_FLOAT = 1 << 53
+EXACT_IN_FLOAT = 1 << 53
 _SCALARS = {bool: pa.bool_(), str: pa.string(), bytes: pa.binary(), float: pa.float64()}
 
 
@@ -42,10 +42,20 @@ class Settled:
             # Arrow finds the bounds several times faster than Python.
             with suppress(OverflowError):
                 array = pa.array(values, pa.int64())
-                self.add_bounds(*pc.min_max(array).as_py().values())
+                self.add_array(array)
                 return array
         self._add(values, kinds)
         return self._to_array(values)
+
+    def add_array(self, array: pa.Array) -> None:
+        """Add values that have `type` already. A float among them must not stand for a large integer."""
+        if pa.types.is_struct(array.type):
+            for inner, child in zip(self.keys.values(), array.flatten(), strict=True):
+                inner.add_array(child)
+        elif pa.types.is_list(array.type) and self._items:
+            self._items.add_array(array.flatten())
+        elif pa.types.is_integer(array.type) and array.null_count < len(array):
+            self.add_bounds(*pc.min_max(array).as_py().values())
 
     def add_bounds(self, least: int, most: int) -> None:
         """Add whole numbers between these, where some have been added already."""
@@ -92,7 +102,7 @@ class Settled:
             return pa.null()
         if self.kinds == {int}:
             return self._integer_type()
-        if self.kinds == {int, float} and max(-self._least, self._most) <= _EXACT_IN_FLOAT:
+        if self.kinds == {int, float} and max(-self._least, self._most) <= EXACT_IN_FLOAT:
             return pa.float64()
         if len(self.kinds) > 1 or self._is_irregular:
             return None

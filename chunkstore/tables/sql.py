@@ -20,9 +20,9 @@ from chunkstore.format.manifest import KEY, Field
 from chunkstore.format.rows import Ints
 from chunkstore.parallel import usable_cores
 from chunkstore.read.selection import Selection, unknown_field
-from chunkstore.tables.arrow_columns import DocumentColumn
+from chunkstore.tables.documents import DocumentColumn
 from chunkstore.tables.engine import Engine
-from chunkstore.tables.forms import is_document, is_text
+from chunkstore.tables.forms import is_document
 from chunkstore.tables.references import SOURCE, TABLE, Name, Node, References, quoted, sql_name
 from chunkstore.tables.streams import SampleTable
 
@@ -39,34 +39,19 @@ def where(
     condition: str,
     parameters: Sequence[Any] = (),
     engine: Engine | None = None,
-    checks_keys: bool = True,
 ) -> Selection:
     """The samples for which the condition is true. A `Sandbox` as the engine bounds the work."""
     if engine is None:
         with closing(Engine()) as own:
-            return where(selection, condition, parameters, own, checks_keys)
+            return where(selection, condition, parameters, own)
     if not isinstance(condition, str) or not condition.strip():
         raise UsageError(
             f'A condition is SQL, such as "cls = 3"; not {condition!r:.60}. For a function, use filter.'
         )
-    statement = _Statement(selection, _SELECT + condition, parameters, engine, "condition", checks_keys)
+    statement = _Statement(selection, _SELECT + condition, parameters, engine, "condition")
     if statement.tree["type"] != "SELECT_NODE" or any(map(statement.tree.get, _CLAUSES)):
         raise UsageError("A condition is only what follows WHERE. For ORDER BY, LIMIT and such, use a query.")
     return selection.but(rows=selection.positions_at(statement.matching_indexes()))
-
-
-def words_condition(selection: Selection, words: str, keys: Sequence[str] = ()) -> tuple[str, list[str]]:
-    """A condition and its parameters: each word is in the id, a text field or one of these JSON keys."""
-    schema = selection.snapshot.manifest.schema
-    texts = [quoted(KEY), *(quoted(field.name) for field in schema if is_text(field))]
-    for field in filter(is_document, schema):
-        texts += [f"{quoted(field.name)}.{quoted(key)}::VARCHAR" for key in keys]
-    parameters = words.split()
-    tests = [
-        " OR ".join(f"contains(lower({text}), lower(${number}))" for text in texts)
-        for number in range(1, len(parameters) + 1)
-    ]
-    return " AND ".join(f"({test})" for test in tests) or "true", parameters
 
 
 @contextmanager
@@ -86,7 +71,6 @@ class _Statement:
         parameters: Sequence[Any],
         engine: Engine,
         noun: str,
-        checks_keys: bool = True,
     ) -> None:
         self._selection = selection
         self._sql = sql
@@ -102,7 +86,7 @@ class _Statement:
         for field in selection.snapshot.manifest.schema:
             if noun == "condition" and field.name in wanted and _is_float(field):
                 wanted[field.name].only_presence = False  # A NaN is there, and counts as null.
-        self._table = SampleTable(selection, wanted, checks_keys)
+        self._table = SampleTable(selection, wanted)
         if noun == "condition" or not wanted:
             self._table.index_column = _INDEX
         self._read_error: Exception | None = None
@@ -170,9 +154,10 @@ class _Statement:
             ]
             return pa.StructArray.from_arrays(children, fields=list(array.type), mask=array.is_null())
         if pa.types.is_floating(array.type) and name not in self._references.tested_for_nan:
-            is_nan = pc.is_nan(array)
-            if pc.any(is_nan).as_py():
-                return pc.if_else(is_nan, None, array)
+            # A minimum passes on any NaN, and takes a fifth of the time of a test of each value.
+            may_have_nan = array.null_count or np.isnan(array.to_numpy().min(initial=0))
+            if may_have_nan:
+                return pc.if_else(pc.is_nan(array), None, array)
         return array
 
     def _indexes(self, table: Any) -> Ints:
@@ -206,8 +191,7 @@ class _Statement:
     def scan(self, hides_nan: bool) -> pa.RecordBatchReader:
         def batches() -> Iterator[pa.RecordBatch]:
             try:
-                for span in self._table.spans():
-                    batch = self._table.read(span)
+                for batch in self._table.batches():
                     yield self._hide_nan(batch) if hides_nan else batch
             except ChunkstoreError as error:
                 # Only its text would come back through DuckDB.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
+from itertools import islice
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,18 +14,21 @@ import pyarrow as pa
 from chunkstore.errors import UnknownKeyError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Ints
-from chunkstore.read.passes import cut_by_size
+from chunkstore.parallel import usable_cores
+from chunkstore.read.passes import cut_by_size, read_ahead
 from chunkstore.read.selection import Selection
 from chunkstore.storage.mapping import keep_freed_memory
 from chunkstore.tables.arrow_columns import (
+    ArrayColumn,
     ArrowColumn,
-    DocumentColumn,
-    KeyPath,
+    LabelColumn,
+    NpyColumn,
     PresenceColumn,
     SourceColumn,
-    column_for,
+    TextColumn,
 )
-from chunkstore.tables.buffers import read_stored
+from chunkstore.tables.documents import DocumentColumn, Fetched
+from chunkstore.tables.forms import KeyPath, format_of, is_document, is_text
 from chunkstore.tables.references import SOURCE, Wanted, sql_name
 
 T = TypeVar("T")
@@ -42,9 +46,7 @@ _settled: WeakKeyDictionary[Selection, dict[tuple[Field, ...], SampleTable]] = W
 class SampleTable:
     """Some columns of a selection's samples. It can be streamed any number of times."""
 
-    def __init__(self, selection: Selection, wanted: Mapping[str, Wanted], checks_keys: bool = True) -> None:
-        """Without `checks_keys`, a key that no sample has is null, and no error."""
-        self._checks_keys = checks_keys
+    def __init__(self, selection: Selection, wanted: Mapping[str, Wanted]) -> None:
         # With a snapshot of its own, a scan neither fills nor evicts what the dataset keeps for other reads.
         self.selection = selection.but(snapshot=selection.snapshot.for_one_pass())
         self.columns = {name: self._column(name, own) for name, own in wanted.items()}
@@ -57,7 +59,7 @@ class SampleTable:
         if name == SOURCE:
             return SourceColumn(snapshot, KEY_FIELD)
         field = self.selection.stored_field(name)
-        column = column_for(self.selection, field, wanted.paths)
+        column = _column_for(self.selection, field, wanted.paths)
         # A document may be there and hold null.
         if wanted.only_presence and not isinstance(column, DocumentColumn):
             return PresenceColumn(snapshot, field)
@@ -101,11 +103,40 @@ class SampleTable:
             for part in cut_by_size(sizes, budget, most):
                 yield slice(first + part.start, first + part.stop)
 
-    def read(self, span: slice) -> pa.RecordBatch:
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return (batch for _, batch in self._spans_and_batches())
+
+    def _spans_and_batches(self) -> Iterator[tuple[slice, pa.RecordBatch]]:
+        documents = {name: own for name, own in self.columns.items() if isinstance(own, DocumentColumn)}
+        for span, fetched in self._fetch_ahead(documents, self.spans()):
+            yield span, self._read(span, fetched)
+
+    def _fetch_ahead(
+        self, columns: Mapping[str, DocumentColumn], spans: Iterator[slice]
+    ) -> Iterator[tuple[slice, dict[str, Fetched]]]:
+        """Threads fetch the batches, but for the first, which settles the types that they are to try."""
+
+        def fetch(span: slice) -> tuple[slice, dict[str, Fetched]]:
+            if not columns:
+                return span, {}
+            positions = self.selection.positions(span.start, span.stop)
+            return span, {name: column.fetch(positions) for name, column in columns.items()}
+
+        yield from map(fetch, islice(spans, 1))
+        yield from read_ahead(fetch, spans, enabled=bool(columns) and usable_cores() > 1)
+
+    def _read(self, span: slice, fetched: Mapping[str, Fetched]) -> pa.RecordBatch:
+        """It reads the columns that have not been fetched."""
         positions = self.selection.positions(span.start, span.stop)
-        arrays = {name: column.read(positions) for name, column in self.columns.items()}
+        arrays = {}
+        for name, column in self.columns.items():
+            if isinstance(column, DocumentColumn) and name in fetched:
+                arrays[name] = column.finish(fetched[name])
+            else:
+                arrays[name] = column.read(positions)
         if self.index_column:
-            arrays[self.index_column] = pa.array(np.arange(span.start, span.stop))
+            indexes = positions if self.selection.is_whole else np.arange(span.start, span.stop)
+            arrays[self.index_column] = pa.array(indexes)
         return pa.record_batch(arrays)
 
     def map_settling(
@@ -117,9 +148,9 @@ class SampleTable:
         """
         runs = []
         types = None
-        for span in self.spans():
+        before_batch()
+        for span, batch in self._spans_and_batches():
             before_batch()
-            batch = self.read(span)
             # JSON text has the type of text, so the schema would not show a change from one to the other.
             own_types = (batch.schema, self.json_text_names())
             if own_types != types:
@@ -127,7 +158,7 @@ class SampleTable:
             runs.append((span, types, function(batch)))
         self._check_keys(before_batch)
         self._is_settled = True
-        return [result if own is types else function(self.read(span)) for span, own, result in runs]
+        return [result if own is types else function(self._read(span, {})) for span, own, result in runs]
 
     def json_text_names(self) -> list[KeyPath]:
         """The fields and keys whose values have no one type."""
@@ -155,8 +186,12 @@ class SampleTable:
         """Make the schema final, by one pass over the fields whose types depend on their values."""
         if self._is_settled:
             return
-        for column in self.columns.values():
-            if column.settles:
+        for name, column in self.columns.items():
+            if isinstance(column, DocumentColumn):
+                spans = self._spans(self.selection, [column.field], decodes=True)
+                for _, fetched in self._fetch_ahead({name: column}, spans):
+                    column.settle_fetched(fetched[name])
+            elif column.settles:
                 for positions in self._batches_of(self.selection, column.field):
                     column.settle(positions)
         self._check_keys(lambda: None)
@@ -171,7 +206,7 @@ class SampleTable:
         for column in self.columns.values():
             if isinstance(column, DocumentColumn):
                 for path, part in column.parts.items():
-                    if self._checks_keys and path and not part.kinds:
+                    if path and not part.kinds:
                         self._check_key(column.field, path, before_batch)
 
     def _check_key(self, field: Field, path: KeyPath, before_batch: Callable[[], None]) -> None:
@@ -181,7 +216,7 @@ class SampleTable:
         deepest = 0
         for positions in self._batches_of(Selection.whole(snapshot), field):
             before_batch()
-            values = column.values_at_paths(read_stored(snapshot, positions, field))[()]
+            values = column.values_at_paths(column.fetch(positions))[()]
             for depth, key in enumerate(path):
                 objects = [value for value in values if isinstance(value, dict)]
                 values = [item[key] for item in objects if key in item]
@@ -199,7 +234,26 @@ class SampleTable:
 
     def reader(self) -> pa.RecordBatchReader:
         self.settle()
-        return pa.RecordBatchReader.from_batches(self.schema, map(self.read, self.spans()))
+        return pa.RecordBatchReader.from_batches(self.schema, self.batches())
+
+
+def _column_for(selection: Selection, field: Field, paths: Collection[KeyPath]) -> ArrowColumn:
+    """`paths` are the parts of its values that are wanted, if they have parts."""
+    snapshot = selection.snapshot
+    is_left_as_bytes = field.kind == "bytes" and selection.decoder and not selection.decoder_of(field)
+    if is_left_as_bytes:
+        return ArrowColumn(snapshot, field)
+    if field.dtype:
+        return ArrayColumn(snapshot, field)
+    if is_document(field):
+        return DocumentColumn(snapshot, field, paths)
+    if is_text(field):
+        return TextColumn(snapshot, field)
+    if format_of(field) == "int":
+        return LabelColumn(snapshot, field)
+    if format_of(field) == "npy":
+        return NpyColumn(snapshot, field)
+    return ArrowColumn(snapshot, field)
 
 
 def _unknown_path(parent: KeyPath, key: str, known: list[str]) -> UnknownKeyError:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
-from chunkstore.tables import arrow_columns, sql, streams
+from chunkstore.tables import sql, streams
 from chunkstore.tables.sandbox import Sandbox
 from chunkstore.viewer.filters import search
 from tests.support import build, run_python
@@ -32,7 +32,7 @@ def documents(values, field="json"):
 def small_batches(monkeypatch):
     monkeypatch.setattr(streams, "_BATCH_ROWS", 4)
     monkeypatch.setattr(streams, "_DECODED_BATCH_ROWS", 4)
-    monkeypatch.setattr(arrow_columns, "_DECODED_AT_ONCE", 2)
+    monkeypatch.setattr("chunkstore.tables.documents._DECODED_AT_ONCE", 2)
 
 
 @pytest.fixture(scope="module")
@@ -269,11 +269,11 @@ def test_a_condition_reaches_no_file_network_or_extension(photos, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["private.csv"]
 
 
-def test_words_are_found_as_text_in_a_sandbox(photos):
+def test_a_condition_and_its_errors_come_through_a_sandbox(photos):
     selection = selection_of(photos)
     with Sandbox() as sandbox:
-        for words, count in [("DOG a", 3), ("it's", 3), ("%", 0), ("') OR (true", 0), ("dog 03", 1), ("", 6)]:
-            assert len(sql.where(selection, *sql.words_condition(selection, words), sandbox)) == count
+        for text, count in [("Dog", 3), ("it's", 3), ("%", 0), ("') OR (true", 0)]:
+            assert len(sql.where(selection, "contains(txt, ?)", [text], sandbox)) == count
         with pytest.raises(cs.UnknownKeyError, match="Did you mean score"):
             sql.where(selection, "scor > 1", (), sandbox)
 
