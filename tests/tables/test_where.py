@@ -336,7 +336,7 @@ def test_a_set_is_a_parameter():
 
 def test_words_are_found_in_a_caption_inside_the_json():
     ds = documents([{"url": "red"}, None, {"caption": "A Red car"}, {"title": 7}, [1]])
-    assert keys(search(ds, "red CAR", lambda: False)) == ["s2"]
+    assert keys(search(ds, "red CAR", lambda: False).samples) == ["s2"]
 
 
 def test_a_scan_of_numbers_is_exact_at_every_edge_and_checks_each_block(tmp_path):
