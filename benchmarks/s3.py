@@ -1,6 +1,7 @@
 """The images workload on a loopback S3 server, behind a proxy that counts and delays requests.
 
-A cold open is a fresh process with an empty cache. Its libraries are imported before the clock starts.
+A cold open is a fresh process with an empty cache. Its libraries are imported before the clock starts,
+but for chunkstore's own client of S3, which it loads when it opens such a URL.
 """
 
 from __future__ import annotations
