@@ -70,6 +70,11 @@ class DocumentColumn(ArrowColumn):
     def type(self) -> pa.DataType:
         return _nest({path: pa.array([], part.type) for path, part in self.parts.items()}).type
 
+    @property
+    def parses_in_fetch(self) -> bool:
+        """Only then do threads pay: msgspec holds the GIL."""
+        return self._readable_type is not None
+
     def settle(self, positions: Ints) -> None:
         self.settle_fetched(self.fetch(positions))
 

@@ -114,7 +114,7 @@ class SampleTable:
     def _fetch_ahead(
         self, columns: Mapping[str, DocumentColumn], spans: Iterator[slice]
     ) -> Iterator[tuple[slice, dict[str, Fetched]]]:
-        """Threads fetch the batches, but for the first, which settles the types that they are to try."""
+        """Threads fetch the later batches, if the first has settled types that Arrow can parse."""
 
         def fetch(span: slice) -> tuple[slice, dict[str, Fetched]]:
             if not columns:
@@ -123,7 +123,8 @@ class SampleTable:
             return span, {name: column.fetch(positions) for name, column in columns.items()}
 
         yield from map(fetch, islice(spans, 1))
-        yield from read_ahead(fetch, spans, enabled=bool(columns) and usable_cores() > 1)
+        parses = any(column.parses_in_fetch for column in columns.values())
+        yield from read_ahead(fetch, spans, enabled=parses and usable_cores() > 1)
 
     def _read(self, span: slice, fetched: Mapping[str, Fetched]) -> pa.RecordBatch:
         """It reads the columns that have not been fetched."""
