@@ -85,7 +85,7 @@ def test_unfinished_chunks_wait_on_disk_when_there_are_many(monkeypatch):
 
 
 def test_bfloat16_torch_tensors_images_and_encoders():
-    import torch
+    torch = pytest.importorskip("torch")
 
     picture = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(4, 4, 3))
     sample = {
