@@ -65,10 +65,14 @@ def repeated_label(key: str) -> AmbiguousKeyError:
     )
 
 
+def is_masked_array(value: Any) -> bool:
+    # Naming `np.ma` imports it, which takes as long as reading a batch.
+    return "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray)
+
+
 def as_mask(items: Any) -> np.ndarray | None:
     """Booleans among which there may be nulls, as a plain mask; `None` if the items are anything else."""
-    # Naming `np.ma` imports it, which takes as long as reading a batch.
-    if "numpy.ma" in sys.modules and isinstance(items, np.ma.MaskedArray):
+    if is_masked_array(items):
         return items.filled(False) if items.dtype == bool else None
     values = np.asarray(items) if hasattr(items, "__array__") else items
     if isinstance(values, np.ndarray):

@@ -178,7 +178,11 @@ def _as_sequence(ids: Any) -> Any:
     """An array, where the items plainly make one, and else a list."""
     if hasattr(ids, "__array__") and not isinstance(ids, np.generic):
         mask = by_id.as_mask(ids)
-        return np.asarray(ids) if mask is None else mask
+        if mask is not None:
+            return mask
+        if by_id.is_masked_array(ids) and np.ma.is_masked(ids):
+            raise UsageError("A masked entry names no sample. Leave those out with .compressed().")
+        return np.asarray(ids)
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise UsageError(f"Give a list of ids or positions, not {ids!r:.60}. For one, put it in a list.")
     if isinstance(ids, range):
