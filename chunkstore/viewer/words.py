@@ -96,4 +96,10 @@ def _text_reader(field: Field) -> Callable[[Any], str]:
 def _text_of_decoded(value: Any) -> str:
     if isinstance(value, str):
         return value
-    return "\n".join(captions_in(value))
+    if not isinstance(value, dict):
+        return ""
+    # A caption may also be a list of captions, and a title a number.
+    parts = [value[key] for key in CAPTION_WORDS if value.get(key) is not None]
+    with suppress(RecursionError):
+        return "\n".join(map(str, parts))
+    return ""

@@ -45,6 +45,18 @@ def test_words_are_found_beside_values_that_are_broken_or_odd():
     assert ids_with(ds, "“hot dog”") == ids_with(ds, '"hot" dog') == ["hotdog"]
 
 
+def test_words_are_found_in_captions_that_are_lists_objects_or_numbers():
+    documents = {
+        "list": b'{"caption": ["a cat", "a dog"]}',
+        "object": b'{"text": {"en": "a dog"}, "title": null}',
+        "number": b'{"title": 1984}',
+    }
+    ds = cs.open(stored(*({"__key__": key, "json": document} for key, document in documents.items())))
+    assert ids_with(ds, "dog") == ["list", "object"]
+    assert ids_with(ds, "1984") == ["number"]
+    assert ids_with(ds, "none") == []
+
+
 def test_a_search_for_words_stops_when_nobody_waits():
     with pytest.raises(cs.UsageError, match="cancelled"):
         filters.search(cs.open(stored({"txt": "a"})), "a", lambda: True)
