@@ -18,12 +18,14 @@ from chunkstore.tables.buffers import StoredValues
 from chunkstore.tables.settling import EXACT_IN_FLOAT, Settled
 
 _MAX_BLOCK = 1 << 30
+_MAX_CELLS = 1 << 22
+"""A key takes room in every row, even where it is absent, and several batches are read at once."""
 _NOT_JSON = (b"Inf", b"-NaN", b"nul", b"01", b"1.", b"1,")
 
 
 def read_objects(lines: StoredValues, arrow_type: pa.StructType) -> pa.StructArray | None:
     """The documents that `as_lines` gave, if they are surely what decoding gives, and widen no type."""
-    if lines.joined().size >= _MAX_BLOCK:
+    if lines.joined().size >= _MAX_BLOCK or len(lines.values) * _width(arrow_type) > _MAX_CELLS:
         return None
     objects = _parse(lines.joined(), arrow_type)
     if objects is None or len(objects) != len(lines.values):
@@ -93,6 +95,12 @@ def _has_nulls_in_list(arrow_type: pa.DataType, is_in_list: bool = False) -> boo
     if pa.types.is_struct(arrow_type):
         return any(_has_nulls_in_list(field.type, is_in_list) for field in arrow_type)
     return is_in_list and pa.types.is_null(arrow_type)
+
+
+def _width(arrow_type: pa.DataType) -> int:
+    """How many arrays it takes."""
+    children = map(arrow_type.field, range(arrow_type.num_fields))
+    return 1 + sum(_width(child.type) for child in children)
 
 
 def _leaves(array: pa.Array) -> Iterator[pa.Array]:

@@ -1,6 +1,7 @@
 """Arrow's JSON reader and msgspec give what the general decoder gives, and take nothing that it refuses."""
 
 import json
+import os
 import random
 import warnings
 
@@ -14,7 +15,7 @@ from chunkstore.tables import json_reader, streams
 from chunkstore.tables.buffers import StoredValues
 from chunkstore.tables.documents import DocumentColumn
 from chunkstore.tables.settling import Settled
-from tests.support import build
+from tests.support import build, run_python
 
 needs_reader = pytest.mark.skipif(not json_reader._is_strict(), reason="this pyarrow's reader is not used")
 
@@ -153,3 +154,46 @@ def test_a_type_may_widen_while_later_batches_are_being_parsed(late, expected, m
     assert column.to_pylist() == (list(map(json.dumps, values)) if expected == pa.string() else values)
     chosen = ds.where("TRY_CAST(json.a AS DOUBLE) = 9")
     assert list(chosen.keys()) == [str(n) for n, own in enumerate(values) if own == 9]
+
+
+@needs_reader
+def test_arrow_is_not_given_rows_whose_absent_keys_would_fill_memory():
+    arrow_type = pa.struct([(str(n), pa.int64()) for n in range(1000)])
+    assert read_objects([b"{}"] * 10, arrow_type) is not None
+    assert read_objects([b"{}"] * 10_000, arrow_type) is None
+
+
+WITHOUT_THREADS = """
+import os, signal, threading
+import chunkstore as cs
+from chunkstore.tables import streams
+
+streams._DECODED_BATCH_ROWS = 2
+storage = cs.MemoryStorage()
+with cs.create(storage) as writer:
+    for n in range(40):
+        writer.append({"__key__": str(n), "json": b'{"a": %d}' % n})
+stream = cs.open(storage).to_arrow()
+stream.read_next_batch()
+stream.read_next_batch()
+
+def finish():
+    print(stream.read_all()["json"].to_pylist() == [{"a": n} for n in range(4, 40)], flush=True)
+
+def finish_last():
+    threading.main_thread().join()
+    finish()
+
+if os.fork() == 0:
+    signal.alarm(20)
+    finish()
+    os._exit(0)
+os.wait()
+threading.Thread(target=finish_last).start()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_stream_goes_on_in_a_forked_child_and_after_the_main_thread():
+    result = run_python(WITHOUT_THREADS)
+    assert result.stdout.split() == ["True", "True"], result.stderr
