@@ -248,7 +248,16 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.usefixtures("tiny_thresholds")
 @pytest.mark.parametrize("examples", [10, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["mapped", "unmapped", "remote"])
-def test_every_version_agrees_with_the_model(monkeypatch, kind, examples):
+def test_every_version_agrees_with_the_model(kind, examples):
+    machine = type("Machine", (Machine,), {"kind": kind})
+    run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=14))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tiny_thresholds")
+@pytest.mark.parametrize("kind", ["mapped", "unmapped", "remote"])
+def test_a_history_with_every_overflow_agrees_with_the_model(monkeypatch, kind):
+    """Hypothesis draws on the source's constants, so which of these its histories reach varies."""
     reached = set()
 
     def watch(owner, name, counts=lambda result, *arguments: True):
@@ -278,6 +287,18 @@ def test_every_version_agrees_with_the_model(monkeypatch, kind, examples):
         watch(paging, "store_page"),
         watch(apply, "fold_overlays", lambda layers, *_: layers[0]),
     }
-    machine = type("Machine", (Machine,), {"kind": kind})
-    run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=14))
-    assert reached == overflows or examples < 60
+    machine = Machine()
+    machine.kind = kind
+    machine.start(None, 40)
+    wide = [{"b": n, "c": n, "n": n, "a": n} for n in range(5, 11)]
+    machine.edit([("append", wide), *[("extend", 12, "c")] * 4, ("update_many", range(40, 60), "b")])
+    machine.edit([("update", 1, {"c": n}, False) for n in range(1, 11)] + [("attrs", 1000)])
+    machine.edit([("update_many", range(0, 40, 2), "c")] * 4)
+    machine.small_commits([(2, n) for n in range(1, 9)], "c")
+    machine.edit([("delete", range(0, 90, 3), True)])
+    machine.compact()
+    machine.every_version_agrees()
+    machine.gc(1)
+    machine.every_version_agrees()
+    machine.teardown()
+    assert reached == overflows
