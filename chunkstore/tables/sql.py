@@ -116,8 +116,9 @@ class _Statement:
         return np.concatenate([np.empty(0, np.int64), *found])
 
     def _try_on_no_samples(self) -> None:
-        """Find what mistakes can be found before anything is read."""
-        if not self._references.unknown and len(self._selection):
+        """Find a mistaken name before anything is read. The first batch, if there is one, shows the rest."""
+        doubtful = set(self._references.unknown) - {(_INDEX,)}
+        if not doubtful and len(self._selection):
             return
         try:
             self._engine.run(self._sql, self._parameters, self._table.schema.empty_table())
