@@ -96,10 +96,9 @@ class EpochReader:
         """Read in the caller's thread: as many batches at once as take a few milliseconds."""
         most = max(1, _MAX_READ_AT_ONCE // self._plan.schedule.batch_size)
         count = 1
+        wanted = 1  # Asking for a step reads its index pages, and the first batch must not wait for others'.
         asked: list[Step] = []
         while True:
-            # A cold local disk is kept busy with the steps after these.
-            wanted = count + max(count, _ASKED_AHEAD)
             fresh = list(islice(steps, max(wanted - len(asked), 0)))
             if fresh:
                 self._plan.mix.ask_ahead(np.concatenate([step.rows for step in fresh]))
@@ -115,6 +114,8 @@ class EpochReader:
                 count = min(2 * count, most)
             elif seconds > 4 * _READ_SECONDS:
                 count = max(count // 2, 1)
+            # A cold local disk is kept busy with the steps after the next read's.
+            wanted = count + max(count, _ASKED_AHEAD)
             yield from self._cut(run, samples)
             del samples
 

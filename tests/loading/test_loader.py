@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import chunkstore as cs
 from chunkstore.loading.blocks import BlockShuffle
+from chunkstore.loading.sources import Sources
 from chunkstore.permutation import permute
 from tests.support import Watched, build
 
@@ -207,3 +208,13 @@ def test_a_batch_that_the_caller_has_dropped_is_not_kept():
 
     assert list(map(len, cs.Loader(numbers()[:6], 2, transform=transform))) == [2, 2, 2]
     assert alive == [0, 1] * 3
+
+
+def test_the_first_batch_waits_for_no_other_and_later_ones_are_asked_for_ahead(monkeypatch):
+    asked = []
+    monkeypatch.setattr(Sources, "ask_ahead", lambda _, rows: asked.extend(rows.tolist()))
+    batches = iter(cs.Loader(numbers(), 4))
+    next(batches)
+    assert asked == [0, 1, 2, 3]
+    next(batches)
+    assert asked[:16] == list(range(16))
