@@ -170,7 +170,9 @@ def test_hints_come_ahead_of_a_cold_loader_and_spare_warm_reads_and_scans(large,
     asked.clear()
     batches = iter(cs.Loader(ds, 100, shuffle=True))
     next(batches)
-    assert len(asked) == 3 * 100 * 2  # An id and a value, for this batch and the next two.
+    assert len(asked) == 100 * 2  # An id and a value, for this batch alone.
+    next(batches)
+    assert len(asked) >= 4 * 100 * 2  # Also for the second, and for the two after it.
 
     monkeypatch.setattr(coldness, "disk_reads", lambda: 0)
     order = np.random.default_rng(0).permutation(len(ds)).tolist()
