@@ -25,6 +25,7 @@ from chunkstore.errors import (
 from chunkstore.loading.loader import Loader
 from chunkstore.loading.mix_loading import load_mix
 from chunkstore.loading.mixes import Mix, mix
+from chunkstore.repair.mending import RepairReport, repair
 from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.memory import MemoryStorage
 from chunkstore.transfer.copying import copy
@@ -34,7 +35,6 @@ from chunkstore.transfer.exporting.feed import ShardWriter
 from chunkstore.transfer.exporting.series import ExportReport
 from chunkstore.transfer.folders import import_folder
 from chunkstore.transfer.importing import ImportReport, import_tars
-from chunkstore.transfer.mending import RepairReport, repair
 from chunkstore.transfer.restore import RestoreReport, restore_tars
 from chunkstore.upkeep.compact import CompactReport, compact
 from chunkstore.upkeep.gc import GcReport, gc

@@ -17,7 +17,7 @@ from tests.support import ROOT
 LAYERS = [
     {"errors", "checks", "parallel", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs"},
     {"read"}, {"write"}, {"commit"}, {"upkeep"}, {"tables"}, {"display"}, {"api"}, {"tar"}, {"transfer"},
-    {"loading"}, {"__init__", "dataset"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
+    {"repair"}, {"loading"}, {"__init__", "dataset"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
 ]  # fmt: skip
 BELOW_TAR = {"errors", "checks", "progress", "format", "storage"}
 """All that the code for tars may know: no dataset."""

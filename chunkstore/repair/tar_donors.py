@@ -27,6 +27,7 @@ from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import TarAccess
 from chunkstore.read.versions import open_newest
+from chunkstore.repair.steps import kept_snapshots
 from chunkstore.storage.base import Storage
 from chunkstore.storage.local import LocalStorage
 from chunkstore.storage.resolve import Options
@@ -36,7 +37,6 @@ from chunkstore.transfer.shard_streams import digest_of
 from chunkstore.transfer.shards import Shard, plain_name
 from chunkstore.transfer.unpacking import Rules, UnpackTask, unpack
 from chunkstore.upkeep.compact import fields_by_id, rewrite_pack
-from chunkstore.upkeep.repair import kept_snapshots
 from chunkstore.upkeep.verify import Inspection, entries_in_block, uncached
 from chunkstore.write.folder_writer import FolderWriter
 from chunkstore.write.layout import Layout

@@ -13,14 +13,12 @@ from chunkstore.commit.transaction import check_writable
 from chunkstore.errors import ChunkstoreError, CorruptionError, UsageError
 from chunkstore.read import versions
 from chunkstore.read.tar_locations import TarAccess
+from chunkstore.repair import copy_donors, steps, tar_donors
 from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options, Url, resolve
-from chunkstore.transfer import tar_donors
 from chunkstore.transfer.pipes import PIPE
 from chunkstore.transfer.shards import STDIN, Sources, find_shards
 from chunkstore.transfer.source_options import with_shared_options
-from chunkstore.upkeep import donors
-from chunkstore.upkeep import repair as steps
 from chunkstore.upkeep.verify import Inspection, inspect, verify
 
 
@@ -105,7 +103,7 @@ def _mend_list_of_splits(root: Storage, copy: Storage | None) -> Iterator[str]:
     """The manifests at the root belong to no split, so the repair of any split mends them."""
     lines = list(steps.rebuild_manifests(root))
     if copy:
-        lines += donors.take_manifests(root, copy)
+        lines += copy_donors.take_manifests(root, copy)
     with suppress(CorruptionError):
         last = versions.last_commit(root)
         if last:
@@ -141,7 +139,7 @@ def _has_splits(root: Storage) -> bool:
 
 def _is_related(storage: Storage, copy: Storage | None, originals: tar_donors.Originals) -> bool:
     if copy:
-        return donors.is_copy_of(copy, storage)
+        return copy_donors.is_copy_of(copy, storage)
     readable, _ = versions.last_readable(storage)
     return readable is not None and tar_donors.has_shards_of(storage, readable, originals)
 
@@ -169,14 +167,14 @@ class _Repair:
         storage = self._storage
         yield from steps.rebuild_manifests(storage)
         if self._copy:
-            yield from donors.take_manifests(storage, self._copy)
+            yield from copy_donors.take_manifests(storage, self._copy)
         yield from steps.pass_over_lost_manifests(storage)
         _, self._last = versions.open_newest(storage, None, None)
         yield from steps.renew_copy(storage, self._last)
         yield from steps.remove_stray_views(storage, self._last)
         self.found = inspect(storage, self._last, self._access, self._progress)
         while self._copy and self.found.problems:
-            mended = self._take(donors.take_objects(storage, self._copy, self._last, self.found))
+            mended = self._take(copy_donors.take_objects(storage, self._copy, self._last, self.found))
             if not mended:
                 break
             yield from mended
