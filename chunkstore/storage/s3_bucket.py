@@ -27,7 +27,6 @@ _ARN = re.compile(
     r"arn:aws[\w-]*:[\w-]+:[\w-]*:\d{12}:(?:outpost[/:][\w-]+[/:])?(?:accesspoint|bucket)[/:][^/]+"
 )
 _NAME = re.compile(r"(?:[\w.-]*:)?[\w.-]+")
-_REGIONAL_HOST = re.compile(r"https?://[^/]*\bs3[.-]([a-z]{2}(?:-[a-z]+)+-\d+)\.amazonaws\.com")
 _WRONG_CREDENTIALS = (
     "InvalidAccessKeyId",
     "SignatureDoesNotMatch",
@@ -224,7 +223,7 @@ class Bucket(web.Site):
         answer = getattr(error, "response", {})
         if answer and _status_of(answer) not in (301, 307, 400, 401, 403):
             return client
-        region = _region_of(answer)
+        region = _headers_of(answer).get("x-amz-bucket-region")
         if region and region != client.meta.region_name:
             self.options = self.options | {"region_name": region}
         # Credentials may have been renewed where no file shows it, as by a program that the profile names.
@@ -292,6 +291,8 @@ class Bucket(web.Site):
             return FileNotFoundError(f"There is no object {place}.")
         if status == 412:
             return FileExistsError(f"{place} exists already.")
+        if 300 <= status < 400 and "location" in headers:
+            return web.redirect_refusal(status, place, headers["location"])
         said = code
         if message:
             said += ": " + " ".join(redact(message).split())[:400].rstrip(".")
@@ -349,17 +350,6 @@ def _headers_of(answer: Mapping[str, Any]) -> Mapping[str, str]:
 
 def _code_of(answer: Mapping[str, Any]) -> str:
     return answer.get("Error", {}).get("Code") or ""
-
-
-def _region_of(answer: Mapping[str, Any]) -> str | None:
-    """Where a refusal says that the bucket is.
-
-    For a new bucket Amazon redirects to its regional host. That is followed, but without the signature.
-    """
-    if region := _headers_of(answer).get("x-amz-bucket-region"):
-        return region
-    match = _REGIONAL_HOST.match(answer.get("ResponseMetadata", {}).get("FinalUrl", ""))
-    return match[1] if match else None
 
 
 async def _nothing() -> bytes:

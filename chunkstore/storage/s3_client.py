@@ -36,6 +36,7 @@ from yarl import URL
 
 from chunkstore.errors import UsageError
 from chunkstore.storage import event_loop, web
+from chunkstore.storage.s3_redirects import DirectSession, guide_redirector
 from chunkstore.storage.urls import redact
 
 _OWN_OPTIONS = ("retry_seconds", "region_name")
@@ -99,6 +100,7 @@ def _arguments_for_s3fs(options: Mapping[str, Any]) -> dict[str, Any]:
         "connect_timeout": web.CONNECT_SECONDS,
         "read_timeout": web.READ_SECONDS,
         "max_pool_connections": web.connection_limit(),
+        "http_session_cls": DirectSession,
     }
     if "request_checksum_calculation" in Config.OPTION_DEFAULTS:
         # Many S3-compatible stores refuse the newer trailing checksums. The signature covers the body.
@@ -173,7 +175,6 @@ def _note_request(request: Any, **_: Any) -> None:
 def _note_answer(http_response: Any, parsed: dict[str, Any], **_: Any) -> None:
     """Keep what botocore does not. It reports a 200 that it cannot parse as a 500."""
     metadata = parsed.setdefault("ResponseMetadata", {})
-    metadata["FinalUrl"] = str(http_response.url)
     metadata["SentStatus"] = getattr(http_response.raw, "status", None)
 
 
@@ -218,7 +219,7 @@ class Client:
         self._connects_plainly = (
             options.get("session") is None
             and _PLAIN_CLIENT_SETTINGS.issuperset(system.client_kwargs)
-            and _PLAIN_CONFIG_SETTINGS.issuperset(system.config_kwargs)
+            and _PLAIN_CONFIG_SETTINGS.issuperset(options.get("config_kwargs") or {})
         )
 
     @classmethod
@@ -237,6 +238,7 @@ class Client:
         events.register("before-sign.s3.GetObject", _note_signer)
         events.register("before-send.s3.GetObject", _note_request)
         events.register("after-call.s3", _note_answer)
+        events.register_first("needs-retry.s3", guide_redirector)
         client = cls(system, botocore_client, options)
         loop = event_loop.current()
         loop.keep(botocore_client.close)

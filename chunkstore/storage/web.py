@@ -19,7 +19,8 @@ from chunkstore.errors import StorageError, UsageError
 from chunkstore.format.byte_ranges import Range
 from chunkstore.storage import event_loop, platform
 from chunkstore.storage.base import Stat
-from chunkstore.storage.retries import Policy, Transient, Unreachable
+from chunkstore.storage.retries import Policy, Refusal, Transient, Unreachable, refusal
+from chunkstore.storage.urls import redact
 
 IN_FLIGHT = 128
 CONNECT_SECONDS = 5
@@ -109,6 +110,14 @@ def tls_context(authorities: str) -> ssl.SSLContext:
 
 def failed_handshake(server: str) -> Unreachable:
     return Unreachable(f"{server} fails the TLS handshake, as a server of plain http:// would")
+
+
+def redirect_refusal(status: int, place: str, location: str) -> Refusal:
+    return refusal(
+        status,
+        f"The request for {place} is redirected to {redact(location).partition('?')[0]}, and credentials "
+        "follow no redirect. If that server is the store, give it as the endpoint.",
+    )
 
 
 @contextmanager

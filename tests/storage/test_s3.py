@@ -91,6 +91,17 @@ def test_a_bucket_is_read_from_its_own_regional_host(amazon, monkeypatch, told):
     assert {request.headers["Host"] for request in amazon.server.requests if request.is_presigned} == {host}
 
 
+@pytest.mark.parametrize("status", [301, 302, 307, 308])
+def test_a_redirect_to_another_server_is_refused_and_nothing_goes_there(fake_s3, status):
+    storage = resolve(URL, {"key": "a", "secret": "b", "token": "hunter2"})
+    with serving(lambda request: (200, {}, b"")) as other:
+        fake_s3.rule = lambda request: s3_error(status, "Moved", headers={"Location": f"{other.url}/a?sig=1"})
+        for call in (lambda: storage.read("a"), lambda: storage.put("a", b"x"), lambda: list(storage.list())):
+            with pytest.raises(cs.StorageError, match=f"redirected to {other.url}/a, "):
+                call()
+    assert not other.requests
+
+
 def test_an_access_point_is_named_by_its_arn(amazon):
     write_and_read("s3://arn:aws:s3:eu-west-1:123456789012:accesspoint/mine/data", use_ssl=False)
     hosts = {request.headers["Host"] for request in amazon.server.requests}
