@@ -26,7 +26,8 @@ class _Direct:
         self._session = session
 
     def request(self, *arguments: Any, **settings: Any) -> Any:
-        return self._session.request(*arguments, **settings | {"allow_redirects": False})
+        settings["allow_redirects"] = False
+        return self._session.request(*arguments, **settings)
 
 
 def guide_redirector(request_dict: dict[str, Any], response: Any, operation: Any, **_: Any) -> None:
