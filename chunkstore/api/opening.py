@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import Enum
@@ -113,8 +112,13 @@ class VersionInfo:
     samples: int
 
 
-def history(url: Url, *, split: str | None = None, storage_options: Options = None) -> list[VersionInfo]:
-    """The versions that can be opened, oldest first. It warns of damaged ones, and leaves them out."""
+def history(
+    url: Url, *, split: str | None = None, skip_damaged: bool = False, storage_options: Options = None
+) -> list[VersionInfo]:
+    """List the versions that are kept, oldest first.
+
+    A version whose manifest is damaged raises `CorruptionError`; with `skip_damaged`, it is left out.
+    """
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)
     readable, last_number = versions.last_readable(storage)
@@ -125,12 +129,11 @@ def history(url: Url, *, split: str | None = None, storage_options: Options = No
         number for number, header in zip(older, headers, strict=False) if isinstance(header, CorruptionError)
     ]
     damaged += range(last.version + 1, last_number + 1)
-    if damaged:
+    if damaged and not skip_damaged:
         more = f", with {len(damaged) - 1:,} more" if len(damaged) > 1 else ""
-        warnings.warn(
-            f"The manifest of version {damaged[-1]} of {storage} is damaged, so it is left out{more}. "
-            "`repair` mends what it can.",
-            stacklevel=2,
+        raise CorruptionError(
+            f"The manifest of version {damaged[-1]} of {storage} is damaged{more}. `repair` mends what it "
+            "can. To list the other versions, pass skip_damaged=True."
         )
     return [_describe(header) for header in headers if isinstance(header, Manifest) and not header.is_vacant]
 
@@ -148,9 +151,14 @@ def _describe(manifest: Manifest) -> VersionInfo:
 def splits(url: Url, *, storage_options: Options = None) -> list[str]:
     """The names of the dataset's splits. One that is not divided has none."""
     root = resolve(url, storage_options)
-    manifest, _ = versions.last_readable(root)
+    manifest, last_number = versions.last_readable(root)
     if manifest is None or manifest.is_vacant:
         raise versions.not_found(root, None)
+    if manifest.splits and last_number > manifest.version:
+        raise CorruptionError(
+            f"The newest list of the splits of {root} is damaged. Each split still opens by its name, and "
+            "`repair` of one, from a copy of the dataset's files, mends the list."
+        )
     committed = versions.committed_splits(root, manifest)
     if manifest.splits and not committed:
         raise versions.not_found(root, None)

@@ -12,6 +12,7 @@ from chunkstore.api.dataset import title_of
 from chunkstore.cli import options as flags
 from chunkstore.cli.output import say, say_heading, say_json, say_table
 from chunkstore.progress import counted, size_text
+from chunkstore.repair.mending import WrongSourceError
 
 Report = TypeVar("Report")
 _LISTED = 20
@@ -98,18 +99,30 @@ def repair(
         (given,) = given
     elif not given:
         given = None
-    work = partial(
-        cs.repair,
-        source=given,
-        single_writer=single_writer,
-        progress=progress,
-        **flags.tar_options(source_root, source_option),
+    tars = flags.tar_options(source_root, source_option)
+    mend: Callable[..., cs.RepairReport] = partial(
+        cs.repair, single_writer=single_writer, progress=progress, **tars
     )
-    if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
+    refusals = []
+
+    def work(url: str, **place: Any) -> cs.RepairReport:
+        try:
+            return mend(url, given, **place)
+        except WrongSourceError as error:
+            if place["split"] == split:
+                raise
+            # The tars may be those of another split.
+            refusals.append(error)
+            return mend(url, **place)
+
+    reports = _for_splits(url, split, storage_option, json, work, show)
+    if len(refusals) == len(reports):
+        raise cs.UsageError("The source is neither a copy of any split, nor tars that one imported.")
+    if not all(report.ok for report in reports):
         raise cs.CorruptionError(
             "The dataset is still damaged. Name a copy of its files, or the tars that it imported: "
-            "`chunkstore repair URL SOURCE`. If no sample is lost, the damage is in older versions, which "
-            "`chunkstore gc` expires."
+            "`chunkstore repair URL SOURCE`. If no sample is lost, the damage is in what older versions "
+            "hold, which `chunkstore compact` and then `chunkstore gc` remove."
         )
 
 
@@ -124,6 +137,9 @@ def log(
     url: flags.Url,
     split: flags.Split = None,
     storage_option: flags.StorageOptions = None,
+    skip_damaged: Annotated[
+        bool, Option("--skip-damaged", help="Leave out the versions whose manifests are damaged.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """List the versions, oldest first."""
@@ -143,7 +159,7 @@ def log(
             ("version", "time", "operation", "samples", "message"), rows, numeric=("version", "samples")
         )
 
-    _for_splits(url, split, storage_option, json, cs.history, show)
+    _for_splits(url, split, storage_option, json, partial(cs.history, skip_damaged=skip_damaged), show)
 
 
 def diff(
@@ -243,6 +259,13 @@ def gc(
             say(f"Would expire {expired} and free {freed}.")
         else:
             say(f"Expired {expired} and freed {freed}.")
+        views = [f"{name!r} keeps version {version}" for name, version in report.kept_for_views.items()]
+        _say_some("saved view", views)
+        if views:
+            say("All the values of those versions stay stored, also of samples that were deleted since.")
+        if report.deleted_samples_kept:
+            deleted = counted(report.deleted_samples_kept, "deleted sample")
+            say(f"The newest version still stores {deleted}. To remove them, run compact, then gc.")
 
     options = flags.given(keep_versions=keep_versions, older_than=older_than)
     work = partial(cs.gc, dry_run=dry_run, single_writer=single_writer, **options)

@@ -24,9 +24,10 @@ _SPLIT_FOLDER = re.compile(r"splits/[0-9a-f]{16}/")
 _DATA = rf"segments/{_ID}/(index|(blobs|[0-9]+)/[0-9]+)|(pages|keys)/{_ID}"
 _SCRATCH = r"imports/[0-9a-f]+/[0-9a-f]+|probes/[0-9a-f]+"
 _ANY = rf"{_DATA}|{_SCRATCH}|{_MANIFEST.pattern}|{_VIEW.pattern}|{re.escape(LATEST)}"
-_COLLECTABLE = re.compile(rf"{_DATA}|{_SCRATCH}|({_ANY})\.[0-9a-f]+\.tmp")
+_REPLACED = rf"replaced/{_ID}/({_ANY})"
+_COLLECTABLE = re.compile(rf"{_DATA}|{_SCRATCH}|{_REPLACED}|({_ANY}|{_REPLACED})\.[0-9a-f]+\.tmp")
 
-COLLECTABLE_FOLDERS = ("imports/", "keys/", "pages/", "probes/", "segments/", VERSIONS, VIEWS)
+COLLECTABLE_FOLDERS = ("imports/", "keys/", "pages/", "probes/", "replaced/", "segments/", VERSIONS, VIEWS)
 
 
 def new_id() -> bytes:
@@ -70,6 +71,16 @@ def page_name(page: bytes) -> str:
 
 def probe_name() -> str:
     return f"probes/{new_id().hex()}"
+
+
+def replaced_name(name: str) -> str:
+    """A new place for what `repair` has found under this name."""
+    return f"replaced/{new_id().hex()}/{name}"
+
+
+def is_data(name: str) -> bool:
+    """Whether this is a chunk, an index, a blob, a page or a part of the key index."""
+    return re.fullmatch(_DATA, name) is not None
 
 
 def view_name(view: str) -> str:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -13,13 +12,18 @@ from chunkstore.commit.transaction import check_writable
 from chunkstore.errors import ChunkstoreError, CorruptionError, UsageError
 from chunkstore.read import versions
 from chunkstore.read.tar_locations import TarAccess
-from chunkstore.repair import copy_donors, steps, tar_donors
+from chunkstore.repair import blocks, copy_donors, manifests, steps, tar_donors
+from chunkstore.repair.gate import Gate
 from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.transfer.pipes import PIPE
 from chunkstore.transfer.shards import STDIN, Sources, find_shards
 from chunkstore.transfer.source_options import with_shared_options
-from chunkstore.upkeep.verify import Inspection, inspect, verify
+from chunkstore.upkeep.verify import Inspection, inspect, problems_of_splits
+
+
+class WrongSourceError(UsageError):
+    """The source of a repair has nothing to do with the dataset."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +54,11 @@ def repair(
     source_root: str | os.PathLike[str] | None = None,
     source_options: Options = None,
 ) -> RepairReport:
-    """Rebuild what can be worked out again: the key index, the totals, and an unreadable newest manifest.
+    """Rebuild what can be worked out again: the key index, the totals, and a manifest from its copy.
 
     With a `source`, which is a copy of the dataset's files or the tars that it imported, it also mends
-    values. It takes only bytes that pass the dataset's own checksums, and a wrong source changes nothing.
+    values. It takes only bytes that pass the dataset's own checksums, deletes nothing, and keeps what it
+    replaces until `gc`. A source that has nothing to do with the dataset raises `UsageError`.
     `source_options` are for the store of the source, and of tars that were indexed in place.
     """
     root = resolve(url, storage_options)
@@ -80,34 +85,28 @@ def repair(
     check_writable(storage, single_writer)
     with closing(tar_donors.Originals(shards, options)) as originals:
         if source is not None and not _is_related(storage, copy, originals):
-            warnings.warn(
+            raise WrongSourceError(
                 f"The source is neither a copy of {storage} nor tars that it imported, so nothing was "
-                "changed. Name a copy of its files, as from `cp -r`: what `copy` writes is a new dataset.",
-                stacklevel=2,
+                "changed. Name a copy of its files, as from `cp -r`: what `copy` writes is a new dataset."
             )
-            left = verify(storage, progress=progress, source_root=source_root, source_options=source_options)
-            return RepairReport(ok=left.ok, mended=[], lost_keys=left.damaged_keys, problems=left.problems)
-        job = _Repair(storage, access, progress, copy, originals if shards else None)
+        job = _Repair(Gate(storage), access, progress, copy, originals if shards else None)
         mended = list(job.run())
+    problems = [*job.found.problems, *job.doubts]
     if split is not None:
-        mended += _mend_list_of_splits(root, copy_root if has_splits else None)
-    return RepairReport(
-        ok=not job.found.problems,
-        mended=mended,
-        lost_keys=job.found.damaged_keys,
-        problems=list(job.found.problems),
-    )
+        mended += _mend_list_of_splits(Gate(root), copy_root if has_splits else None)
+        problems += problems_of_splits(root)
+    return RepairReport(ok=not problems, mended=mended, lost_keys=job.found.damaged_keys, problems=problems)
 
 
-def _mend_list_of_splits(root: Storage, copy: Storage | None) -> Iterator[str]:
+def _mend_list_of_splits(gate: Gate, copy: Storage | None) -> Iterator[str]:
     """The manifests at the root belong to no split, so the repair of any split mends them."""
-    lines = list(steps.rebuild_manifests(root))
+    lines = list(manifests.rebuild(gate))
     if copy:
-        lines += copy_donors.take_manifests(root, copy)
+        lines += copy_donors.take_manifests(gate, copy)
     with suppress(CorruptionError):
-        last = versions.last_commit(root)
+        last, _ = versions.last_readable(gate.storage)
         if last:
-            lines += steps.renew_copy(root, last)
+            lines += manifests.renew_copy(gate, last)
     return (f"in the list of splits, {line}" for line in lines)
 
 
@@ -125,7 +124,7 @@ def _as_copy(source: object, options: Options) -> Storage | None:
             if versions.find_last_number(root)[0]:
                 return root
         return None
-    if isinstance(source, Storage | dict):
+    if isinstance(source, Storage | MutableMapping):
         return resolve(source, options)
     return None
 
@@ -151,47 +150,54 @@ class _Repair:
 
     def __init__(
         self,
-        storage: Storage,
+        gate: Gate,
         access: TarAccess,
         progress: bool | None,
         copy: Storage | None,
         originals: tar_donors.Originals | None,
     ) -> None:
-        self._storage = storage
+        self.doubts: list[str] = []
+        """The problems that only the copy shows."""
+        self._gate = gate
         self._access = access
         self._progress = progress
         self._copy = copy
         self._originals = originals
 
     def run(self) -> Iterator[str]:
-        storage = self._storage
-        yield from steps.rebuild_manifests(storage)
-        if self._copy:
-            yield from copy_donors.take_manifests(storage, self._copy)
-        yield from steps.pass_over_lost_manifests(storage)
-        _, self._last = versions.open_newest(storage, None, None)
-        yield from steps.renew_copy(storage, self._last)
-        yield from steps.remove_stray_views(storage, self._last)
-        self.found = inspect(storage, self._last, self._access, self._progress)
-        while self._copy and self.found.problems:
-            mended = self._take(copy_donors.take_objects(storage, self._copy, self._last, self.found))
-            if not mended:
-                break
+        gate = self._gate
+        copy = self._copy
+        yield from manifests.rebuild(gate)
+        if copy:
+            yield from copy_donors.take_manifests(gate, copy)
+            self.doubts += copy_donors.doubts(gate.storage, copy)
+        self._find_last()
+        yield from manifests.mark_expired(gate, self._last)
+        self.found = inspect(gate.storage, self._last, self._access, self._progress)
+        # What a round mends, such as an index, may have hidden further damage.
+        while copy and (mended := self._take(copy_donors.take_objects(gate, copy, self._last, self.found))):
             yield from mended
-        if self._originals:
-            yield from self._take(tar_donors.rebuild_chunks(storage, self._last, self.found, self._originals))
-            yield from self._take(
-                tar_donors.copy_values_in(storage, self._last, self._access, self.found, self._originals)
-            )
-        yield from self._take(steps.rebuild_key_parts(storage, self._last, self.found.damaged_objects))
+        donor = copy_donors.CopiedChunks(copy) if copy else self._originals
+        if donor:
+            yield from self._take(blocks.mend_chunks(gate, self._last, self.found, donor))
+        yield from self._take(steps.rebuild_key_parts(gate, self._last, self.found.damaged_objects))
+        if not self.doubts:
+            yield from self._take(manifests.renew_copy(gate, self._last))
+        if donor:
+            yield from self._take(blocks.salvage_values(gate, self._last, self._access, self.found, donor))
         if self.found.problems:
-            yield from self._take(steps.commit_corrections(storage, self._last))
+            yield from self._take(steps.commit_corrections(gate, self._last))
+
+    def _find_last(self) -> None:
+        storage = self._gate.storage
+        readable, _ = versions.last_readable(storage)
+        self._last = versions.require_dataset(storage, None, readable)
 
     def _take(self, step: Iterator[str]) -> list[str]:
         """Run a step and, if it has mended anything, look again at what was not sound before."""
         mended = list(step)
         if mended:
-            _, self._last = versions.open_newest(self._storage, None, None)
+            self._find_last()
             sound = self.found.sound_columns
-            self.found = inspect(self._storage, self._last, self._access, self._progress, sound=sound)
+            self.found = inspect(self._gate.storage, self._last, self._access, self._progress, sound=sound)
         return mended

@@ -1,112 +1,35 @@
-"""Mends what can be worked out from the rest of a dataset: manifests, totals and the key index."""
+"""Mends what can be worked out from the rest of a dataset: the totals and the key index."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
-from msgspec.structs import replace
 
-from chunkstore.commit import saved_views
 from chunkstore.commit.change import Change
-from chunkstore.commit.transaction import Transaction
 from chunkstore.errors import CorruptionError
 from chunkstore.format import names
 from chunkstore.format.key_runs import Hashes, Run, bucket_of, hash_keys, pack_part
 from chunkstore.format.manifest import (
     KEY_FIELD,
-    Header,
     Manifest,
-    decode_without_totals,
-    encode_manifest,
-    encode_tombstone,
 )
 from chunkstore.format.rows import Ints
-from chunkstore.format.views import decode_view
 from chunkstore.progress import counted
 from chunkstore.read import versions
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import OWN_STORE, TarAccess
+from chunkstore.repair.gate import Gate
+from chunkstore.repair.proofs import holds_table
 from chunkstore.storage.base import Storage
 from chunkstore.upkeep import audit
 from chunkstore.upkeep.verify import uncached
 from chunkstore.write.key_merging import index_anew, windows_of
-from chunkstore.write.schema import add_totals
 from chunkstore.write.stored_values import values_in_rows
 
 # Each step yields a line for each thing that it has mended, and passes over what it cannot mend.
-
-
-def damaged_versions(storage: Storage) -> list[int]:
-    """Those whose manifest or tombstone is missing or cannot be read."""
-    last, _ = versions.find_last_number(storage)
-    numbers = range(1, last + 1)
-    headers = versions.read_headers(storage, numbers)
-    return [number for number, header in zip(numbers, headers, strict=True) if not isinstance(header, Header)]
-
-
-def rebuild_manifests(storage: Storage) -> Iterator[str]:
-    """From the copy that each commit leaves; or, where only the totals are impossible, by counting."""
-    copy = versions.read_copy(storage)
-    for version in damaged_versions(storage):
-        name = names.manifest_name(version)
-        if copy and copy.version == version:
-            storage.put(name, storage.read(names.LATEST))
-            yield f"{name}, from its copy"
-            continue
-        with suppress(CorruptionError, FileNotFoundError):
-            storage.put(name, encode_manifest(_recounted(storage, version)))
-            yield f"the totals in {name}"
-
-
-def _recounted(storage: Storage, version: int) -> Manifest:
-    name = names.manifest_name(version)
-    manifest = decode_without_totals(storage.read(name), name)
-    if not isinstance(manifest, Manifest) or manifest.version != version:
-        raise versions.missing_manifest(storage, version)
-    manifest.check_writable()
-    totals = audit.true_totals(uncached(storage, manifest))
-    return replace(manifest, schema=tuple(add_totals(field, *totals[field.id]) for field in manifest.schema))
-
-
-def pass_over_lost_manifests(storage: Storage) -> Iterator[str]:
-    """Go on from the newest version that can be read. An older, lost one is left for a copy to mend."""
-    readable, last_number = versions.last_readable(storage)
-    assert readable
-    if readable.version < last_number:
-        message = f"to version {readable.version}".encode()
-        with Transaction(storage) as transaction:
-            made = transaction.commit(
-                Change(operation="repair", message=message, base=readable, reverts_to=readable)
-            )
-        yield (
-            f"version {last_number} cannot be read, so what it changed is lost: version {made.version} holds "
-            f"what version {readable.version} did"
-        )
-    for version in damaged_versions(storage):
-        if version > readable.version or not readable.fence.keeps(version):
-            storage.put(names.manifest_name(version), encode_tombstone(version, names.NO_ID))
-            yield f"{names.manifest_name(version)}, as the mark of an expired version"
-
-
-def renew_copy(storage: Storage, last: Manifest) -> Iterator[str]:
-    if versions.read_copy(storage) is None:
-        storage.put(names.LATEST, encode_manifest(last))
-        yield names.LATEST
-
-
-def remove_stray_views(storage: Storage, last: Manifest) -> Iterator[str]:
-    """Views of an earlier dataset at the same place can never be opened."""
-    for name, data in saved_views.stored_views(storage):
-        with suppress(CorruptionError):
-            view = decode_view(data, name)
-            header = versions.read_header(storage, view.version)
-            if view.version > last.version + 1 or (
-                header and header.commit not in (view.commit, names.NO_ID)
-            ):
-                storage.delete(name)
-                yield f"the view {view.name!r} was of an earlier dataset at this place, and is removed"
 
 
 def kept_snapshots(storage: Storage, last: Manifest, access: TarAccess = OWN_STORE) -> Iterator[Snapshot]:
@@ -117,21 +40,21 @@ def kept_snapshots(storage: Storage, last: Manifest, access: TarAccess = OWN_STO
                 yield uncached(storage, header, access)
 
 
-def rebuild_key_parts(storage: Storage, last: Manifest, damaged: set[str]) -> Iterator[str]:
+def rebuild_key_parts(gate: Gate, last: Manifest, damaged: set[str]) -> Iterator[str]:
     """Put the same entries back in damaged objects of the key index, which mends every version at once."""
     left = {name for name in damaged if name.startswith("keys/")}
     if not left:
         return
-    for snapshot in kept_snapshots(storage, last):
+    for snapshot in kept_snapshots(gate.storage, last):
         for run in snapshot.manifest.runs:
             for index, name in enumerate(run.objects):
                 with suppress(CorruptionError):
-                    if name in left and _rebuild_part(snapshot, run, index):
+                    if name in left and _rebuild_part(gate, snapshot, run, index):
                         left.remove(name)
                         yield f"{name}, from the ids"
 
 
-def _rebuild_part(snapshot: Snapshot, run: Run, index: int) -> bool:
+def _rebuild_part(gate: Gate, snapshot: Snapshot, run: Run, index: int) -> bool:
     own = range(index * run.part_buckets, (index + 1) * run.part_buckets)
     count = 0
     hashes = [np.zeros(0, np.uint64)]
@@ -149,8 +72,8 @@ def _rebuild_part(snapshot: Snapshot, run: Run, index: int) -> bool:
     )
     if (count, part) != (run.count, run.parts[index]):
         return False
-    snapshot.storage.put_parts(names.keys_name(part.id), data)
-    return True
+    name = names.keys_name(part.id)
+    return gate.mend(name, b"".join(data), partial(holds_table, name, part.table, run.part_buckets))
 
 
 def _all_entries(snapshot: Snapshot, wanted: range) -> Iterator[tuple[Hashes, Ints]]:
@@ -167,9 +90,12 @@ def _all_entries(snapshot: Snapshot, wanted: range) -> Iterator[tuple[Hashes, In
             yield hash_keys(keys, len(keys)), numbers[inside]
 
 
-def commit_corrections(storage: Storage, last: Manifest) -> Iterator[str]:
+def commit_corrections(gate: Gate, last: Manifest) -> Iterator[str]:
     """Commit a version with the right totals and a whole key index, if the newest lacks either."""
-    snapshot = uncached(storage, last)
+    transaction = gate.transaction(last)
+    if transaction is None:
+        return
+    snapshot = uncached(gate.storage, last)
     change = Change(operation="repair", base=last)
     mended = []
     with suppress(CorruptionError):
@@ -180,7 +106,7 @@ def commit_corrections(storage: Storage, last: Manifest) -> Iterator[str]:
         missed = audit.unindexed(snapshot)
     except CorruptionError:
         missed = None
-    with Transaction(storage) as transaction:
+    with transaction:
         if missed is None or len(missed):
             with suppress(CorruptionError):
                 change.key_index = index_anew(transaction.uploader, snapshot, range(len(snapshot)))
@@ -190,7 +116,7 @@ def commit_corrections(storage: Storage, last: Manifest) -> Iterator[str]:
         manifest = transaction.commit(change)
     yield from (f"{thing}, in version {manifest.version}" for thing in mended)
     if missed is not None and change.key_index:
-        yield from _tell_of_repeats(uncached(storage, manifest), snapshot.keys(missed[:10_000]))
+        yield from _tell_of_repeats(uncached(gate.storage, manifest), snapshot.keys(missed[:10_000]))
 
 
 def _tell_of_repeats(snapshot: Snapshot, keys: list[str]) -> Iterator[str]:

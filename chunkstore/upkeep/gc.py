@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 from chunkstore.checks import whole_number
@@ -22,6 +22,7 @@ from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.prefixed import child
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.storage.uploads import Uploader, delete_all
+from chunkstore.upkeep import traces
 from chunkstore.upkeep.inventory import Inventory
 
 _TOMBSTONE_SIZE = 160
@@ -36,6 +37,10 @@ class GcReport:
     objects_freed: int
     bytes_freed: int
     dry_run: bool
+    kept_for_views: dict[str, int] = field(default_factory=dict)
+    """Each saved view that keeps a version from expiring, with that version. All its samples stay stored."""
+    deleted_samples_kept: int = 0
+    """The deleted samples whose values the newest version still stores. `compact` leaves them out."""
 
 
 def gc(
@@ -75,6 +80,8 @@ def gc(
         objects_freed=sum(report.objects_freed for report in reports),
         bytes_freed=sum(report.bytes_freed for report in reports),
         dry_run=dry_run,
+        kept_for_views={name: own for report in reports for name, own in report.kept_for_views.items()},
+        deleted_samples_kept=sum(report.deleted_samples_kept for report in reports),
     )
 
 
@@ -119,6 +126,9 @@ def _collect(storage: Storage, keep_versions: int, older_than: timedelta, dry_ru
     sweep = _Sweep(storage, list(manifests), candidates)
     last = versions.last_commit(storage)
     sweep.survey(last, next_fence(storage, last, expiry))
+    deleted = _deleted_samples(storage, last)
+    if sweep.expired or sweep.garbage:
+        _check_nothing_is_lost(storage)
     if not dry_run and (sweep.expired or sweep.garbage):
         base = None if last is None or last.is_vacant else last
         with Transaction(storage) as transaction:
@@ -130,7 +140,27 @@ def _collect(storage: Storage, keep_versions: int, older_than: timedelta, dry_ru
         objects_freed=len(sweep.garbage),
         bytes_freed=sum(candidates[name] for name in sweep.garbage),
         dry_run=dry_run,
+        kept_for_views={name: own for name, own in sorted(sweep.views.items()) if own < expiry.oldest},
+        deleted_samples_kept=deleted,
     )
+
+
+def _check_nothing_is_lost(storage: Storage) -> None:
+    """The objects of a version whose manifest is lost would pass for garbage."""
+    signs = traces.lost_versions(storage)
+    if signs:
+        raise CorruptionError(f"gc has freed nothing in {storage}, because {signs[0]}.")
+
+
+def _deleted_samples(storage: Storage, last: Manifest | None) -> int:
+    if last is None:
+        return 0
+    try:
+        catalog = Snapshot(storage, last, memory=ONE_PASS_MEMORY).catalog
+        return sum(reader.segment.rows - reader.segment.live for reader in catalog)
+    except CorruptionError as error:
+        check_base_is_kept(storage, last, versions.last_commit(storage), error)
+        raise
 
 
 def _store_time(storage: Storage) -> float:
@@ -169,6 +199,8 @@ class _Sweep:
     def __init__(self, storage: Storage, listed_versions: list[int], candidates: dict[str, int]) -> None:
         self.expired: list[int] = []
         self.garbage = sorted(candidates)
+        self.views: dict[str, int] = {}
+        """The saved views of older versions that can be opened, each with its version."""
         self._storage = storage
         self._listed_versions = sorted(listed_versions)
         self._inventory = Inventory()
@@ -180,9 +212,9 @@ class _Sweep:
             return
         kept = {*range(max(fence.oldest, 1), last.version + 1), *fence.pinned}
         # A view that was saved just before the fence is not in it.
-        kept.update(
-            view.version for view in saved_views.load_all(self._storage) if view.version < last.version
-        )
+        views = {view.name: view.version for view in saved_views.load_all(self._storage)}
+        kept.update(version for version in views.values() if version < last.version)
+        self.views = {name: version for name, version in views.items() if version in self._listed_versions}
         unread = sorted(kept - self._surveyed - {last.version})
         for header in (last, *versions.read_headers(self._storage, unread)):
             if isinstance(header, CorruptionError):

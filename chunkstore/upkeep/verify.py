@@ -32,7 +32,7 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import OWN_STORE, TarAccess
 from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options, Url, resolve
-from chunkstore.upkeep import audit
+from chunkstore.upkeep import audit, traces
 from chunkstore.upkeep.inventory import Visits
 
 T = TypeVar("T")
@@ -77,13 +77,26 @@ def verify(
         inspection = inspect(storage, manifest, access, progress, with_history=version is None)
     except CorruptionError as error:
         return VerifyReport(ok=False, samples=0, nbytes=0, problems=[str(error)], damaged_keys=[])
+    problems = list(inspection.problems)
+    if split is not None and version is None:
+        problems += problems_of_splits(resolve(url, storage_options))
     return VerifyReport(
-        ok=not inspection.problems,
+        ok=not problems,
         samples=manifest.samples,
         nbytes=inspection.nbytes,
-        problems=list(inspection.problems),
+        problems=problems,
         damaged_keys=inspection.damaged_keys,
     )
+
+
+def problems_of_splits(root: Storage) -> list[str]:
+    """The damage in the manifests that list a dataset's splits."""
+    try:
+        last, _ = versions.last_readable(root)
+        problems = list(inspect(root, last, None, False).problems) if last else ["every manifest is missing"]
+    except CorruptionError as error:
+        problems = [str(error)]
+    return [f"in the list of splits, {problem}" for problem in problems]
 
 
 def _find_version(
@@ -205,7 +218,7 @@ class Inspection:
         return missed
 
     def check_history(self, last: Manifest) -> None:
-        """The other versions that are kept, the tombstones, the copy of the manifest, and the saved views."""
+        """The other versions that are kept, the tombstones, the copy, the saved views, and what is lost."""
         self._try(self._check_copy)
         for version in range(last.version, 0, -1):
             header = self._try(self._read_header, version)
@@ -213,6 +226,7 @@ class Inspection:
                 self._try(self._check_older, header)
         for name, data in saved_views.stored_views(self._storage):
             self._try(self._check_view, name, data, last)
+        self.problems.update(dict.fromkeys(self._try(traces.lost_versions, self._storage) or ()))
 
     def _check_older(self, manifest: Manifest) -> None:
         for _ in self._check_objects(uncached(self._storage, manifest, self._access or OWN_STORE)):
@@ -232,13 +246,15 @@ class Inspection:
 
     def _check_view(self, name: str, data: bytes, last: Manifest) -> None:
         view = decode_view(data, name)
-        header = versions.read_header(self._storage, view.version)
-        if header is None and view.version <= last.version:
-            raise damage(names.manifest_name(view.version), "is missing")
-        if header is None or header.commit not in (view.commit, names.NO_ID):
-            raise damage(name, f"is the view {view.name!r} of an earlier dataset at this place")
-        if not isinstance(header, Manifest):
-            raise damage(name, f"is a view of version {view.version}, which has expired")
+        if view.version > last.version:
+            return  # It was saved meanwhile, or else `traces` tells of it.
+        header = self._read_header(view.version)
+        cause = None
+        if header.commit not in (view.commit, names.NO_ID):
+            cause = "a lost version, or of an earlier dataset at this place"
+        if cause or not isinstance(header, Manifest):
+            cause = cause or f"version {view.version}, which has expired"
+            raise damage(name, f"is the view {view.name!r} of {cause}. `delete_view` removes it")
         view.positions(header.samples)
 
     def _check_objects(self, snapshot: Snapshot) -> Iterator[SegmentReader]:

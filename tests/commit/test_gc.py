@@ -65,8 +65,12 @@ def test_a_takedown_leaves_the_sample_in_no_object(tmp_path):
     cs.open(url)[:3].save_view("pin")
     with cs.edit(url) as writer:
         writer.delete("000025")
+    assert cs.gc(url, dry_run=True).deleted_samples_kept == 1
     cs.compact(url)
-    cs.gc(url, older_than=NOW)
+    assert cs.gc(url, dry_run=True).kept_for_views == {}
+    report = cs.gc(url, older_than=NOW)
+    assert (report.kept_for_views, report.deleted_samples_kept) == ({"pin": 2}, 0)
+    assert cs.gc(url, older_than=NOW).kept_for_views == {"pin": 2}
     assert b"private note" in stored_bytes(url)
     assert cs.saved_views(url) == {"pin": 2}
     cs.delete_view(url, "pin")

@@ -10,11 +10,14 @@ import pytest
 import chunkstore as cs
 from chunkstore.format import names
 from chunkstore.write import thresholds
-from tests.support import NOW, copy_of, members_of, stored_bytes, write_image_shards, write_tar
+from tests.support import NOW, copy_of, exact, members_of, stored_bytes, write_image_shards, write_tar
 
 
 def objects(store):
-    return {info.name: store.read(info.name) for info in store.list()}
+    """All but those that repair has replaced and kept."""
+    return {
+        info.name: store.read(info.name) for info in store.list() if not info.name.startswith("replaced/")
+    }
 
 
 def harm(store, name, how):
@@ -76,7 +79,9 @@ def test_a_copy_heals_many_objects_and_only_with_sound_bytes(edited):
     assert (report.ok, "000002" in report.lost_keys) == (False, True)
     assert store.read(bad) == whole[bad][: len(whole[bad]) // 2]
     assert cs.repair(store, edited).ok
-    assert objects(store) == whole
+    # The first repair has committed the values that it could save from the chunk that it left.
+    assert whole.items() - objects(store).items() == {(names.LATEST, whole[names.LATEST])}
+    assert exact(list(cs.open(store))) == exact(list(cs.open(edited)))
 
 
 def test_a_copy_that_went_its_own_way_does_not_lend_its_versions(edited):
@@ -92,7 +97,7 @@ def test_a_copy_that_went_its_own_way_does_not_lend_its_versions(edited):
 
 
 @pytest.mark.parametrize("kind", ["another dataset", "other tars", "namesakes"])
-def test_a_wrong_source_changes_nothing(edited, shards, kind, recwarn):
+def test_a_wrong_source_changes_nothing(edited, shards, kind):
     samples = [sample | {"jpg": sample["jpg"][::-1]} for sample in shards[1]]
     source = write_tar(
         Path("wrong/s-000.tar" if kind == "namesakes" else "wrong/x.tar"), members_of(samples[:6])
@@ -101,10 +106,13 @@ def test_a_wrong_source_changes_nothing(edited, shards, kind, recwarn):
         cs.import_tars("tars", source := cs.MemoryStorage(), chunk_size=12_000)
     harm(edited, cs.open(edited).field("jpg").locate(0).chunk_names[0], "flipped")
     before = objects(edited)
-    report = cs.repair(edited, source)
-    assert (report.ok, report.mended, objects(edited)) == (False, [], before)
-    assert report.lost_keys
-    assert kind == "namesakes" or "nothing was changed" in str(recwarn.pop().message)
+    if kind == "namesakes":
+        report = cs.repair(edited, source)
+        assert (report.ok, report.mended, bool(report.lost_keys)) == (False, [], True)
+    else:
+        with pytest.raises(cs.UsageError, match="nothing was changed"):
+            cs.repair(edited, source)
+    assert objects(edited) == before
 
 
 @pytest.mark.parametrize("how", ["flipped", "removed"])

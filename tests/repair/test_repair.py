@@ -54,12 +54,14 @@ def test_a_manifest_that_they_made_unreadable(damaged):
 
 def test_history_and_revert_work_past_a_bad_manifest(damaged):
     url = damaged("negative-totals")
-    with pytest.warns(UserWarning, match="version 7"):
-        assert [version.version for version in cs.history(url)] == [1, 2, 3, 4, 5, 6]
+    with pytest.raises(cs.CorruptionError, match=r"version 7 .*skip_damaged"):
+        cs.history(url)
+    assert [version.version for version in cs.history(url, skip_damaged=True)] == [1, 2, 3, 4, 5, 6]
     assert cs.revert(url, 5) == 8
     assert len(cs.open(url)) == 10
-    with pytest.warns(UserWarning, match="version 7"):
-        assert [version.version for version in cs.history(url)][-2:] == [6, 8]
+    with pytest.raises(cs.CorruptionError, match="version 7"):
+        cs.history(url)
+    assert [version.version for version in cs.history(url, skip_damaged=True)][-2:] == [6, 8]
     assert cs.repair(url).ok
     check_is_whole(url)
 
@@ -103,19 +105,25 @@ def test_the_key_index_the_newest_manifest_and_its_copy_come_back_as_they_were(h
         store = copy_of(start)
         store.put(name, store.read(name)[:-1]) if harm == "cut" else store.delete(name)
         assert cs.repair(store).ok, name
-        assert {info.name: store.read(info.name) for info in store.list()} == {
+        kept = [info.name for info in store.list("replaced/")]
+        assert [store.read(own) for own in kept] == [start.read(name)[:-1]] * (harm == "cut")
+        assert {info.name: store.read(info.name) for info in store.list() if info.name not in kept} == {
             info.name: start.read(info.name) for info in start.list()
         }
 
 
-def test_where_the_newest_manifest_and_its_copy_are_both_lost_it_says_so():
+def test_where_the_newest_manifest_and_its_copy_are_both_lost_only_revert_goes_on_without_them():
     prepare(store := cs.MemoryStorage())
     for name in (names.manifest_name(3), names.LATEST):
         store.put(name, b"?" * 500)
     report = cs.repair(store)
-    assert report.ok
-    assert "version 3 cannot be read, so what it changed is lost" in report.mended[0]
-    assert (cs.open(store).version, list(cs.open(store))) == (4, make_samples(6, 100))
+    assert (report.ok, report.mended) == (False, [])
+    assert "`revert` to version 2" in report.problems[-1]
+    assert cs.revert(store, 2) == 4
+    assert list(cs.open(store)) == make_samples(6, 100)
+    for name in cs.saved_views(store):
+        cs.delete_view(store, name)
+    cs.gc(store, older_than=NOW)
     check_is_whole(store)
 
 
@@ -131,7 +139,7 @@ def test_a_damaged_value_is_reported_and_left():
     assert contents(store) == before
 
 
-def test_a_view_of_an_earlier_dataset_is_reported_does_not_stop_gc_and_is_removed():
+def test_a_view_of_an_earlier_dataset_is_reported_and_kept():
     prepare(earlier := cs.MemoryStorage())
     cs.open(earlier).save_view("new")
     cs.open(earlier, version=1).save_view("old")
@@ -140,4 +148,8 @@ def test_a_view_of_an_earlier_dataset_is_reported_does_not_stop_gc_and_is_remove
         store.put(info.name, earlier.read(info.name))
     assert len([problem for problem in cs.verify(store).problems if "earlier dataset" in problem]) == 2
     assert cs.gc(store, older_than=NOW).objects_freed == 0
-    assert (cs.repair(store).ok, cs.saved_views(store)) == (True, {})
+    report = cs.repair(store)
+    assert ["delete_view" in problem for problem in report.problems] == [True, True]
+    for name in ("old", "new"):
+        cs.delete_view(store, name)
+    assert cs.verify(store).ok
