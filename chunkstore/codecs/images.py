@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.codecs import expansion
+from chunkstore.codecs import depth, expansion
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -132,6 +132,8 @@ def _decode(choice: str, data: bytes, upright: bool) -> Any:
 
 
 def _in_form(image: Image, form: _Form) -> Any:
+    if depth.is_deep(image):
+        image = depth.in_eight_bits(image)
     if form.container == "pil":
         return _plain_image(image, form.mode)
     if image.mode != form.mode:
@@ -239,6 +241,8 @@ def _pixels(image: Image) -> np.ndarray:
     if image.mode == "1":
         # Pillow's own booleans hold 255, which breaks arithmetic on their bytes.
         return np.asarray(image.convert("L")) > 0
+    if depth.is_deep(image):
+        return _in_native_order(depth.deep_numbers(image))
     return _in_native_order(np.asarray(_without_palette(image)))
 
 
@@ -259,8 +263,8 @@ def _deep_pixels(image: Image, data: bytes, modes: tuple[str, ...]) -> np.ndarra
 
     Pillow keeps only the high byte of each. Decoding again with the byte order swapped gives the low one.
     """
-    channels, _, depth = _packing(image).partition(";")
-    if channels not in modes or depth not in ("16B", "16L", "16N"):
+    channels, _, bits = _packing(image).partition(";")
+    if channels not in modes or bits not in ("16B", "16L", "16N"):
         return None
 
     def unpacked_as(packing: str) -> np.ndarray:
@@ -274,7 +278,7 @@ def _deep_pixels(image: Image, data: bytes, modes: tuple[str, ...]) -> np.ndarra
     if channels == "LA":
         return unpacked_as("RGBA").view(">u2").astype(np.uint16)
     high = np.asarray(image).astype(np.uint16)
-    low = unpacked_as(f"{channels};16{_OTHER_BYTE[depth[2]]}")
+    low = unpacked_as(f"{channels};16{_OTHER_BYTE[bits[2]]}")
     return (high << 8) | low
 
 

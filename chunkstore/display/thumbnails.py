@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from chunkstore.codecs.depth import deep_numbers, is_deep
 from chunkstore.codecs.images import without_png_annotations
 from chunkstore.display.text import range_note
 
@@ -71,7 +72,7 @@ def may_be_stretched(data: bytes) -> bool:
 
 
 def _is_never_stretched(image: Image) -> bool:
-    if image.mode.startswith(("I", "F")):
+    if is_deep(image):
         return False
     is_colour_photo = image.format in ("JPEG", "MPO") and image.mode != "L"
     return is_colour_photo or image.has_transparency_data
@@ -79,8 +80,8 @@ def _is_never_stretched(image: Image) -> bool:
 
 def _numbers_to_stretch(image: Image) -> np.ndarray | None:
     """The pixels of a depth map or a mask, which would be all white or all black as they are."""
-    if image.mode.startswith(("I", "F")):
-        return np.asarray(image)
+    if is_deep(image):
+        return deep_numbers(image)
     if _is_never_stretched(image):
         return None
     pixels = np.asarray(image.convert("RGB"))
