@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,6 @@ from chunkstore.format.manifest import Field
 from chunkstore.format.names import decode_text
 from chunkstore.format.records import Damage, damage
 from chunkstore.format.residue import Frame, unpack_frames
-from chunkstore.format.rows import Ints
 from chunkstore.parallel import Report
 from chunkstore.read.fetching import corruption
 from chunkstore.read.passes import as_array, read_ahead
@@ -33,13 +33,13 @@ from chunkstore.storage.resolve import Options, check_url, files_at
 from chunkstore.storage.urls import check_name, redact
 from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import TarStream
-from chunkstore.transfer import paths
+from chunkstore.transfer import paths, renames
 from chunkstore.transfer.jobs import Workers
 from chunkstore.transfer.own_tars import own_tars_among
+from chunkstore.transfer.renames import Naming
 from chunkstore.transfer.shards import plain_name
 
 _ZEROS = bytes(BLOCK)
-_SIZE_IN_HEADER = slice(124, 136)
 _JOIN_BELOW = 16 << 10
 
 
@@ -185,20 +185,67 @@ def _restore(task: _RestoreTask, report: Report) -> bool:
     if not task.overwrite and _is_restored(task, files):
         report(_size(task.source))
         return True
+    reported = _Progress(report)
+    if _write(task, files, task.fields, reported):
+        return True
+    naming = _naming_after_renames(task)
+    return naming is not None and _write(task, files, naming, reported)
+
+
+class _Progress:
+    """Reports each byte of a shard once, though the shard is written twice."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._reached = 0
+
+    def reach(self, nbytes: int) -> None:
+        if nbytes > self._reached:
+            self._report(nbytes - self._reached)
+            self._reached = nbytes
+
+
+def _write(task: _RestoreTask, files: Files, naming: Naming, progress: _Progress) -> bool:
+    """Publish the shard, if these fields give its digest."""
+
+    def rebuild(frame: Frame) -> Iterator[Sequence[Buffer]]:
+        return _rebuild(task, frame, naming, partial(_values, task, frame))
+
     digest = xxhash.xxh3_128()
+    written = 0
     try:
         with publishing(files.write(task.url)) as sink:
-            for pieces in read_ahead(partial(_rebuild, task), _frames(task), task.snapshot.remote):
+            for pieces in read_ahead(rebuild, _frames(task), task.snapshot.remote):
                 for parts in pieces:
                     for part in parts:
                         digest.update(part)
                     sink.write(parts)
-                    report(sum(map(len, parts)))
+                    written += sum(map(len, parts))
+                    progress.reach(written)
             if digest.digest() != task.source.details.get("digest"):
                 raise _Changed
     except _Changed:
         return False
     return True
+
+
+def _naming_after_renames(task: _RestoreTask) -> Naming | None:
+    """The fields to try where those of the members' own names have failed. One pass tells them apart."""
+    fitting = renames.fields_that_fit(task.snapshot, task.fields.values(), _frames(task), task.first)
+    likely = renames.likely_namings(task.snapshot, task.source.version, fitting)
+    namings = [naming for naming in likely if any(name != field.name for name, field in naming.items())]
+    if len(namings) <= 1:
+        return next(iter(namings), None)
+    digests = [xxhash.xxh3_128() for _ in namings]
+    for frame in _frames(task):
+        values = cache(partial(_values, task, frame))
+        for naming, digest in zip(namings, digests, strict=True):
+            for part in chain.from_iterable(_rebuild(task, frame, naming, values)):
+                digest.update(part)
+    for naming, digest in zip(namings, digests, strict=True):
+        if digest.digest() == task.source.details.get("digest"):
+            return naming
+    return None
 
 
 def _is_restored(task: _RestoreTask, files: Files) -> bool:
@@ -228,23 +275,25 @@ def _frames(task: _RestoreTask) -> Iterator[Frame]:
             raise corruption(task.snapshot.storage, error) from None
 
 
-def _rebuild(task: _RestoreTask, frame: Frame) -> Iterator[Sequence[Buffer]]:
+def _values(task: _RestoreTask, frame: Frame, code: int, field: Field) -> list[Any]:
+    """A field's values for the frame's members of one name."""
+    positions = frame.rows[frame.codes == code] + task.first
+    return task.snapshot.columns(positions, [field], raw=True)[0]
+
+
+def _rebuild(
+    task: _RestoreTask, frame: Frame, naming: Naming, read: Callable[[int, Field], list[Any]]
+) -> Iterator[Sequence[Buffer]]:
     """The frame's bytes. Its values have been read when this returns, unless there is one large one."""
-    snapshot = task.snapshot
     blocks = frame.blocks.reshape(-1).data
     values: list[Any] = [None] * len(frame.rows)
-    names = list(map(decode_text, frame.fields))
-    spare_fields = [field for name, field in task.fields.items() if name not in names]
     for code in np.unique(frame.codes).tolist():
-        where = (frame.codes == code).nonzero()[0]
-        field = task.fields.get(names[code])
+        field = naming.get(decode_text(frame.fields[code]))
         if field is None:
-            field = _renamed_field(task, frame, where, spare_fields)
-            spare_fields.remove(field)
-        positions = frame.rows[where] + task.first
+            raise _Changed
         if frame.padding == b"" and len(values) == 1:
-            return _streamed(blocks, snapshot.stream(int(positions[0]), field), frame.tail)
-        scatter(values, where, snapshot.columns(positions, [field], raw=True)[0])
+            return _streamed(blocks, task.snapshot.stream(int(frame.rows[0]) + task.first, field), frame.tail)
+        scatter(values, (frame.codes == code).nonzero()[0], read(code, field))
     parts: list[Buffer] = []
     blocks_used = 0
     padding_used = 0
@@ -263,23 +312,6 @@ def _rebuild(task: _RestoreTask, frame: Frame) -> Iterator[Sequence[Buffer]]:
     if sum(map(len, values)) < _JOIN_BELOW * len(values):
         parts = [b"".join(parts)]
     return iter([parts])
-
-
-def _renamed_field(task: _RestoreTask, frame: Frame, where: Ints, candidates: list[Field]) -> Field:
-    """The first whose values have the sizes in these members' headers. The digest tells if it is right.
-
-    Nothing records a field's earlier names, once `gc` has expired them or `copy` has left them behind.
-    """
-    headers = frame.blocks.reshape(-1, BLOCK)[frame.gaps.cumsum()[where] - 1]
-    try:
-        sizes = [int(header[_SIZE_IN_HEADER].tobytes().strip(b" \0"), 8) for header in headers]
-    except ValueError:
-        raise _Changed from None
-    positions = frame.rows[where] + task.first
-    for field in candidates:
-        if task.snapshot.sizes(positions, [field])[0].tolist() == sizes:
-            return field
-    raise _Changed
 
 
 def _streamed(head: Buffer, pieces: Iterator[bytes], tail: bytes) -> Iterator[Sequence[Buffer]]:
