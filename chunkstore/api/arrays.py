@@ -14,6 +14,7 @@ from chunkstore.api.writer import Writer, staging_of
 from chunkstore.codecs.values import from_torch
 from chunkstore.commit.transaction import check_writable, find_destination
 from chunkstore.errors import ConflictError, SchemaError, UsageError
+from chunkstore.read.by_id import check_in_order, labels_of
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.write.layout import CompressionOption, Layout
@@ -64,6 +65,12 @@ def write_array(
 
 
 def _values_of(array: Any, name: str, batched: bool, tobytes: Callable[[np.ndarray], bytes] | None) -> Any:
+    if labels_of(array) is not None:
+        raise UsageError(
+            f"write_array goes by position, and the values for {name!r} have an index of text. To go by id, "
+            "use add_field or update_many; else pass .to_numpy()."
+        )
+    check_in_order(f"the values for {name!r}", array)
     try:
         array = np.asanyarray(from_torch(array))
     except (TypeError, ValueError) as error:

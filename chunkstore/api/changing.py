@@ -41,7 +41,7 @@ def create(
     check_writable(root, single_writer)
     mode: Mode = "overwrite" if base else "create"
     writer = Writer(root, split, base, mode, layout, encoders, on_duplicate, message)
-    writer.attrs = check_attrs({} if attrs is None else attrs)
+    writer.attrs.update(check_attrs({} if attrs is None else attrs))
     return writer
 
 

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
 
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.errors import UsageError
-from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
-from chunkstore.format.segment import Column
 from chunkstore.read.matching import WINDOW, same_samples
-from chunkstore.read.passes import as_array, cut_by_size
+from chunkstore.read.passes import as_array
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.write import thresholds
-from chunkstore.write.schema import type_of_field
+from chunkstore.write.differences import ComparedValues, differing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,9 +133,9 @@ class _Comparison:
         if not len(before):
             return
         for old_field, new_field in self._fields:
-            old = _ComparedValues(self._old.snapshot, old_field, before)
-            new = _ComparedValues(self._new.snapshot, new_field, after)
-            self._changed[new_field.name].append(after[_differing(old, new)])
+            old = ComparedValues(self._old.snapshot, old_field, before)
+            new = ComparedValues(self._new.snapshot, new_field, after)
+            self._changed[new_field.name].append(after[differing(old, new)])
 
     def changed_keys(self) -> dict[str, list[str]]:
         positions = {name: np.sort(np.concatenate(parts)) for name, parts in self._changed.items()}
@@ -149,58 +145,3 @@ class _Comparison:
 def _keys(snapshot: Snapshot, positions: Ints) -> list[str]:
     starts = range(0, len(positions), WINDOW)
     return [key for start in starts for key in snapshot.keys(positions[start : start + WINDOW])]
-
-
-@dataclass(frozen=True)
-class _ComparedValues:
-    """One field of some samples of one version."""
-
-    snapshot: Snapshot
-    field: Field
-    positions: Ints
-
-    def places(self, numbering: dict[Column, int]) -> Ints:
-        """Two rows: the number of each value's column, and its entry; -1 where it is absent."""
-        places = np.full((2, len(self.positions)), -1, np.int64)
-        for reader, where, entries in self.snapshot.run(self.snapshot.parts, self.positions, self.field):
-            places[0, where] = numbering.setdefault(reader.column, len(numbering))
-            places[1, where] = entries
-        return places
-
-    def sizes(self, some: Ints) -> Ints:
-        return self.snapshot.sizes(self.positions[some], [self.field])[0]
-
-    def contents(self, some: Ints) -> list[object]:
-        (values,) = self.snapshot.columns(self.positions[some], [self.field], raw=True)
-        return list(zip(map(bytes, values), self.shapes(some), strict=True))
-
-    def shapes(self, some: Ints) -> Sequence[object]:
-        if self.field.kind != "array":
-            return [None] * len(some)
-        return self.snapshot.shapes(self.positions[some], self.field)
-
-    def pieces(self, place: int) -> Iterator[object]:
-        """One large value."""
-        yield from self.shapes(np.array([place]))
-        yield from self.snapshot.stream(int(self.positions[place]), self.field)
-
-
-def _differing(old: _ComparedValues, new: _ComparedValues) -> Ints:
-    """The places at which the values differ. Only those that have moved, and kept their size, are read."""
-    numbering: dict[Column, int] = {}
-    moved = (old.places(numbering) != new.places(numbering)).any(axis=0).nonzero()[0]
-    if not len(moved) or type_of_field(old.field) != type_of_field(new.field):
-        return moved
-    sizes = new.sizes(moved)
-    differs = sizes != old.sizes(moved)
-    undecided = (~differs).nonzero()[0]
-    for part in cut_by_size(sizes[undecided], thresholds.STEP_BYTES, thresholds.STEP_ROWS):
-        turns = undecided[part]
-        places = moved[turns]
-        if sizes[turns].sum() > thresholds.STEP_BYTES:
-            pieces = zip_longest(old.pieces(places[0]), new.pieces(places[0]))
-            differs[turns] = any(before != after for before, after in pieces)
-        else:
-            pairs = zip(old.contents(places), new.contents(places), strict=True)
-            differs[turns] = [before != after for before, after in pairs]
-    return moved[differs]

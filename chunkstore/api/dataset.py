@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 import numpy as np
 import xxhash
@@ -20,7 +20,7 @@ from chunkstore.read import lookup
 from chunkstore.read.lookup import Ids
 from chunkstore.read.matching import carry_over
 from chunkstore.read.passes import cut_batches, read_ahead
-from chunkstore.read.selection import Sample, Selection
+from chunkstore.read.selection import Criterion, Sample, Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.versions import check_version, newest, not_found, read_version, remember
 from chunkstore.tables.extra import require_sql
@@ -41,6 +41,12 @@ def selection_of(ds: Dataset) -> Selection:
 def title_of(ds: Dataset) -> str:
     """What a message calls a dataset. Unlike `url`, it names a split."""
     return format(ds._selection.snapshot.storage)
+
+
+class ViewKeys(chain[str]):
+    """The iterator that `Dataset.keys` gives. It tells a writer which view the ids come from."""
+
+    view: Selection
 
 
 class Dataset:
@@ -179,7 +185,9 @@ class Dataset:
         """The ids, in order."""
         snapshot = self._selection.snapshot
         batches = cut_batches(snapshot, self._selection.rows, [KEY_FIELD])
-        return chain.from_iterable(read_ahead(snapshot.keys, batches, snapshot.remote))
+        keys = cast(ViewKeys, ViewKeys.from_iterable(read_ahead(snapshot.keys, batches, snapshot.remote)))
+        keys.view = self._selection
+        return keys
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and bool(lookup.find(self._selection, key))
@@ -238,7 +246,8 @@ class Dataset:
             names = [fields] if isinstance(fields, str) else fields
             selection = selection.select(names, among_stored=True)
         verdicts = (_verdict(predicate, sample) for sample in Dataset(selection))
-        return self.subset(np.fromiter(verdicts, bool, len(self)))
+        indexes = np.fromiter(verdicts, bool, len(self)).nonzero()[0]
+        return Dataset(self._selection.chosen(indexes, Criterion(selection.fields)))
 
     def where(self, condition: str, *parameters: Any) -> Dataset:
         """A view of the samples for which a DuckDB condition is true, such as `json.width >= ?`.

@@ -10,14 +10,17 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal
 
+from chunkstore.api.dataset import ViewKeys
 from chunkstore.checks import check_choice
 from chunkstore.codecs.values import pack_plain
-from chunkstore.commit.change import Change, Mode, check_message
+from chunkstore.commit.change import Change, Mode, Read, check_message
+from chunkstore.commit.conflicts import check_read, conflict
 from chunkstore.commit.transaction import State, Transaction, check_base_is_kept
 from chunkstore.errors import CorruptionError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY, Manifest
 from chunkstore.format.names import NO_ID
 from chunkstore.read import by_id, lookup
+from chunkstore.read.matching import carry_over
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import OWN_STORE, TarAccess
@@ -25,6 +28,8 @@ from chunkstore.read.versions import newest
 from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options
 from chunkstore.tables.extra import names_files, require_sql
+from chunkstore.write.attrs import WatchedAttrs
+from chunkstore.write.differences import successor_of
 from chunkstore.write.intake import Encoders
 from chunkstore.write.layout import Layout
 from chunkstore.write.schema import check_attrs
@@ -36,6 +41,7 @@ _NO_DATASET = Manifest(version=1, commit=NO_ID, lineage=NO_ID)
 _CLOSED = "is closed"
 _ABORTED = "was aborted"
 _FAILED = "failed, or was interrupted, and has committed nothing since"
+_CHOOSE_AGAIN = "Choose the samples from the newest version; or, to go by ids alone, pass list(view.keys())."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +86,13 @@ class Writer:
         self._new_keys = unique_keys()
         self._lock = threading.RLock()
         self._start(base, mode, None)
-        self.attrs: dict[str, Any] = self._staging.base.snapshot.attrs
+        self._watched = WatchedAttrs(self._staging.base.snapshot.attrs)
+        self.attrs: dict[str, Any] = self._watched
         """The user's metadata. Change it, or assign to it."""
+        self._is_alone = True
+        """Whether all the versions since its first are its own."""
+        self._were_samples_swapped = False
+        """Whether a commit of its own has brought in as many new samples as others had deleted."""
         self._ended: str | None = None
 
     def _start(self, base: Manifest | None, mode: Mode, origin: Selection | None) -> None:
@@ -90,6 +101,7 @@ class Writer:
             base.check_writable()
         self._base = base
         self._mode = mode
+        self._reads: list[Read] = []
         self._transaction = Transaction(self._root, self._split)
         kept = base if mode == "edit" else None
         whole = Selection.whole(Snapshot(self._transaction.storage, kept or _NO_DATASET, access=self._access))
@@ -129,7 +141,8 @@ class Writer:
     def __del__(self) -> None:
         if getattr(self, "_ended", _FAILED) or self._transaction.is_inherited:
             return
-        if not self._staging.pending.is_empty:
+        staging = self._staging
+        if not staging.pending.is_empty or staging.dropped or staging.renamed:
             message = (
                 f"A writer to {self._transaction.storage} was never committed. Use it in a `with` block."
             )
@@ -209,8 +222,9 @@ class Writer:
         from chunkstore.tables.joining import join
 
         with self._call() as staging:
-            matched, unmatched, unused_rows = join(staging, table, on, table_on, columns, storage_options)
-        return JoinReport(matched=matched, unmatched=unmatched, unused_rows=unused_rows)
+            joined = join(staging, table, on, table_on, columns, storage_options)
+            self._reads.append(joined.read)
+        return JoinReport(matched=joined.matched, unmatched=joined.unmatched, unused_rows=joined.unused_rows)
 
     def update(self, id: int | str, values: Mapping[str, Any]) -> None:
         """Set some fields of one sample, which keeps its position. `None` removes a value."""
@@ -229,18 +243,59 @@ class Writer:
         if not isinstance(columns, Mapping):
             raise SchemaError(f"update_many takes a dict of columns, not {type(columns).__name__}.")
         with self._call() as staging:
+            reads = self._reads_of(ids.view) if isinstance(ids, ViewKeys) else []
             staging.update(ids, columns)
+            self._reads += reads
 
     def delete(self, ids: int | str | lookup.Ids) -> None:
         """Remove one sample or many. Their values stay in older versions until `compact` and `gc`."""
         is_one = isinstance(ids, str) or not isinstance(ids, Iterable | slice) or getattr(ids, "ndim", 1) == 0
         several: Any = [ids] if is_one else ids
         with self._call() as staging:
+            reads = self._reads_of(ids.view) if isinstance(ids, ViewKeys) else []
             staging.delete(several)
+            self._reads += reads
+
+    def _reads_of(self, view: Selection) -> list[Read]:
+        """What chose a view's samples, as reads of the base. What has changed before that is refused now."""
+        base = self._staging.base.snapshot
+        if not view.criteria or self._mode != "edit":
+            return []
+        if view.snapshot.manifest.lineage != base.manifest.lineage:
+            if format(view.snapshot.storage) == format(base.storage):
+                raise conflict(base.storage, "replaced the data that chose these samples", _CHOOSE_AGAIN)
+            return []  # Ids from another dataset are only ids.
+        reads = []
+        for fields, among in view.criteria:
+            samples = Selection(view.snapshot, view.rows if among is None else among, fields)
+            read = Read(samples, needs_all=among is not None)
+            if view.snapshot.manifest.commit != base.manifest.commit:
+                read = self._carried_to_base(read)
+            reads.append(read)
+        return reads
+
+    def _carried_to_base(self, read: Read) -> Read:
+        base = self._staging.base.snapshot
+        origin = self._staging.origin.snapshot
+        version = read.samples.snapshot.manifest.version
+        # What the writer has committed itself makes no conflict.
+        if not self._is_alone or version > base.manifest.version:
+            check_read(read, base, _CHOOSE_AGAIN)
+        elif version < origin.manifest.version:
+            check_read(read, origin, _CHOOSE_AGAIN)
+        fields = (successor_of(field, base.manifest) for field in read.samples.fields)
+        carried = carry_over(read.samples.but(fields=()), base)
+        return read._replace(samples=carried.but(fields=tuple(filter(None, fields))))
 
     def add_field(self, name: str, values: Iterable[Any]) -> None:
         """Add a field, from one value for each sample of `version`."""
         with self._call() as staging:
+            if self._were_samples_swapped and not by_id.says_ids(values):
+                raise conflict(
+                    self._transaction.storage,
+                    "deleted and appended samples since this one began, which moved the positions",
+                    "Start another writer, or give a Series that is indexed by id.",
+                )
             staging.add_field(name, values)
 
     def drop_field(self, name: str) -> None:
@@ -266,6 +321,7 @@ class Writer:
                 change = self._change(attrs)
                 if change:
                     self._base = self._transaction.commit(change)
+                    self._note_others(change, self._base)
             finally:
                 if self._transaction.state is not State.COMMITTED:
                     self._end(_FAILED)
@@ -274,6 +330,19 @@ class Writer:
             self._refresh_attrs()
             self._ended = None
             return self._base.version
+
+    def _note_others(self, change: Change, committed: Manifest) -> None:
+        """Note what other writers had committed before this change landed."""
+        if change.base is None or change.mode != "edit":
+            return
+        self._is_alone &= committed.version == change.base.version + 1
+        appended = sum(draft.segment.span for draft in change.drafts)
+        deleted = sum(len(edit.deleted) for edit in change.edits)
+        have_appended = committed.next_row > change.base.next_row + appended
+        # Where the count differs, values for the earlier samples are refused for their number.
+        self._were_samples_swapped |= (
+            have_appended and committed.samples == change.base.samples + appended - deleted
+        )
 
     def _change(self, attrs: dict[str, Any]) -> Change | None:
         staging = self._staging
@@ -288,6 +357,8 @@ class Writer:
             message=self._message,
             base=self._base,
             mode=self._mode,
+            reads=self._reads,
+            read_attrs=self._watched.looked_up,
             layout=staging.layout,
             drafts=drafts,
             edits=edits,
@@ -303,9 +374,10 @@ class Writer:
     def _refresh_attrs(self) -> None:
         """In place, since the caller may hold on to the dict."""
         if not isinstance(self.attrs, dict):
-            self.attrs = {}
+            self.attrs = self._watched
         self.attrs.clear()
         self.attrs.update(self._staging.base.snapshot.attrs)
+        self._watched.looked_up.clear()
 
     def close(self) -> None:
         """Commit, and end the writer."""
@@ -341,3 +413,14 @@ def _columns_of(frame: Any, with_index: bool) -> dict[str, Any]:
 def staging_of(writer: Writer) -> Staging:
     """The work that a writer has not committed yet, for the package's own use."""
     return writer._staging
+
+
+def state_read(writer: Writer, read: Read) -> None:
+    """Have the writer's next commit depend on values of its base, for the package's own use."""
+    writer._reads.append(read)
+
+
+def delete_chosen(writer: Writer, view: Selection) -> None:
+    """Delete the samples of a view of the writer's first version, even where ids repeat."""
+    writer._reads += writer._reads_of(view)
+    writer.delete(view.positions())

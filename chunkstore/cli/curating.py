@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
+from chunkstore.api.writer import delete_chosen
 from chunkstore.cli import options as flags
 from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import say, say_json, say_table, write
@@ -189,7 +190,7 @@ def delete(
         with cs.edit(url, message=message, single_writer=single_writer, **place) as writer:
             ds = cs.open(url, version=writer.version, **place, **tars)
             doomed = chosen(ds, where, ids)
-            writer.delete(selection_of(doomed).positions())
+            delete_chosen(writer, selection_of(doomed))
         version = writer.version
     if json:
         left = len(ds) - len(doomed)

@@ -30,6 +30,7 @@ from chunkstore.format.records import Blob, Damage, damage
 from chunkstore.format.rows import Ints, RowMap
 from chunkstore.format.segment import Layer, Segment
 from chunkstore.read.fetching import ONE_PASS_MEMORY
+from chunkstore.read.matching import positions_from
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage
@@ -109,22 +110,11 @@ def _key_index(change: Change, current: Snapshot, uploader: Uploader, new_keys: 
     runs = current.manifest.runs
     if change.key_index is not None:
         assert change.base
-        later = _positions_from(current, change.base.next_row)
+        later = positions_from(current, change.base.next_row)
         runs = change.key_index + key_merging.index_anew(uploader, current, later)
     if new_keys.count:
         runs = key_merging.with_entries(uploader, runs, new_keys.entries(current.manifest.next_row))
     return runs
-
-
-def _positions_from(snapshot: Snapshot, number: int) -> range:
-    """The samples with this row number or a higher one. Compaction may have joined them to earlier ones."""
-    if number < snapshot.manifest.next_row:
-        for reader in snapshot.catalog:
-            segment = reader.segment
-            if number < segment.base + segment.span:
-                own = reader.positions_between(max(number - segment.base, 0), segment.span)
-                return range(own.start, len(snapshot))
-    return range(0)
 
 
 def _check(manifest: Manifest, storage: Storage, has_new_content: bool) -> None:

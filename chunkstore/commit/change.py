@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +10,7 @@ from chunkstore.errors import UsageError
 from chunkstore.format.key_runs import Run
 from chunkstore.format.manifest import Field, Manifest
 from chunkstore.format.segment import Segment
+from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.write.layout import Layout
 from chunkstore.write.pending import SegmentEdit
@@ -43,6 +44,20 @@ class Expiry(NamedTuple):
     oldest: int
 
 
+class Read(NamedTuple):
+    """Values that a change was computed from. It is committed only while they are as they were.
+
+    Attributes:
+        samples: The samples and the fields that were read, in the version that they were read from.
+        needs_all: Whether the change is also wrong once one of those samples is deleted.
+        would_take: Tells whether the change would have taken in any of some samples that are new since.
+    """
+
+    samples: Selection
+    needs_all: bool = False
+    would_take: Callable[[Selection], bool] | None = None
+
+
 @dataclass(kw_only=True)
 class Change:
     """Holds no version's result, only the difference, so `apply` can put it on top of any version.
@@ -56,6 +71,9 @@ class Change:
     """The version that it was worked out from."""
     mode: Mode = "edit"
     """Without a base, `edit` creates the dataset, or adds to one that has appeared meanwhile."""
+    reads: Sequence[Read] = ()
+    read_attrs: Collection[str] = ()
+    """The keys of `old_attrs` that it was computed from. One that they lack must still be lacking."""
     guard: Callable[[Snapshot], None] | None = None
     """May refuse a version that another writer has committed since the base."""
 

@@ -8,25 +8,28 @@ from typing import Any
 import numpy as np
 
 from chunkstore.codecs.values import pack_plain
-from chunkstore.commit.change import Change
+from chunkstore.commit.change import Change, Read
 from chunkstore.errors import ConflictError, DatasetExistsError, SchemaError
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.names import decode_text
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Layer, Segment
+from chunkstore.read.matching import WINDOW, positions_from, same_samples
 from chunkstore.read.passes import cut_by_size
 from chunkstore.read.segments import SegmentReader
+from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage
 from chunkstore.write import thresholds
+from chunkstore.write.differences import changed_since
 from chunkstore.write.schema import type_of_field
 from chunkstore.write.stored_values import shapes_in_rows, sizes_in_rows, values_in_rows
 
+_START_AGAIN = "Start again from the newest version."
 
-def conflict(storage: Storage, cause: str) -> ConflictError:
-    return ConflictError(
-        f"Another writer {cause} in {storage}, so nothing was committed. Start again from the newest version."
-    )
+
+def conflict(storage: Storage, cause: str, advice: str = _START_AGAIN) -> ConflictError:
+    return ConflictError(f"Another writer {cause} in {storage}, so nothing was committed. {advice}")
 
 
 def exists(storage: Storage) -> DatasetExistsError:
@@ -90,8 +93,36 @@ def check_dataset(change: Change, current: Snapshot) -> None:
         raise conflict(storage, "changed the totals that were being repaired")
     if change.base:
         _check_fields(change, change.base, now, storage)
+    for read in change.reads:
+        # The reader's own snapshot knows where the tars are.
+        check_read(read, read.samples.snapshot.of_version(now))
+    for key in change.read_attrs:
+        if _state(current.attrs, key) != _state(change.old_attrs, key):
+            raise conflict(storage, f"changed attrs[{key!r}], which this one has read,")
     if change.guard:
         change.guard(current)
+
+
+def check_read(read: Read, now: Snapshot, advice: str = _START_AGAIN) -> None:
+    """Refuse a change if what it was computed from is no longer so in this version."""
+    samples = read.samples
+    before = samples.snapshot
+
+    def refuse(deed: str, positions: Ints) -> None:
+        if len(positions):
+            (key,) = before.keys(positions[:1])
+            cause = f"{deed} sample {key!r}, which this one has read in version {before.manifest.version},"
+            raise conflict(now.storage, cause, advice)
+
+    for field, positions in changed_since(samples, now):
+        refuse(f"changed field {field.name!r} of", positions)
+    for start in range(0, len(samples) if read.needs_all else 0, WINDOW):
+        positions = samples.positions(start, start + WINDOW)
+        refuse("deleted", positions[same_samples(before, positions, now) < 0])
+    if read.would_take:
+        added = positions_from(now, before.manifest.next_row)
+        if added and read.would_take(Selection.whole(now).but(rows=added)):
+            raise conflict(now.storage, "appended samples that this one would have changed too", advice)
 
 
 def _check_fields(change: Change, base: Manifest, now: Manifest, storage: Storage) -> None:
@@ -110,15 +141,15 @@ def _check_fields(change: Change, base: Manifest, now: Manifest, storage: Storag
             raise conflict(storage, f"dropped or renamed field {old!r}, which this one renames,")
         if new in now.fields and new not in change.dropped and new not in change.renamed:
             raise conflict(storage, f"also made a field {new!r}")
-    for name in {overlay.field.name for edit in change.edits for overlay in edit.overlays}:
-        updated = change.field_in_base(name)
-        if updated and not is_still_there(updated):
+    written = [overlay.field for edit in change.edits for overlay in edit.overlays]
+    written += [field for draft in change.drafts for field in draft.fields]
+    for name in dict.fromkeys(field.name for field in (*written, *change.fields)):
+        known = change.field_in_base(name)
+        if known and not is_still_there(known):
             raise conflict(storage, f"dropped or renamed field {name!r}, which this one changes,")
-    for field in change.fields:
-        theirs = now.fields.get(field.name)
-        was_renamed = theirs and theirs.id < base.next_field and field.name not in base.fields
-        if was_renamed and change.field_in_base(field.name) is None:
-            raise conflict(storage, f"also made a field {field.name!r}")
+        theirs = now.fields.get(name)
+        if theirs and theirs.id < base.next_field and name not in base.fields and known is None:
+            raise conflict(storage, f"also made a field {name!r}")
 
 
 def check_type(change: Change, storage: Storage, ours: Field, theirs: Field) -> None:
@@ -225,21 +256,21 @@ def _differing_rows(
 
 def merge_attrs(change: Change, current: Snapshot) -> dict[str, Any] | None:
     """The new attrs, if the change has any."""
-
-    def state(attrs: dict[str, Any], key: Any) -> bytes | None:
-        return pack_plain([attrs[key]]) if key in attrs else None
-
     old = change.old_attrs
     new = change.attrs
-    changed = [key for key in old | new if state(old, key) != state(new, key)]
+    changed = [key for key in old | new if _state(old, key) != _state(new, key)]
     if not changed:
         return None
     attrs = current.attrs
     for key in changed:
-        if state(attrs, key) not in (state(old, key), state(new, key)):
+        if _state(attrs, key) not in (_state(old, key), _state(new, key)):
             raise conflict(current.storage, f"also changed attrs[{key!r}]")
         if key in new:
             attrs[key] = new[key]
         else:
             attrs.pop(key, None)
     return attrs
+
+
+def _state(attrs: dict[str, Any], key: Any) -> bytes | None:
+    return pack_plain([attrs[key]]) if key in attrs else None

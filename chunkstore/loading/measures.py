@@ -17,6 +17,7 @@ from chunkstore.api.dataset import Dataset, title_of
 from chunkstore.codecs.extensions import FORMATS, split_extension
 from chunkstore.errors import CorruptionError, DecodeError, UsageError
 from chunkstore.loading.sources import Sources, split_by_source
+from chunkstore.read import by_id
 
 # An outage of the store is no sample's fault, and replacing through it would differ from run to run.
 SAMPLE_ERRORS = (CorruptionError, DecodeError)
@@ -157,6 +158,11 @@ class Measure:
                 f"{self._argument} must be a field, a JSON key such as 'json.duration', or one value for "
                 f"each sample; not {given!r:.60}."
             )
+        if by_id.labels_of(given) is None:
+            by_id.check_in_order(self._argument, given)
+        else:
+            keys = [key for source in self._mix.sources for key in source.dataset.keys()]  # noqa: SIM118
+            given = by_id.in_order_of(keys, self._argument, given)
         if len(given) != wanted:
             raise UsageError(
                 f"{self._argument} has {len(given):,} values, but there are {wanted:,} samples. Give one for "

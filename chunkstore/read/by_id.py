@@ -1,4 +1,8 @@
-"""Knows a `Series` or a frame that is indexed by id, and a mask with nulls, without importing pandas."""
+"""The one rule for a pandas `Series` or frame, and masks with nulls. It does not import pandas.
+
+Rows go by their index if that holds ids, and in order if it counts from 0. Any other index is refused, since
+the rows may have been sorted or filtered, and nothing tells which samples they are for.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkstore.errors import AmbiguousKeyError, UnknownKeyError
+from chunkstore.errors import AmbiguousKeyError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY
 
 
@@ -28,9 +32,42 @@ def index_of(frame: Any) -> Any:
 
 def labels_of(value: Any) -> list[str] | None:
     """The index of a `Series` or a frame, if it is text. They are ids if it says so, or if any is one."""
-    if is_pandas(value) and (says_ids(value) or value.index.inferred_type == "string"):
-        return value.index.tolist()
-    return None
+    if not is_pandas(value):
+        return None
+    is_text = value.index.inferred_type == "string"
+    if not is_text and not says_ids(value):
+        return None
+    labels = value.index.tolist()
+    for label in () if is_text else labels:
+        if not isinstance(label, str):
+            raise not_an_id("the index", label)
+    return labels
+
+
+def not_an_id(where: str, value: Any) -> UsageError:
+    return UsageError(
+        f"An id is a str, but {where} has {value!r:.60}. Read ids as text, as in "
+        f"read_csv(path, dtype={{{KEY!r}: str}}). For positions, pass .to_numpy()."
+    )
+
+
+def check_in_order(what: str, value: Any, samples: Any = None) -> None:
+    """Refuse rows that are not indexed by id, unless their index shows that they are in order.
+
+    It does if it counts from 0, or if it equals `samples`: the labels or positions that name their samples.
+    """
+    if not is_pandas(value):
+        return
+    labels = value.index.to_numpy()
+    if np.array_equal(labels, np.arange(len(labels))):
+        return
+    if samples is not None and np.array_equal(labels, np.asarray(samples)):
+        return
+    raise UsageError(
+        f"The index of {what} is neither the samples' ids nor 0, 1, 2 and so on, so the rows may be in "
+        f"another order than the samples. Index them by id, as with set_index({KEY!r}); or pass .to_numpy() "
+        "to take them in the order that they have."
+    )
 
 
 def says_ids(value: Any) -> bool:
@@ -38,13 +75,14 @@ def says_ids(value: Any) -> bool:
     return is_pandas(value) and value.index.name == KEY
 
 
-def in_order_of(keys: Sequence[str], name: str, value: Any) -> Any:
-    """The rows for these ids, if the value is indexed by id; and else the value as it is."""
+def in_order_of(keys: Sequence[str], name: str, value: Any, samples: Any = None) -> Any:
+    """The values of a field for these ids, in their order. `samples` is as for `check_in_order`."""
     labels = labels_of(value)
-    if labels is None or labels == list(keys):
+    if labels == list(keys):
         return value
-    rows = {label: row for row, label in enumerate(labels)}
+    rows = {label: row for row, label in enumerate(labels or ())}
     if not says_ids(value) and not any(key in rows for key in keys):
+        check_in_order(f"the values for {name!r}", value, samples)
         return value
     repeated = set(value.index[value.index.duplicated()])
     for key in keys:

@@ -121,8 +121,11 @@ def split_ids(selection: Selection, ids: Ids, masks: bool = False) -> tuple[Ints
             indexed = match_index(selection, ids) if masks else None
             if indexed is not None:
                 return _marked(selection, indexed[items]), {}
+            if masks:
+                by_id.check_in_order("the mask", ids)
             return selection.positions_at(_from_mask(items, length, masks)), {}
         if items.dtype.kind in "iu" and len(items):
+            _check_not_ids(selection, ids, items)
             return selection.positions_at(_check_indexes(items, length)), {}
         items = items.tolist()
     keys = {place: item for place, item in enumerate(items) if isinstance(item, str)}
@@ -132,6 +135,20 @@ def split_ids(selection: Selection, ids: Ids, masks: bool = False) -> tuple[Ints
         indexes = [check_index(items[place], length) for place in places]
         positions[places] = selection.positions_at(np.array(indexes))
     return positions, keys
+
+
+def _check_not_ids(selection: Selection, column: Any, numbers: Ints) -> None:
+    """Refuse a table's column of numbers that may be ids, since a reader of CSV makes numbers of digits."""
+    name = getattr(column, "name", None)
+    if name == KEY:
+        raise by_id.not_an_id(f"the column {KEY!r}", int(numbers[0]))
+    if name is None and not by_id.is_pandas(column):
+        return
+    indexes = numbers[(numbers >= 0) & (numbers < len(selection))].astype(np.int64)
+    keys = selection.snapshot.keys(selection.positions_at(indexes))
+    for index, key in zip(indexes.tolist(), keys, strict=True):
+        if key.isdecimal() and key.lstrip("0") != str(index).lstrip("0"):
+            raise by_id.not_an_id(f"the samples have ids of digits, such as {key!r}, and the column", index)
 
 
 def match_index(selection: Selection, value: Any) -> Ints | None:
@@ -145,9 +162,6 @@ def match_index(selection: Selection, value: Any) -> Ints | None:
     snapshot = selection.snapshot
     if len(labels) == len(selection) and labels == snapshot.keys(selection.positions()):
         return selection.positions()
-    for label in labels:
-        if not isinstance(label, str):
-            raise UsageError(f"An id is a str, but the index has {label!r:.60}. Read that column as text.")
     whole = Selection.whole(snapshot)
     found = confirm(whole, labels, candidates(whole, labels))
     if not by_id.says_ids(value) and not any(found):

@@ -32,7 +32,7 @@ def carry_over(selection: Selection, other: Snapshot) -> Selection:
             found[unmatched] = np.where(is_unique, _by_id(keys, other), -1)
         parts.append(_as_range_if_possible(found[found >= 0]))
     carried = selection.but(
-        snapshot=other, rows=_joined(parts), fields=other.manifest.schema, alternatives=None
+        snapshot=other, rows=_joined(parts), fields=other.manifest.schema, alternatives=None, criteria=()
     )
     if selection.alternatives:
         return carried.named(
@@ -56,6 +56,17 @@ def same_samples(snapshot: Snapshot, positions: Ints, other: Snapshot) -> Ints:
         pairs = zip(snapshot.keys(positions[matched]), other.keys(found[matched]), strict=True)
         found[matched[[ours != theirs for ours, theirs in pairs]]] = -1
     return found
+
+
+def positions_from(snapshot: Snapshot, number: int) -> range:
+    """The samples with this row number or a higher one. Compaction may have joined them to earlier ones."""
+    if number < snapshot.manifest.next_row:
+        for reader in snapshot.catalog:
+            segment = reader.segment
+            if number < segment.base + segment.span:
+                own = reader.positions_between(max(number - segment.base, 0), segment.span)
+                return range(own.start, len(snapshot))
+    return range(0)
 
 
 def _by_id(keys: list[str], snapshot: Snapshot) -> Ints:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,14 @@ def decode_value(decode: Decode, data: bytes, field: str, key: str) -> Any:
         ) from error
 
 
+class Criterion(NamedTuple):
+    """What `where` or `filter` has read to choose a view's samples."""
+
+    fields: tuple[Field, ...]
+    among: Positions | None = None
+    """The samples that a subquery has read. Without one, each was chosen by its own values."""
+
+
 class Selection:
     """It never changes: `but` makes another. `rows` has the position of each of its samples.
 
@@ -66,6 +74,7 @@ class Selection:
         decoder: Decoder | None = None,
         with_source: bool = False,
         alternatives: Alternatives | None = None,
+        criteria: tuple[Criterion, ...] = (),
     ) -> None:
         self.snapshot = snapshot
         self.rows = rows
@@ -73,6 +82,7 @@ class Selection:
         self.decoder = decoder
         self.with_source = with_source
         self.alternatives = alternatives
+        self.criteria = criteria
         self.is_whole = isinstance(rows, range) and rows == range(len(snapshot))
         self.local_fields = snapshot.local.fields((KEY_FIELD, *fields)) if snapshot.local else ()
         """The id and the fields, as the local reader takes them."""
@@ -97,6 +107,10 @@ class Selection:
 
     def but(self, **changes: Any) -> Selection:
         return Selection(**(self._arguments() | changes))
+
+    def chosen(self, indexes: Ints, criterion: Criterion) -> Selection:
+        """The samples at these indexes, which remember what chose them."""
+        return self.but(rows=self.positions_at(indexes), criteria=(*self.criteria, criterion))
 
     @property
     def names(self) -> Alternatives:
@@ -224,6 +238,7 @@ class Selection:
             "decoder": self.decoder,
             "with_source": self.with_source,
             "alternatives": self.alternatives,
+            "criteria": self.criteria,
         }
 
     def _mapped_batches(self) -> Iterator[tuple[Iterable[Sample], Positions]]:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import unicodedata
-import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from chunkstore.errors import SchemaError, UnknownKeyError, UsageError
+from chunkstore.commit.change import Read
+from chunkstore.errors import AmbiguousKeyError, SchemaError, UnknownKeyError, UsageError
 from chunkstore.format.limits import RESERVED_FIELDS
-from chunkstore.format.manifest import KEY
+from chunkstore.format.manifest import KEY, Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.selection import Selection, unknown_field
 from chunkstore.storage.resolve import Options
@@ -23,9 +24,19 @@ from chunkstore.tables.files import check_unique_names
 from chunkstore.tables.incoming import holds_text, read_table, to_values
 from chunkstore.tables.references import Name, Wanted
 from chunkstore.tables.streams import SampleTable
+from chunkstore.write.differences import successor_of
 from chunkstore.write.staging import Staging
 
 _LISTED_COLUMNS = 20
+
+
+class Joined(NamedTuple):
+    """The counts of a `JoinReport`, and what the matching has read of the samples."""
+
+    matched: int
+    unmatched: int
+    unused_rows: int
+    read: Read
 
 
 def join(
@@ -35,8 +46,8 @@ def join(
     table_on: str | None,
     columns: Iterable[str] | None,
     options: Options,
-) -> tuple[int, int, int]:
-    """Returns how many samples have a row, how many have none, and how many rows no sample has."""
+) -> Joined:
+    """Give each sample the values of the row that has its key."""
     name, path = _split_key(staging.base, on)
     if staging.pending.appended or staging.has_changed(name):
         raise UsageError(f"join goes by the committed samples and their {name!r}. Call commit() first.")
@@ -54,6 +65,16 @@ def join(
     is_left = ~staging.pending.are_deleted(np.arange(len(staging.base)))
     positions = (is_left & (row_of_sample >= 0)).nonzero()[0]
     matched_rows = row_of_sample[positions]
+    samples_of_row = np.bincount(matched_rows, minlength=len(rows))
+    if name == KEY:
+        _check_unambiguous(table_keys, samples_of_row)
+    _check_accents(sample_keys.filter(is_left & (row_of_sample < 0)), table_keys.filter(samples_of_row == 0))
+    if not (row_of_sample >= 0).any() and len(sample_keys) and len(table_keys):
+        raise UnknownKeyError(
+            f"No row matches a sample: {on} is like {_shown(sample_keys[0])}, and column "
+            f"{choice.key!r} like {_shown(table_keys[0])}. Check on= and table_on=."
+        )
+
     updates = []
     for title in rows.column_names:
         if title != choice.key:
@@ -63,15 +84,36 @@ def join(
             updates.append((positions[has_value], {title: values}))
     staging.set_together(updates)
 
-    if not len(positions) and len(sample_keys) and len(table_keys):
-        warnings.warn(
-            f"No row matches a sample: {on} is like {_shown(sample_keys[0])}, and column "
-            f"{choice.key!r} like {_shown(table_keys[0])}. Check on= and table_on=.",
-            stacklevel=3,
+    key_field = staging.base.stored_field(name)
+    read = Read(
+        staging.base.but(fields=(key_field,)), would_take=partial(_has_any_row, table_keys, key_field, path)
+    )
+    unused_rows = int(np.count_nonzero(samples_of_row == 0))
+    return Joined(len(positions), int(is_left.sum()) - len(positions), unused_rows, read)
+
+
+def _check_unambiguous(ids: pa.ChunkedArray, samples_of_row: Ints) -> None:
+    """Many samples may share a label, and so a row. An id is meant to name one."""
+    if samples_of_row.max(initial=0) > 1:
+        row = int(samples_of_row.argmax())
+        raise AmbiguousKeyError(
+            f"{samples_of_row[row]:,} samples have the id {_shown(ids[row])}, so its row could be for any of "
+            "them. Join on a key that tells them apart, such as on='json.uid'; or use update_many, with the "
+            "positions from `indices_of`."
         )
-    _warn_of_other_accents(sample_keys.filter(row_of_sample < 0), table_keys)
-    used_rows = np.count_nonzero(np.bincount(matched_rows))
-    return len(positions), int(is_left.sum()) - len(positions), len(rows) - int(used_rows)
+
+
+def _has_any_row(table_keys: pa.ChunkedArray, field: Field, path: Name, samples: Selection) -> bool:
+    """Whether the table has the key of one of these samples. Keys that cannot be matched count as if so."""
+    successor = successor_of(field, samples.snapshot.manifest)
+    if successor is None:
+        return False
+    try:
+        keys = _comparable(_sample_keys(samples, successor.name, path), field.name)
+        keys, table_keys = _as_one_type(keys, table_keys, field.name, field.name)
+    except (SchemaError, UsageError):
+        return True
+    return bool((_match(keys, table_keys, field.name) >= 0).any())
 
 
 def _split_key(selection: Selection, on: str) -> tuple[str, Name]:
@@ -212,17 +254,16 @@ def _match(sample_keys: pa.ChunkedArray, table_keys: pa.ChunkedArray, column: st
     return np.append(rows, -1)[np.minimum(codes[len(rows) :], len(rows))]
 
 
-def _warn_of_other_accents(unmatched: pa.ChunkedArray, table_keys: pa.ChunkedArray) -> None:
+def _check_accents(unmatched: pa.ChunkedArray, unused_keys: pa.ChunkedArray) -> None:
     """`é` may be one character or two, and the two look the same."""
     if pa.types.is_integer(unmatched.type):
         return
     accented = _with_accents_apart(unmatched)
-    both = accented and accented & _with_accents_apart(table_keys)
+    both = accented and accented & _with_accents_apart(unused_keys)
     if both:
-        warnings.warn(
+        raise SchemaError(
             f"The key {min(both)!r:.80} matches no row, because the table has its accents in another Unicode "
-            "form. Give the table's keys the samples' form, with unicodedata.normalize.",
-            stacklevel=4,
+            "form. Give the table's keys the samples' form, with unicodedata.normalize."
         )
 
 

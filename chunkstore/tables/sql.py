@@ -19,7 +19,7 @@ from chunkstore.errors import ChunkstoreError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY, Field
 from chunkstore.format.rows import Ints
 from chunkstore.parallel import usable_cores
-from chunkstore.read.selection import Selection, unknown_field
+from chunkstore.read.selection import Criterion, Selection, unknown_field
 from chunkstore.tables.documents import DocumentColumn
 from chunkstore.tables.engine import Engine
 from chunkstore.tables.forms import is_document
@@ -51,7 +51,7 @@ def where(
     statement = _Statement(selection, _SELECT + condition, parameters, engine, "condition")
     if statement.tree["type"] != "SELECT_NODE" or any(map(statement.tree.get, _CLAUSES)):
         raise UsageError("A condition is only what follows WHERE. For ORDER BY, LIMIT and such, use a query.")
-    return selection.but(rows=selection.positions_at(statement.matching_indexes()))
+    return selection.chosen(statement.matching_indexes(), statement.criterion)
 
 
 @contextmanager
@@ -90,6 +90,12 @@ class _Statement:
         if noun == "condition" or not wanted:
             self._table.index_column = _INDEX
         self._read_error: Exception | None = None
+
+    @property
+    def criterion(self) -> Criterion:
+        schema = self._selection.snapshot.manifest.schema
+        fields = tuple(field for field in schema if field.name in self._references.wanted)
+        return Criterion(fields, self._selection.rows if self._references.table_count > 1 else None)
 
     def _parse(self) -> Node:
         try:

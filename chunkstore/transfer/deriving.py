@@ -16,20 +16,23 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
-from chunkstore.api.writer import Writer
+from chunkstore.api.writer import Writer, state_read
 from chunkstore.checks import check_choice, whole_number
 from chunkstore.codecs.values import from_torch
-from chunkstore.commit.change import check_message
+from chunkstore.commit.change import Read, check_message
 from chunkstore.commit.transaction import check_writable
 from chunkstore.errors import ConflictError, SchemaError, StorageError, UsageError
+from chunkstore.format.manifest import Field, Manifest
+from chunkstore.format.names import NO_ID
 from chunkstore.format.rows import Ints
 from chunkstore.parallel import Report
 from chunkstore.read.by_id import in_order_of, is_pandas
 from chunkstore.read.matching import WINDOW, same_samples
 from chunkstore.read.selection import Sample, Selection
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.read.versions import open_newest
+from chunkstore.read.versions import open_newest, read_header
 from chunkstore.transfer.jobs import Workers
+from chunkstore.write.differences import changed_since, successor_of
 from chunkstore.write.intake import Intake, as_column
 from chunkstore.write.layout import Layout
 from chunkstore.write.schema import check_field_name
@@ -38,6 +41,8 @@ _COMMIT_SECONDS = 60.0
 _COMMIT_BYTES = 128 << 20
 _VALUE_OVERHEAD = 64
 _TRIES = 20
+_ROUNDS = 10
+"""How often a sample is computed at most, if other writers keep changing what it is computed from."""
 _REMOTE_BATCHES = 16
 """A task for an executor has up to this many batches, since the function travels with each task."""
 
@@ -87,6 +92,7 @@ def derive(
     It commits every minute or so, and when it stops, so the same call again does only what is left. `None`
     stores nothing. The function runs in the calling thread, unless `workers` asks for several threads, or
     there is an `executor`. With `on_error="skip"`, a batch that fails is tried again one sample at a time.
+    A sample in which one of the view's fields has changed since is computed from the newest version.
     """
     if not isinstance(ds, Dataset):
         raise UsageError(f"derive takes a Dataset from chunkstore.open, not a {type(ds).__name__}.")
@@ -103,24 +109,45 @@ def derive(
     if message is None:
         message = f"derive {into}"
     check_message(message)
-    results = _Results(selection.snapshot, into, message)
-    left = results.lacking(selection)
-    if not len(left):
-        return DeriveReport()
-    check_writable(selection.snapshot.storage, single_writer)
-    tasks = _Tasks(_DeriveTask(selection, function, into, batch_size, on_error == "skip"), left, crew)
+    task = _DeriveTask(selection.but(criteria=()), function, into, batch_size, on_error == "skip")
+    stored = 0
+    errors: list[str] = []
+    for _ in range(_ROUNDS):
+        results = _Results(task.samples, into, message)
+        left = results.lacking()
+        if len(left):
+            check_writable(selection.snapshot.storage, single_writer)
+            errors += _run(task, left, crew, results)
+        stored += results.stored
+        outdated = results.outdated()
+        if not len(outdated):
+            break
+        task = task._replace(samples=outdated)
+    else:
+        (key,) = outdated.snapshot.keys(outdated.positions(0, 1))
+        raise ConflictError(
+            f"Sample {key!r} of {outdated.snapshot.storage} kept changing while derive computed {into!r} "
+            "from it. The samples that did not change are committed. Run it again once other writers are "
+            "done, or select only the fields that the function reads."
+        )
+    if errors:
+        more = f" The report's errors list {len(errors) - 1:,} more." if len(errors) > 1 else ""
+        warnings.warn(errors[0] + more, stacklevel=2)
+    return DeriveReport(computed=stored, errors=errors)
+
+
+def _run(task: _DeriveTask, positions: Ints, crew: Workers, results: _Results) -> list[str]:
+    """Compute and commit the values of these samples, and return the errors that were skipped."""
     errors = []
+    tasks = _Tasks(task, positions, crew)
     try:
-        with closing(crew.run("derive", _compute, tasks, len(left), "samples")) as finished:
+        with closing(crew.run("derive", _compute, tasks, len(positions), "samples")) as finished:
             for _, (batches, own_errors) in finished:
                 errors += own_errors
                 results.add(batches)
     finally:
         results.commit()
-    if errors:
-        more = f" The report's errors list {len(errors) - 1:,} more." if len(errors) > 1 else ""
-        warnings.warn(errors[0] + more, stacklevel=2)
-    return DeriveReport(computed=results.stored, errors=errors)
+    return errors
 
 
 class _Tasks(Sequence[_DeriveTask]):
@@ -196,11 +223,17 @@ def _own_values(into: str, values: Any, count: int) -> Any:
 class _Results:
     """Holds values until they are committed, so that after a conflict none has to be computed again."""
 
-    def __init__(self, source: Snapshot, into: str, message: str) -> None:
+    def __init__(self, view: Selection, into: str, message: str) -> None:
         self.stored = 0
-        self._source = source
+        self._view = view
+        self._source = view.snapshot
+        inputs = tuple(field for field in view.fields if field.name != into)
+        self._inputs = Selection(view.snapshot, view.rows, inputs)
+        self._outdated = [np.empty(0, np.int64)]
+        """The positions of the samples whose inputs have changed since the view's version."""
         self._into = into
         self._message = message
+        self._target: Field | None = None
         self._newest = self._open_newest()
         self._intake = Intake(self._newest.manifest.schema, Layout(), None)
         self._waiting: list[_Computed] = []
@@ -210,10 +243,34 @@ class _Results:
     def _open_newest(self) -> Snapshot:
         _, manifest = open_newest(self._source.storage, None, None)
         manifest.check_writable()
+        if not self._leads_to(manifest):
+            raise ConflictError(
+                f"{self._source.storage} was overwritten, reverted or made anew after version "
+                f"{self._source.manifest.version}, which derive reads. Open it again."
+            )
+        target = manifest.fields.get(self._into)
+        # Which samples were left to do was decided by that field.
+        if self._target and (target is None or target.id != self._target.id):
+            raise ConflictError(
+                f"Field {self._into!r} of {self._source.storage} was dropped or renamed while derive was at "
+                "work on it. Run it again."
+            )
+        self._target = target
         return self._source.of_version(manifest)
 
-    def lacking(self, selection: Selection) -> Ints:
-        """The positions of the selected samples that the newest version has, but without a value."""
+    def _leads_to(self, newest: Manifest) -> bool:
+        """Whether the view's version is an ancestor. A backup that was put back has the same lineage."""
+        source = self._source.manifest
+        if newest.lineage != source.lineage or newest.version < source.version:
+            return False
+        same = (
+            newest if newest.version == source.version else read_header(self._source.storage, source.version)
+        )
+        return same is None or same.commit in (source.commit, NO_ID)
+
+    def lacking(self) -> Ints:
+        """The positions of the view's samples that the newest version has unchanged, and without a value."""
+        selection = self._view
         parts = [np.empty(0, np.int64)]
         for start in range(0, len(selection), WINDOW):
             positions = selection.positions(start, start + WINDOW)
@@ -225,13 +282,33 @@ class _Results:
         return positions[np.sort(firsts)]
 
     def _targets(self, positions: Ints, newest: Snapshot) -> Ints:
-        """Where these samples are now; -1 for one that is gone, or has a value."""
+        """Where these samples are now; -1 for one that is gone, has a value, or is noted as outdated."""
         targets = same_samples(self._source, positions, newest)
         field = newest.manifest.fields.get(self._into)
         if field:
             there = (targets >= 0).nonzero()[0]
             targets[there[newest.present(targets[there], field)]] = -1
+        for _, changed in changed_since(self._inputs.but(rows=positions[targets >= 0]), newest):
+            self._outdated.append(changed)
+            targets[np.isin(positions, changed)] = -1
         return targets
+
+    def outdated(self) -> Selection:
+        """The samples that are still to be computed since their inputs have changed, as they are now."""
+        positions = np.unique(np.concatenate(self._outdated))
+        if not len(positions):
+            return self._view.but(rows=positions)
+        newest = self._open_newest()
+        known = newest.manifest.fields
+        missing = [name for name in self._inputs.names if name not in known]
+        if missing:
+            raise ConflictError(
+                f"Field {missing[0]!r} of {newest.storage}, which derive reads, was dropped or renamed. "
+                "Open the dataset again."
+            )
+        rows = same_samples(self._source, positions, newest)
+        fields = tuple(known[field.name] for field in self._view.fields if field.name in known)
+        return self._view.but(snapshot=newest, rows=rows[rows >= 0], fields=fields)
 
     def add(self, batches: list[_Computed]) -> None:
         """Values that the field cannot take are refused now, and not a minute later."""
@@ -258,10 +335,6 @@ class _Results:
     def _write_with_retries(self, batches: list[_Computed]) -> None:
         for tries in range(1, _TRIES + 1):
             newest = self._open_newest()
-            if newest.manifest.lineage != self._newest.manifest.lineage:
-                raise ConflictError(
-                    f"{newest.storage} was overwritten or reverted while derive was at work. Open it again."
-                )
             try:
                 self.stored += self._write(batches, newest)
                 break
@@ -272,6 +345,7 @@ class _Results:
 
     def _write(self, batches: list[_Computed], newest: Snapshot) -> int:
         count = 0
+        read = [np.empty(0, np.int64)]
         with Writer(newest.storage, None, newest.manifest, "edit", Layout(), message=self._message) as writer:
             for positions, values in batches:
                 targets = self._targets(positions, newest)
@@ -283,4 +357,8 @@ class _Results:
                     values = [values[place] for place in kept.tolist()]
                 writer.update_many(targets[kept], {self._into: values})
                 count += len(kept)
+                read.append(targets[targets >= 0])
+            rows = np.concatenate(read)
+            inputs = (successor_of(field, newest.manifest) for field in self._inputs.fields)
+            state_read(writer, Read(Selection(newest, rows, tuple(filter(None, inputs)))))
         return count

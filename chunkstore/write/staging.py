@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import secrets
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
-from chunkstore.errors import SchemaError, UsageError
+from chunkstore.errors import SchemaError, UnknownKeyError, UsageError
 from chunkstore.format.limits import RESERVED_FIELDS
 from chunkstore.format.manifest import KEY, Field
 from chunkstore.format.rows import Ints
@@ -138,12 +137,25 @@ class Staging:
             )
         if by_id.is_frame(ids):
             ids = by_id.index_of(ids)
-        if any(by_id.labels_of(values) is not None for values in columns.values()):
+        if any(map(by_id.is_pandas, columns.values())):
             keys = self._keys_at(places, ids)
-            columns = {name: by_id.in_order_of(keys, name, values) for name, values in columns.items()}
-        for name in self._set(places, columns, ids):
-            unknown = unknown_field(name, self._intake.known_names())
-            warnings.warn(f"{unknown} Nothing is removed.", stacklevel=3)
+            samples = self._index_for(ids, columns)
+            columns = {name: by_id.in_order_of(keys, name, own, samples) for name, own in columns.items()}
+        encoded = self._encode(places, columns, ids)
+        for name, values in encoded.items():
+            if values.field is None and len(places):
+                unknown = unknown_field(name, self._intake.known_names())
+                raise UnknownKeyError(f"{unknown} None removes a value, and makes no field.")
+        self._write([(places, encoded)])
+
+    def _index_for(self, ids: Any, columns: Mapping[str, Any]) -> Any:
+        """The index that a `Series` has if its rows are in the order of these samples."""
+        if by_id.is_pandas(columns.get(KEY)):
+            return columns[KEY].index
+        is_mask = not isinstance(ids, slice) and by_id.as_mask(ids) is not None
+        if by_id.is_pandas(ids) and not is_mask:
+            return ids.index
+        return lookup.split_ids(self.origin, ids, masks=True)[0]
 
     def _keys_at(self, places: Ints, ids: Any) -> list[str]:
         """An appended sample can only have been named by its id."""
@@ -152,12 +164,6 @@ class Staging:
         if is_stored.all():
             return list(stored)
         return [next(stored) if own else str(key) for own, key in zip(is_stored, ids, strict=True)]
-
-    def _set(self, places: Ints, columns: Mapping[str, Any], ids: Any = ()) -> list[str]:
-        """Returns the names that are of no field, and were given no value to make one."""
-        encoded = self._encode(places, columns, ids)
-        self._write([(places, encoded)])
-        return [name for name, values in encoded.items() if values.field is None and len(places)]
 
     def set_together(self, updates: Sequence[tuple[Ints, Mapping[str, Any]]]) -> None:
         """Give each of several fields values for its own stored samples, as one call."""
@@ -216,14 +222,15 @@ class Staging:
         positions = lookup.match_index(self.base, values)
         if positions is not None:
             order = positions.argsort()
-            self._set(positions[order], {name: values.iloc[order]})
+            self.set_together([(positions[order], {name: values.iloc[order]})])
             return
+        by_id.check_in_order(f"the values for {name!r}", values)
         total = len(self.base)
         done = 0
         for part in _in_parts(name, values, total):
             if done + len(part) > total:
                 raise _miscount(name, f"more than {total:,}", total)
-            self._set(np.arange(done, done + len(part)), {name: part})
+            self.set_together([(np.arange(done, done + len(part)), {name: part})])
             done += len(part)
         if done < total:
             raise _miscount(name, f"{done:,}", total)
@@ -320,8 +327,15 @@ def _as_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_ids_of_index(columns: Mapping[str, Any]) -> Mapping[str, Any]:
     """Columns that are indexed by id are put in one order, and give the ids if no column does."""
-    indexed = [values for values in columns.values() if by_id.labels_of(values) is not None]
+    series = {name: values for name, values in columns.items() if by_id.is_pandas(values)}
+    indexed = [values for values in series.values() if by_id.labels_of(values) is not None]
+    # The columns of one frame are in step with each other, whatever their index.
+    shared = next(iter(series.values())).index if series and len(series) == len(columns) else None
+    if shared is not None and not all(shared.equals(values.index) for values in series.values()):
+        shared = None
     if not indexed:
+        for name, values in series.items():
+            by_id.check_in_order(f"the values for {name!r}", values, shared)
         return columns
     labels = by_id.labels_of(indexed[0])
     assert labels is not None
@@ -331,7 +345,7 @@ def _with_ids_of_index(columns: Mapping[str, Any]) -> Mapping[str, Any]:
     elif keys is not None:
         # A Series of ids may hold new ones, under an index of the old ones.
         given = by_id.labels_of(keys) or as_column(KEY, keys)
-        if not set(labels).isdisjoint(given):
+        if shared is None or not set(labels).isdisjoint(given):
             labels = list(given)
     for name, values in columns.items():
         if by_id.is_pandas(values) and len(values) != len(labels):

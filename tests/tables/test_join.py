@@ -118,7 +118,10 @@ def test_what_may_be_a_mistake_is_warned_of(url, tmp_path):
     (tmp_path / "t.csv").write_text("__key__;y;count\nbare;0,5;1.200\n")
     with pytest.warns(UserWarning, match="stays text"):
         assert joined(url, tmp_path / "t.csv", "count")[0][-1] == "1.200"
-    with pytest.warns(UserWarning, match="No row matches.*'000000'.*'u1'"):
+
+
+def test_a_table_that_matches_nothing_is_refused(url):
+    with pytest.raises(cs.UnknownKeyError, match=r"No row matches.*'000000'.*'u1'"):
         joined(url, pa.table({"__key__": ["u1"], "x": ["a"]}))
 
 
@@ -178,10 +181,25 @@ def test_cells_that_only_look_like_numbers_stay_text(tmp_path, name, text, expec
     assert [sample["x"] for sample in cs.open(tmp_path / "ds")] == expected
 
 
-def test_a_key_with_its_accent_in_another_form_is_pointed_out(tmp_path):
+def test_a_key_with_its_accent_in_another_form_is_refused(tmp_path):
     with cs.create(tmp_path / "ds") as writer:
         writer.extend({"__key__": ["caf\u00e9", "b"], "cls": [0, 1]})
         writer.commit()
-        with pytest.warns(UserWarning, match="another Unicode form"):
-            report = writer.join({"__key__": ["cafe\u0301", "b"], "x": [1, 2]})
-    assert (report.matched, report.unmatched) == (1, 1)
+        with pytest.raises(cs.SchemaError, match="another Unicode form"):
+            writer.join({"__key__": ["cafe\u0301", "b"], "x": [1, 2]})
+        writer.append({"__key__": "cafe\u0301"})
+        writer.commit()
+        writer.join({"__key__": ["cafe\u0301"], "x": [1]})
+    assert cs.open(tmp_path / "ds").field("x").values() == [None, None, 1]
+
+
+def test_an_id_that_several_samples_have_takes_no_row(tmp_path):
+    with cs.create(tmp_path, on_duplicate="keep") as writer:
+        writer.extend({"__key__": ["a", "a", "b"], "cls": [0, 0, 1]})
+        writer.commit()
+        with pytest.raises(cs.AmbiguousKeyError, match="2 samples have the id 'a'"):
+            writer.join({"__key__": ["b", "a"], "x": [1, 2]})
+        writer.join({"__key__": ["b"], "x": [3]})
+        writer.join({"cls": [0], "name": ["cat"]}, on="cls")
+    ds = cs.open(tmp_path)
+    assert (ds.field("x").values(), ds.field("name").values()) == ([None, None, 3], ["cat", "cat", None])

@@ -1,5 +1,6 @@
 """A Series or a frame that is indexed by id goes by its index, and null in a mask is false."""
 
+import io
 import json
 
 import numpy as np
@@ -77,10 +78,75 @@ def test_an_index_that_cannot_be_matched_is_refused(url, frame):
     assert cs.open(url).version == 1
 
 
-def test_any_other_series_goes_by_position(url):
+USES = {
+    "subset": lambda ds, writer, values: ds.subset(values > 0.8),
+    "field": lambda ds, writer, values: ds.field("score")[values > 0.8],
+    "delete": lambda ds, writer, values: writer.delete(values > 0.8),
+    "add_field": lambda ds, writer, values: writer.add_field("x", values),
+    "update_many": lambda ds, writer, values: writer.update_many(list("abcd"), {"x": values}),
+    "update_frame": lambda ds, writer, values: writer.update_many(range(4), values.to_frame("x")),
+    "extend": lambda ds, writer, values: writer.extend({"__key__": list("efgh"), "x": values}),
+    "derive": lambda ds, writer, values: cs.derive(ds, lambda samples: values, into="x"),
+    "write_array": lambda ds, writer, values: cs.write_array(values, "x", cs.MemoryStorage(), batched=True),
+    "cost": lambda ds, writer, values: cs.Loader(ds, cost=values, max_cost=1),
+    "bucket_by": lambda ds, writer, values: cs.Loader(ds, batch_size=2, bucket_by=values),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_an_index_that_is_neither_ids_nor_in_order_is_refused(url, use):
     ds = cs.open(url)
-    for index in (None, [3, 2, 1, 0], list("wxyz")):
-        assert list(ds.subset(pd.Series([True, False, False, False], index)).keys()) == ["a"]
+    values = pd.Series(list(SCORES.values()))
+    with cs.edit(url) as writer:
+        for other in (values.sort_values(), values.set_axis(list("wxyz")), values.set_axis([2, 5, 7, 8])):
+            with pytest.raises(cs.UsageError, match="to_numpy"):
+                use(ds, writer, other)
+        with pytest.raises(cs.UsageError, match="An id is a str"):
+            use(ds, writer, values.rename_axis("__key__"))
+        assert writer.commit() == 1
+        use(ds, writer, values)
+
+
+def test_the_columns_of_one_frame_stay_together(url):
+    frame = cs.open(url).to_pandas().reset_index().sort_values("score")
+    with cs.edit(url) as writer:
+        writer.update_many(frame["__key__"], {"by_column": frame.score})
+        writer.update_many(frame.index, {"by_index": frame.score})
+        writer.update_many(list(frame["__key__"]), frame.rename(columns={"score": "framed"}))
+    assert by_key(url, "by_column") == by_key(url, "by_index") == by_key(url, "framed") == SCORES
+    with cs.create(other := cs.MemoryStorage()) as writer:
+        writer.extend(frame)
+        with pytest.raises(cs.UsageError, match="to_numpy"):
+            writer.extend({"x": frame.score, "y": frame.score[::-1]})
+    assert by_key(other, "score") == SCORES
+
+
+def test_a_loader_takes_costs_by_id(url, frame):
+    def batches(cost):
+        loader = cs.Loader(cs.open(url), cost=cost, max_cost=1, seed=0)
+        return list(loader)
+
+    assert batches(frame.score) == batches("score")
+
+
+@pytest.mark.parametrize("title", ["__key__", "key"])
+def test_ids_that_a_csv_has_made_numbers_are_not_positions(title):
+    url = cs.MemoryStorage()
+    ds = build(url, [{"__key__": key, "x": 0} for key in ("003", "001", "002", "000")])
+    frame = pd.read_csv(io.StringIO(f"{title},x\n003,1\n"))
+    with cs.edit(url) as writer:
+        for use in (ds.take, ds.subset, writer.delete, lambda ids: writer.update_many(ids, {"x": [1]})):
+            for ids in (frame[title], frame.set_index(title).index):
+                with pytest.raises(cs.UsageError, match="Read ids as text"):
+                    use(ids)
+    assert ds.take(frame[title].to_numpy())[0]["__key__"] == "000"
+    assert cs.open(url).version == 1
+
+
+def test_a_series_that_counts_from_zero_goes_by_position(url):
+    ds = cs.open(url)
+    assert list(ds.subset(pd.Series([True, False, False, False])).keys()) == ["a"]
+    assert list(ds.subset(pd.Series([3, 0], [7, 2])).keys()) == ["d", "a"]
     twins = build(cs.MemoryStorage(), [{"__key__": "k", "x": n} for n in range(2)], on_duplicate="keep")
     assert twins.subset(twins.to_pandas().x == 1)[0]["x"] == 1
 
