@@ -6,6 +6,7 @@ import concurrent.futures as futures
 import math
 import mmap
 import os
+import pickle
 import queue
 import signal
 import sys
@@ -19,6 +20,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from chunkstore.errors import ChunkstoreError, UsageError
+from chunkstore.storage.confidential import dumps_for_worker
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -227,6 +229,17 @@ class _Call:
         self.slot = slot
         self.nonce = os.urandom(16)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An executor's own pickler would leave out the credentials that the task needs.
+        return _Call._load, (dumps_for_worker((self.function, self.task, self.tally, self.slot, self.nonce)),)
+
+    @staticmethod
+    def _load(data: bytes) -> _Call:
+        *arguments, nonce = pickle.loads(data)
+        call = _Call(*arguments)
+        call.nonce = nonce
+        return call
+
     def run(self) -> tuple[Any, int]:
         result = self.function(self.task, lambda amount: self.tally.add(self.slot, int(amount)))
         return result, self.tally.amounts[self.slot]
@@ -236,12 +249,10 @@ def _can_start_processes(*cargo: object) -> bool:
     """A daemon (a data loader's worker, say) may have no children, and a user's object may not pickle."""
     import multiprocessing
 
-    from loky.backend.reduction import dumps
-
     if multiprocessing.current_process().daemon or not sys.executable:
         return False
     try:
-        dumps(cargo)
+        dumps_for_worker(cargo)
     except Exception:
         return False
     return True

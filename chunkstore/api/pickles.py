@@ -26,6 +26,8 @@ PlainValues = dict[str, Any]
 def to_plain_values(selection: Selection) -> PlainValues:
     """All is plain but what is the user's own: a `Storage` object, and the functions in `decoders`."""
     snapshot = selection.snapshot
+    if snapshot.needs_secrets:
+        return {"selection": selection}
     storage = snapshot.storage
     address: tuple[Any, ...] | None = address_of(storage)
     if address is None and type(storage) is PrefixedStorage:
@@ -54,6 +56,8 @@ def to_plain_values(selection: Selection) -> PlainValues:
 
 
 def from_plain_values(values: PlainValues) -> Selection:
+    if "selection" in values:
+        return values["selection"]
     storage = child(resolve(values["url"], values["storage_options"]), values["prefix"], values.get("split"))
     cache = DiskCache(*values["cache"]) if values["cache"] else None
     manifest = reopen(storage, values["version"], values["commit"], cache)

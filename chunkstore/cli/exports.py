@@ -13,7 +13,7 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.cli import options as flags
 from chunkstore.cli.choosing import IdsFile, Where, chosen
-from chunkstore.cli.failures import RUN_AGAIN, when_stopped
+from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
 from chunkstore.cli.output import pace, say, say_json, tell, writing
 from chunkstore.progress import counted
 from chunkstore.transfer.exporting.targets import STDOUT
@@ -104,7 +104,7 @@ def export(
         post=None if post is None else _run_on_shard(post),
         overwrite=overwrite,
         workers=workers,
-        storage_options=flags.pairs(target_option, "--target-option") or storage_options,
+        storage_options=flags.target_options(pattern, target_option, url, storage_options),
     )
     is_piped = pattern == STDOUT
     if is_piped and json:
@@ -121,6 +121,7 @@ def export(
     say(f"Exported {samples} to {made} ({pace(report.nbytes, started)}).", *_span(report.paths))
     if report.errors:
         say(f"  left out: {counted(len(report.errors), 'sample')}")
+    tell_notes(report.notes)
 
 
 def _run_on_shard(command: str) -> Callable[[str], None]:
@@ -160,7 +161,7 @@ def restore(
             folder,
             overwrite=overwrite,
             workers=workers,
-            storage_options=flags.pairs(target_option, "--target-option") or storage_options,
+            storage_options=flags.target_options(folder, target_option, url, storage_options),
             progress=progress,
         )
     if json:

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -20,6 +21,8 @@ FAILED = 1
 WRONG_USAGE = 2
 # What a shell reports for a program that SIGPIPE ended.
 OUTPUT_CLOSED = 141
+_rewording: ContextVar[Callable[[str], str]] = ContextVar("rewording")
+
 RUN_AGAIN = "Run the same command again to finish."
 
 
@@ -69,6 +72,12 @@ def _explain(error: Exception) -> str:
     )
 
 
+def tell_notes(notes: Iterable[str]) -> None:
+    """A report's notes, in the words of the command that is running."""
+    for note in notes:
+        tell(f"note: {_rewording.get()(note)}")
+
+
 def guarded(command: Callable[..., None], commands: Mapping[str, Callable[..., None]]) -> Callable[..., None]:
     """The command, with no way out that shows a traceback. Its messages may name any of `commands`."""
 
@@ -76,6 +85,8 @@ def guarded(command: Callable[..., None], commands: Mapping[str, Callable[..., N
     def run(**options: Any) -> None:
         def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
             tell(f"warning: {reword(str(message), commands, options)}")
+
+        _rewording.set(lambda message: reword(message, commands, options))
 
         try:
             with _stopping_on_signals(), _showing_warnings(show_warning):

@@ -12,9 +12,10 @@ import chunkstore as cs
 from chunkstore.api.dataset import identity_of
 from chunkstore.cli import options as flags
 from chunkstore.cli.choosing import IdsFile, Where, chosen_of_each
-from chunkstore.cli.failures import RUN_AGAIN, when_stopped
+from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
 from chunkstore.cli.output import pace, say, say_json
 from chunkstore.progress import counted
+from chunkstore.storage.place import Grant, Place
 from chunkstore.storage.resolve import Options, files_at
 from chunkstore.storage.urls import redact
 from chunkstore.transfer.jobs import fingerprint_of
@@ -130,8 +131,8 @@ def import_(
     for_images = flags.given(shuffle_seed=shuffle_seed, layout=layout and layout.value)
     _check_destination(url, shared.get("storage_options"))
     if class_folders is None:
-        options = source_options or shared.get("storage_options")
-        class_folders = layout is not None or (len(sources) == 1 and holds_images(sources[0], options))
+        grant = Grant.beside(url, shared.get("storage_options"), source_options)
+        class_folders = layout is not None or (len(sources) == 1 and holds_images(sources[0], grant))
     if class_folders and len(sources) > 1:
         raise cs.UsageError("Give one SOURCE: the folder that holds the images.")
     if class_folders and for_tars:
@@ -175,6 +176,7 @@ def _say_imported(report: cs.ImportReport, place: str, started: float, in_place:
         say(f"  left out, wholly or in part: {counted(len(report.errors), 'shard')}")
     if in_place:
         say("  large values stay in the shards, which must be kept")
+    tell_notes(report.notes)
     _say_source_root(report)
 
 
@@ -226,7 +228,8 @@ def copy(
     """Write datasets, or parts of them, as one that stands alone."""
     storage_options = flags.pairs(storage_option)
     reading = flags.tar_options(source_root, source_option)
-    reading |= {"version": version, "view": view, "storage_options": storage_options}
+    reading |= {"version": version, "view": view}
+    grant = Grant(storage_options)
     writing_options = flags.given(
         append=append,
         on_duplicate=on_duplicate and on_duplicate.value,
@@ -234,9 +237,11 @@ def copy(
         compression=_compression(flags.listed(compression)),
         workers=workers,
         single_writer=single_writer,
-        storage_options=flags.pairs(target_option, "--target-option") or storage_options,
     )
-    parts = _parts_by_split(urls, split, fields, where, ids, reading)
+    places = list(map(grant.place, urls))
+    remote = next((place.url for place in places if place.options), urls[0])
+    writing_options["storage_options"] = flags.target_options(target, target_option, remote, storage_options)
+    parts = _parts_by_split(places, split, fields, where, ids, reading)
     reports = {}
     with when_stopped(RUN_AGAIN), flags.cluster(scheduler) as executor:
         finished = _splits_copied_before(parts, target, writing_options.get("storage_options"))
@@ -255,7 +260,7 @@ def copy(
 
 
 def _parts_by_split(
-    urls: list[str],
+    places: list[Place],
     split: str | None,
     fields: list[str] | None,
     where: str | None,
@@ -265,9 +270,9 @@ def _parts_by_split(
     """The views that go into each split of the copy. A split that was named becomes a plain dataset."""
     splits = []
     datasets = []
-    for url in urls:
-        for name in flags.splits_meant(url, split, reading["storage_options"]):
-            ds = cs.open(url, split=name, cache_dir=None, **reading)
+    for place in places:
+        for name in flags.splits_meant(place.url, split, dict(place.options)):
+            ds = cs.open(place.storage(), split=name, cache_dir=None, **reading)
             if fields:
                 ds = ds.select(*flags.listed(fields) or ())
             splits.append(None if split else name)

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 import chunkstore as cs
+from chunkstore.storage.place import Grant
 
 _AMOUNT = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e[0-9]{1,2})?) ?([a-z]*)")
 _BYTES = {"": 1, "b": 1} | {
@@ -99,6 +100,14 @@ def listed(values: list[str] | None) -> list[str] | None:
     if not values:
         return None
     return [item for value in values for item in value.split(",")]
+
+
+def target_options(
+    target: str, values: list[str] | None, url: str, storage_options: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Those of --target-option; or else those of the dataset at `url`, if they may go to the target."""
+    grant = Grant.beside(url, storage_options, pairs(values, "--target-option"))
+    return dict(grant.place(target).options)
 
 
 def pairs(values: list[str] | None, flag: str = "--storage-option") -> dict[str, Any] | None:

@@ -19,7 +19,8 @@ from chunkstore.loading.sources import MixSource
 from chunkstore.storage import disk
 from chunkstore.storage.cache import default_cache_dir
 from chunkstore.storage.locks import Locks
-from chunkstore.storage.resolve import Options, check_url, files_at
+from chunkstore.storage.place import Grant
+from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import local_path, redact, scheme_of
 from chunkstore.transfer import paths
 from chunkstore.transfer.importing import import_tars
@@ -35,11 +36,14 @@ def load_mix(
     storage_options: Options = None,
 ) -> Mix:
     """The mix that a `*.ds.yml` file describes. `allow_pipe` lets the file run commands."""
-    text = check_url(path, storage_options)
-    url = paths.absolute(text)
-    name = redact(text)
+    grant = Grant(storage_options)
+    place = grant.place(path)
+    url = place.url
+    name = redact(path)
+    if place.service:
+        grant.settle()
     try:
-        data = files_at(url, storage_options).read_bytes(url, MAX_BYTES)
+        data = place.files().read_bytes(url, MAX_BYTES)
     except FileNotFoundError:
         raise DatasetNotFoundError(f"There is no mix file {name}. Check the path.") from None
     file = parse_mix_file(data, name)
@@ -51,8 +55,8 @@ def load_mix(
     sources = []
     for entry in file.entries:
         try:
-            shards = _shard_patterns(entry, file.prefix, folder, storage_options)
-            sources.append(_open_source(entry, shards, folder, progress, storage_options))
+            shards = _shard_patterns(entry, file.prefix, folder, grant)
+            sources.append(_open_source(entry, shards, folder, progress, grant))
         except ChunkstoreError as error:
             raise type(error)(f"{entry.where}: {_variable_hint(entry, file.prefix)}{error}") from error
     try:
@@ -104,7 +108,7 @@ def _check_commands(entry: Entry, prefix: str, allow_pipe: bool) -> None:
                 )
 
 
-def _shard_patterns(entry: Entry, prefix: str, folder: str, options: Options) -> list[str]:
+def _shard_patterns(entry: Entry, prefix: str, folder: str, grant: Grant) -> list[str]:
     def located(text: str) -> list[str]:
         return [part if part.startswith(PIPE) else _resolved(folder, part) for part in _split_patterns(text)]
 
@@ -113,26 +117,26 @@ def _shard_patterns(entry: Entry, prefix: str, folder: str, options: Options) ->
         joined = located(prefix + bucket + shards)
         is_plain = not bucket or bucket.endswith("/") or shards.startswith("/")
         # A bucket with no final slash is a folder, unless it is the start of the shards' names.
-        if is_plain or _finds_shards(joined, bucket, options):
+        if is_plain or _finds_shards(joined, bucket, grant):
             patterns += joined
         else:
             patterns += located(f"{prefix}{bucket}/{shards}")
     return patterns
 
 
-def _finds_shards(patterns: list[str], bucket: str, options: Options) -> bool:
+def _finds_shards(patterns: list[str], bucket: str, grant: Grant) -> bool:
     if any(pattern.startswith(PIPE) for pattern in patterns):
         # A command cannot be tried, so the bucket's last character decides.
         return not bucket[-1].isalnum()
     try:
-        find_shards(patterns, options, missing_ok=True, variables=False)
+        find_shards(patterns, grant, missing_ok=True, variables=False)
     except (ShardError, StorageError):
         return False
     return True
 
 
 def _open_source(
-    entry: Entry, shards: list[str], folder: str, progress: bool | None, options: Options
+    entry: Entry, shards: list[str], folder: str, progress: bool | None, grant: Grant
 ) -> MixSource:
     if entry.cachedir is None:
         cache = default_cache_dir()
@@ -140,12 +144,13 @@ def _open_source(
         cache = _resolved(local_path(folder) or os.getcwd(), entry.cachedir)
     identity = None
     if entry.url is None:
-        ds, identity = _open_cached_import(shards, cache, progress, options)
+        ds, identity = _open_cached_import(shards, cache, progress, grant)
     else:
         choice: dict[str, Any] = {"version": entry.version, "split": entry.split, "view": entry.view}
         if entry.cachesize is not None:
             choice["cache_size"] = entry.cachesize
-        ds = opening.open(_resolved(folder, entry.url), cache_dir=cache, storage_options=options, **choice)
+        place = grant.place(_resolved(folder, entry.url))
+        ds = opening.open(place.storage(), cache_dir=cache, **choice)
     if entry.fields is not None:
         ds = ds.select(*entry.fields)
     if identity:
@@ -154,10 +159,10 @@ def _open_source(
 
 
 def _open_cached_import(
-    patterns: list[str], cache: str, progress: bool | None, options: Options
+    patterns: list[str], cache: str, progress: bool | None, grant: Grant
 ) -> tuple[Dataset, dict[str, Any]]:
     """A copy is named after the shards as they are now, so a changed shard gives a new one."""
-    shards = find_shards(patterns, options, variables=False).shards
+    shards = find_shards(patterns, grant, variables=False).shards
     name = xxhash.xxh3_128_hexdigest(ascii([(shard.origin, shard.stat) for shard in shards]).encode())
     folder = os.path.join(os.path.expanduser(cache), "shards", name)
     try:
@@ -170,7 +175,9 @@ def _open_cached_import(
         try:
             ds = opening.open(folder)
         except DatasetNotFoundError:
-            import_tars([shard.url for shard in shards], folder, progress=progress, source_options=options)
+            # A mix file is webdataset's own format, in which an id ends at the first dot.
+            urls = [shard.url for shard in shards]
+            import_tars(urls, folder, key_split="first", progress=progress, source_options=grant)
             ds = opening.open(folder)
     finally:
         locks.close()

@@ -11,10 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkstore.codecs.values import unpack_plain
-from chunkstore.errors import ChunkstoreError
+from chunkstore.errors import ChunkstoreError, DatasetNotFoundError, StorageError
 from chunkstore.format.imported import Source
 from chunkstore.format.key_runs import hash_keys
-from chunkstore.format.manifest import KEY_FIELD, TARS_IN_PLACE, Field, Manifest
+from chunkstore.format.manifest import (
+    KEY_FIELD,
+    TARS_IN_PLACE,
+    Field,
+    Manifest,
+    decode_manifest,
+    encode_manifest,
+)
+from chunkstore.format.names import manifest_name
 from chunkstore.format.records import Blob, Damage, damage
 from chunkstore.format.rows import Entry, Ints, Position
 from chunkstore.format.segment import Tar
@@ -32,6 +40,8 @@ from chunkstore.read.typed import convert_all
 from chunkstore.read.versions import reopen
 from chunkstore.storage.base import Storage
 from chunkstore.storage.cache import DiskCache
+from chunkstore.storage.place import Place
+from chunkstore.storage.resolve import address_of
 
 Part = tuple[ColumnReader, Where, Ints]
 """A column, the places that it has values for, and their entries."""
@@ -73,7 +83,9 @@ class Snapshot:
         self._length = manifest.samples
         self._packed_attrs: bytes | Blob = manifest.attrs
         self.access = access
-        tars = TarFiles(storage, access) if TARS_IN_PLACE in manifest.reader_features else None
+        tars = None
+        if TARS_IN_PLACE in manifest.reader_features:
+            tars = TarFiles(storage, access, manifest.commit)
         self.fetcher = Fetcher(storage, cache, memory_map, memory, tars)
         self.run = self.fetcher.run
         try:
@@ -149,7 +161,17 @@ class Snapshot:
             self.memory_map,
             self._memory,
             self.access,
+            encode_manifest(manifest) if self.needs_secrets else None,
         )
+
+    @property
+    def needs_secrets(self) -> bool:
+        """Whether it was opened with credentials, which a pickle leaves out."""
+        address = address_of(self.storage)
+        places = [Place(self.access.root or "", self.access.options or {})]
+        if address:
+            places.append(Place(*address[:2]))
+        return any(place.holds_secrets for place in places)
 
     def __len__(self) -> int:
         return self._length
@@ -308,5 +330,13 @@ def _restore(
     memory_map: bool,
     memory: int,
     access: TarAccess = OWN_STORE,
+    own_manifest: bytes | None = None,
 ) -> Snapshot:
-    return Snapshot(storage, reopen(storage, version, commit, cache), cache, memory_map, memory, access)
+    try:
+        manifest = reopen(storage, version, commit, cache)
+    except (StorageError, DatasetNotFoundError):
+        if own_manifest is None:
+            raise
+        # A checkpoint that holds a dataset must load where its credentials are not known. A read will fail.
+        manifest = decode_manifest(own_manifest, manifest_name(version))  # type: ignore[assignment]
+    return Snapshot(storage, manifest, cache, memory_map, memory, access)

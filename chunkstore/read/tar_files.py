@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from chunkstore.errors import StorageError
 from chunkstore.format.records import Damage, checksum
@@ -29,6 +30,16 @@ TarSpan = tuple[Tar, int, int]
 _MOST_DESCRIPTORS = 4096
 _MISS_SECONDS = 2.0
 """How long a remote tar that was not found is not looked for again."""
+
+
+class Opened(NamedTuple):
+    storage: Storage
+    access: TarAccess
+    commit: bytes
+
+
+OPENED_IN_PLACE: dict[tuple[str, str, str | None], Opened] = {}
+"""Each dataset with tars that this process has opened or made, so that no export overwrites one of those."""
 
 
 class OpenTar:
@@ -62,7 +73,8 @@ class TarFiles:
     It takes no lock. Racing threads may look for the same tar twice.
     """
 
-    def __init__(self, storage: Storage, access: TarAccess) -> None:
+    def __init__(self, storage: Storage, access: TarAccess, commit: bytes) -> None:
+        OPENED_IN_PLACE[storage.endpoint, str(storage), access.root] = Opened(storage, access, commit)
         self.locator = TarLocator(storage, access)
         self._found: dict[Tar, Candidate] = {}
         self._open: dict[Tar, OpenTar] = {}

@@ -7,12 +7,15 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from chunkstore.errors import UsageError
 from chunkstore.storage.base import Storage
-from chunkstore.storage.resolve import Options, address_of, check_url, resolve
+from chunkstore.storage.confidential import reduce_confidentially
+from chunkstore.storage.place import Grant, Place
+from chunkstore.storage.resolve import Options, address_of, check_url
 from chunkstore.storage.urls import check_name, local_path, redact, scheme_of
 
 ROOTS_VARIABLE = "CHUNKSTORE_SOURCE_ROOTS"
@@ -31,6 +34,14 @@ class TarAccess:
         if root is None:
             return cls(None, options)
         return cls(local_path(text) or text, options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        build = partial(_access_of, has_options=self.options is not None)
+        return reduce_confidentially(build, self.root or "", self.options or {})
+
+
+def _access_of(root: str, options: Options, has_options: bool) -> TarAccess:
+    return TarAccess(root or None, options if has_options else None)
 
 
 OWN_STORE = TarAccess()
@@ -108,8 +119,9 @@ def home_of(storage: Storage) -> Address | None:
     return Address(store, posixpath.normpath(posixpath.join(path, prefix)))
 
 
-def location_of(url: str, options: Options, storage: Storage) -> str:
+def location_of(place: Place, storage: Storage) -> str:
     """What a dataset in `storage` records of a tar: a relative path within its own store, else a URL."""
+    url = place.url
     path = local_path(url)
     if path is not None:
         # ".." must lead to the same folder when it is taken literally.
@@ -123,7 +135,7 @@ def location_of(url: str, options: Options, storage: Storage) -> str:
         with suppress(ValueError):  # It is on another drive.
             return os.path.relpath(tar.path, home.path).replace(os.sep, "/")
         return str(tar)
-    if resolve(url, options).endpoint != storage.endpoint:
+    if place.storage().endpoint != storage.endpoint:
         return str(tar)
     return posixpath.relpath(tar.path, home.path)
 
@@ -224,7 +236,7 @@ class TarLocator:
             yield Candidate(None, os.path.join(os.path.realpath(path), name).replace(os.sep, "/"))
             return
         if root not in self._stores:
-            self._stores[root] = resolve(root, self._options_for(root))
+            self._stores[root] = self._place_of(root).storage()
         yield Candidate(self._stores[root], name)
 
     def _own_root(self) -> str:
@@ -237,14 +249,18 @@ class TarLocator:
         query = "?" + url.query if url.query else ""
         return f"{url.scheme}://{url.netloc}/{query}"
 
-    def _options_for(self, root: str) -> Options:
-        """The dataset's options and the tars' may both hold credentials, which never go to another store."""
+    def _place_of(self, root: str) -> Place:
+        """The tars' options are for the roots that the caller named, and the dataset's for its own bucket."""
         store = Address.of(root).store
         named = _listed_roots() if self._access.root is None else [self._access.root]
         is_for_tars = not named or any(Address.of(other).store == store for other in named)
         if self._access.options is not None and is_for_tars:
-            return self._access.options
+            grant = Grant(self._access.options)
+            # The caller's list says whose they are, and not the root that the dataset leads to first.
+            for other in named:
+                grant.place(other)
+            return grant.place(root)
         address = address_of(self._storage)
         if address and self._home and store == self._home.store:
-            return address[1]
-        return None
+            return Grant.beside(self._storage, address[1]).place(root)
+        return Place.of(root)

@@ -15,10 +15,10 @@ from chunkstore.read.tar_locations import TarAccess
 from chunkstore.repair import blocks, copy_donors, manifests, steps, tar_donors
 from chunkstore.repair.gate import Gate
 from chunkstore.storage.base import Storage
+from chunkstore.storage.place import Grant
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.transfer.pipes import PIPE
 from chunkstore.transfer.shards import STDIN, Sources, find_shards
-from chunkstore.transfer.source_options import with_shared_options
 from chunkstore.upkeep.verify import Inspection, inspect, problems_of_splits
 
 
@@ -64,17 +64,15 @@ def repair(
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)
     access = TarAccess.of(source_root, source_options)
-    options = source_options
-    if options is None:
-        source, options = with_shared_options(source, root, storage_options)
-    copy_root = _as_copy(source, options)
+    grant = Grant.beside(root, storage_options, source_options)
+    copy_root = _as_copy(source, grant)
     has_splits = copy_root is not None and _has_splits(copy_root)
     copy = copy_root
     if copy_root and has_splits:
         copy = versions.split_storage(copy_root, split)
     shards = []
     if source is not None and not copy:
-        shards = find_shards(source, options).shards  # type: ignore[arg-type]
+        shards = find_shards(source, grant).shards  # type: ignore[arg-type]
     readable = None
     with suppress(CorruptionError):
         readable, _ = versions.last_readable(storage)
@@ -83,7 +81,7 @@ def repair(
     if copy and has_splits and split is None and readable is None:
         raise versions.not_found(copy, None)
     check_writable(storage, single_writer)
-    with closing(tar_donors.Originals(shards, options)) as originals:
+    with closing(tar_donors.Originals(shards)) as originals:
         if source is not None and not _is_related(storage, copy, originals):
             raise WrongSourceError(
                 f"The source is neither a copy of {storage} nor tars that it imported, so nothing was "
@@ -110,7 +108,7 @@ def _mend_list_of_splits(gate: Gate, copy: Storage | None) -> Iterator[str]:
     return (f"in the list of splits, {line}" for line in lines)
 
 
-def _as_copy(source: object, options: Options) -> Storage | None:
+def _as_copy(source: object, grant: Grant) -> Storage | None:
     """The store of a source that is a dataset."""
     if isinstance(source, Dataset):
         raise UsageError("source is the location of a copy or of tars, not an open dataset. Pass its url.")
@@ -120,12 +118,12 @@ def _as_copy(source: object, options: Options) -> Storage | None:
             return None
         # A pattern of shards is not always a location at all.
         with suppress(ChunkstoreError):
-            root = resolve(source, options)
+            root = grant.place(source).storage()
             if versions.find_last_number(root)[0]:
                 return root
         return None
     if isinstance(source, Storage | MutableMapping):
-        return resolve(source, options)
+        return resolve(source)
     return None
 
 

@@ -25,7 +25,6 @@ from chunkstore.repair.blocks import PlacedColumn
 from chunkstore.repair.steps import kept_snapshots
 from chunkstore.storage.base import Storage
 from chunkstore.storage.local import LocalStorage
-from chunkstore.storage.resolve import Options
 from chunkstore.transfer.jobs import Assembly, Workers
 from chunkstore.transfer.sample_ids import IdSource
 from chunkstore.transfer.shard_streams import digest_of
@@ -39,8 +38,7 @@ from chunkstore.write.layout import Layout
 class Originals:
     """The values that given tars hold. Those that are needed are unpacked in turn, into scratch space."""
 
-    def __init__(self, shards: Sequence[Shard], options: Options) -> None:
-        self._options = options
+    def __init__(self, shards: Sequence[Shard]) -> None:
         self._by_name: dict[str, list[Shard]] = defaultdict(list)
         self._by_size: dict[int, list[Shard]] = defaultdict(list)
         self._digests: dict[str, bytes | None] = {}
@@ -68,7 +66,7 @@ class Originals:
 
     def _digest(self, shard: Shard) -> bytes | None:
         if shard.url not in self._digests:
-            self._digests[shard.url] = digest_of(shard, self._options)
+            self._digests[shard.url] = digest_of(shard)
         return self._digests[shard.url]
 
     def __str__(self) -> str:
@@ -142,7 +140,7 @@ class Originals:
         storage = LocalStorage(Path(self._folder.name))
         rules = _rules_of(source)
         with Assembly(storage, None, 1, ()) as assembly:
-            task = UnpackTask([shard], rules, Layout(), assembly.folder, self._options)
+            task = UnpackTask([shard], rules, Layout(), assembly.folder)
             assembly.add(0, unpack(task, lambda amount: None))
             change = Change(operation="import", base=None, duplicates="ignore")
             return uncached(storage, assembly.commit(change, Workers(1, None, False)))

@@ -23,8 +23,9 @@ from chunkstore.parallel import Report
 from chunkstore.permutation import derive_key, permute
 from chunkstore.read.passes import cut_batches, read_ahead
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.storage.base import Files, Storage
-from chunkstore.storage.resolve import Options, Url, check_url, files_at
+from chunkstore.storage.base import Storage
+from chunkstore.storage.place import Grant, Place
+from chunkstore.storage.resolve import Options, Url
 from chunkstore.storage.urls import redact
 from chunkstore.transfer.importing import ImportReport, import_change
 from chunkstore.transfer.jobs import Assembly, Receipt, ReceiptFolder, Workers, fingerprint_of
@@ -57,30 +58,29 @@ def import_folder(
     """Import a tree of images. A file named after an image, such as its caption, is a field of its sample.
 
     `layout` says what the folders stand for: "classes", "splits/classes", "classes/splits", "splits" or
-    "flat". Without it one is chosen, with a warning where another would fit too; the report names it.
+    "flat". Without it one is chosen, unless another would fit too; the report names it.
     `cls` is the index among the sorted class folders, whose names go in `attrs["classes"]`.
     """
-    folder = check_url(root, None)
-    if source_options is None:
-        source_options = storage_options
     crew = Workers(workers, executor, progress)
     store = crew.destination(url, storage_options)
     change = import_change(message, chunk_size, compression, attrs or {})
     change = replace(change, mode="create", layout=change.layout.for_dataset(None))
     seed = check_seed(shuffle_seed)
-    tree = read_tree(folder, layout, source_options)
-    for remark in tree.notes:
-        warnings.warn(remark, stacklevel=2)
+    folder = Grant.beside(store, storage_options, source_options).place(root)
+    tree = read_tree(folder, layout)
+    for loss in tree.losses:
+        warnings.warn(loss, stacklevel=2)
     if tree.classes:
         change.attrs["classes"] = tree.classes
     unfinished = _unfinished_splits(store, tree, seed, change.attrs)
     check_writable(store, single_writer)
-    nbytes = _import_splits(store, unfinished, change, source_options, crew)
+    nbytes = _import_splits(store, unfinished, change, folder, crew)
     return ImportReport(
         samples=sum(map(len, tree.splits.values())),
         skipped=tree.skipped,
         layout=tree.layout,
         nbytes=nbytes,
+        notes=tree.notes,
         splits={split: len(samples) for split, samples in tree.splits.items() if split is not None},
     )
 
@@ -123,14 +123,10 @@ class _Task(NamedTuple):
     samples: Sequence[TreeSample]
     layout: Layout
     receipts: ReceiptFolder
-    options: Options
-
-    @property
-    def files(self) -> Files:
-        return files_at(next(iter(self.samples[0].urls.values())), self.options)
+    folder: Place
 
     def fingerprint(self) -> bytes:
-        files = self.files
+        files = self.folder.files()
         urls = [url for sample in self.samples for url in sample.urls.values()]
         stats = list(read_ahead(files.stat, urls, files.remote))
         if not all(stat and stat.stamp for stat in stats):
@@ -142,7 +138,7 @@ def _import_splits(
     root: Storage,
     splits: dict[str | None, list[TreeSample]],
     change: Change,
-    options: Options,
+    folder: Place,
     workers: Workers,
 ) -> int:
     """Returns the bytes of the values."""
@@ -155,7 +151,7 @@ def _import_splits(
             starts = range(0, len(samples), step)
             assembly = stack.enter_context(Assembly(root, split, len(starts), ("folder", change.layout)))
             own = [
-                _Task(samples[start : start + step], change.layout, assembly.folder, options)
+                _Task(samples[start : start + step], change.layout, assembly.folder, folder)
                 for start in starts
             ]
             assembly.resume(lambda index: own[index].fingerprint())  # noqa: B023
@@ -174,7 +170,7 @@ def _import_splits(
 
 
 def _write(task: _Task, report: Report) -> Receipt:
-    files = task.files
+    files = task.folder.files()
     fingerprint = task.fingerprint()
 
     def read_file(url: str) -> bytes:

@@ -30,21 +30,20 @@ from chunkstore.format.names import decode_text, is_collectable, split_folder_of
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import home_of, real_address
 from chunkstore.storage.base import Storage
+from chunkstore.storage.place import Grant
 from chunkstore.storage.resolve import Options, Url
 from chunkstore.storage.urls import redact
 from chunkstore.tar.samples import parts_of_ids
+from chunkstore.transfer.earlier_shards import EarlierShards
 from chunkstore.transfer.jobs import Assembly, Workers
 from chunkstore.transfer.paths import shared_folder
 from chunkstore.transfer.sample_ids import IdSource
-from chunkstore.transfer.shard_streams import digest_of, is_local_stream
-from chunkstore.transfer.shards import STDIN, Found, Shard, Sources, find_shards, plain_name, with_names
-from chunkstore.transfer.source_options import with_shared_options
+from chunkstore.transfer.shards import STDIN, Found, Shard, Sources, find_shards, plain_name
 from chunkstore.transfer.unpacking import (
     Outcome,
     Rules,
     UnpackTask,
     cannot_stay,
-    details_of,
     outcomes_in,
     shard_fingerprint,
     unpack,
@@ -86,6 +85,8 @@ class ImportReport:
     """How `import_folder` read the tree: one of the values of its `layout`."""
     source_root: str | None = None
     """What to pass to `open`, where shards that were indexed in place are outside the dataset's own store."""
+    notes: list[str] = field(default_factory=list)
+    """What else is good to know, such as files beside the sources that were not asked for."""
 
 
 def import_tars(
@@ -98,7 +99,7 @@ def import_tars(
     append: bool = False,
     on_error: Literal["raise", "skip", "salvage"] = "raise",
     on_duplicate: Literal["keep", "error", "prefix"] = "keep",
-    key_split: Literal["first", "last"] = "first",
+    key_split: Literal["first", "last"] | None = None,
     id_from: str | None = None,
     fields: Iterable[str] | None = None,
     chunk_size: int | None = None,
@@ -109,13 +110,13 @@ def import_tars(
     single_writer: bool = False,
     progress: bool | None = None,
     storage_options: Options = None,
-    source_options: Options = None,
+    source_options: Options | Grant = None,
 ) -> ImportReport:
     """Import WebDataset shards as one version, or as one for each split.
 
     The same call again finishes an interrupted import, and does nothing after a finished one.
-    `source_options` are for the shards' store; by default they are `storage_options`, but with `in_place`
-    only for shards in the dataset's own store.
+    `source_options` are for the shards' store; by default they are `storage_options`, unless those are
+    for a dataset in another store. `key_split` is "first" by default, unless the ids seem to hold dots.
 
     With `in_place`, large values stay in the shards, which must then be kept, and only their places and
     checksums are stored. Ids and small fields are copied.
@@ -124,22 +125,19 @@ def import_tars(
     """
     check_choice("on_error", on_error, ("raise", "skip", "salvage"))
     check_choice("on_duplicate", on_duplicate, ("keep", "error", "prefix"))
-    check_choice("key_split", key_split, ("first", "last"))
+    check_choice("key_split", "first" if key_split is None else key_split, ("first", "last"))
     id_source = None if id_from is None else IdSource.parse(id_from)
     prefix = on_duplicate == "prefix"
-    rules = Rules(key_split, _check_fields(fields), prefix, on_error, bool(in_place), id_source)
+    rules = Rules(key_split or "first", _check_fields(fields), prefix, on_error, bool(in_place), id_source)
     crew = Workers(workers, executor, progress)
     root = crew.destination(url, storage_options)
     change = import_change(message, chunk_size, compression, attrs)
     change.duplicates = "refuse" if on_duplicate == "error" else "count"
-    if source_options is None and in_place:
-        sources, source_options = with_shared_options(sources, root, storage_options)
-    elif source_options is None:
-        source_options = storage_options
-    found = find_shards(sources, source_options, missing_ok=on_error != "raise")
+    grant = Grant.beside(root, storage_options, source_options)
+    found = find_shards(sources, grant, missing_ok=on_error != "raise")
     if in_place:
         _check_can_stay(found.shards, root)
-    request = _Request(root, rules, source_options, append, change)
+    request = _Request(root, rules, append, change)
     with ExitStack() as stack:
         imports = [_SplitImport(request, name, shards) for name, shards in _by_split(found, split).items()]
         for one in imports:
@@ -147,15 +145,20 @@ def import_tars(
         if any(one.shards for one in imports):
             check_writable(root, single_writer)
             _unpack_all(imports, crew)
-            _check_samples(imports, rules)
+            _check_samples(imports)
+            _check_field_names(imports, rules, is_split_chosen=key_split is not None)
+            if on_error == "raise":
+                _check_counts(imports, found)
+            for one in imports:
+                one.check_contents()
             for one in imports:
                 one.commit(crew)
     report = _report(imports, found)
     if in_place:
         report = replace(report, source_root=_root_to_name(imports))
-    for remark in _remarks(imports, found, rules, report):
-        warnings.warn(remark, stacklevel=2)
-    return report
+    for loss in _losses(imports, found, report):
+        warnings.warn(loss, stacklevel=2)
+    return replace(report, notes=list(_notes(imports, found, rules)))
 
 
 def import_change(
@@ -235,7 +238,6 @@ class _Request:
 
     root: Storage
     rules: Rules
-    source_options: Options
     append: bool
     change: Change
 
@@ -276,42 +278,29 @@ class _SplitImport:
         sources = []
         if base:
             sources = [placed.source for placed in Snapshot(self.storage, base).sources()]
-        finder = _EarlierShards(sources, self._request)
-        self.earlier = []
-        is_new = []
-        for shard in self._given:
-            source = finder.take(shard)
-            is_new.append(source is None)
-            if source:
-                self.earlier.append((shard, source))
-            elif base and not self._request.append:
-                raise self._needs_append(shard, sources)
-        # Naming them all gives a shard the same name, whichever others are in the dataset already.
-        others = (source.name for source in finder.left if source.rows or "damaged" not in source.details)
-        named = [shard for shard, new in zip(with_names(self._given, others), is_new, strict=True) if new]
-        earlier_names = {plain_name(source.name) for _, source in self.earlier}
-        if earlier_names.isdisjoint(plain_name(shard.name) for shard in named):
-            return named
-        unnamed = [shard for shard, new in zip(self._given, is_new, strict=True) if new]
-        return with_names(unnamed, (source.name for source in sources))
-
-    def _needs_append(self, shard: Shard, sources: list[Source]) -> DatasetExistsError:
-        cause = "is not in it"
-        earlier = [source for source in sources if source.details.get("origin") == shard.origin]
-        if any("partial" in source.details for source in earlier):
-            cause = "is in it only in part"
-        elif earlier:
-            cause = "has changed since it was imported, or had other options"
-        return DatasetExistsError(
-            f"There is a dataset at {self.storage} already, and {shard.label} {cause}. "
-            "Pass append=True to add to it, or import to another place."
-        )
+        request = self._request
+        self._finder = EarlierShards(self.storage, sources, request.rules, request.append)
+        self.earlier, new = self._finder.divide(self._given)
+        if base and new and not request.append:
+            raise DatasetExistsError(
+                f"There is a dataset at {self.storage} already, and {new[0].label} is not in it. "
+                "Pass append=True to add to it, or import to another place."
+            )
+        return new
 
     def task(self, shards: Sequence[Shard]) -> UnpackTask:
-        request = self._request
-        return UnpackTask(
-            shards, request.rules, self._change.layout, self.assembly.folder, request.source_options
-        )
+        return UnpackTask(shards, self._request.rules, self._change.layout, self.assembly.folder)
+
+    @property
+    def stored_fields(self) -> list[str]:
+        base = self._change.base
+        return list(base.fields) if base else []
+
+    def check_contents(self) -> None:
+        """Refuse a shard that the dataset has under another name, or has had from a stream."""
+        for shard, outcome in zip(self.shards, self.outcomes, strict=True):
+            if outcome.samples:
+                self._finder.check_digest(shard, outcome.digest)
 
     def commit(self, workers: Workers) -> None:
         if not self.shards:
@@ -335,45 +324,6 @@ class _SplitImport:
         for source, _ in current.sources():
             if source.version > self._change.base_version and plain_name(source.name) in names:
                 raise conflict(self.storage, f"also imported a shard named {source.name!r}")
-
-
-class _EarlierShards:
-    """Recognises the shards that a dataset has imported. Each stands for one given shard at most."""
-
-    def __init__(self, sources: Sequence[Source], request: _Request) -> None:
-        self._request = request
-        self._by_file: dict[tuple[str, object], list[Source]] = defaultdict(list)
-        for source in sources:
-            self._by_file[source.name.rpartition("/")[2], source.details.get("size")].append(source)
-
-    @property
-    def left(self) -> list[Source]:
-        return [source for sources in self._by_file.values() for source in sources]
-
-    def take(self, shard: Shard) -> Source | None:
-        details = details_of(shard, self._request.rules)
-        namesakes = self._by_file[shard.path_parts[-1], details["size"]]
-        alike = [source for source in namesakes if self._has_same_options(source, details)]
-        matches = [
-            source for source in alike if details["stamp"] and details.items() <= source.details.items()
-        ]
-        # Reading a stream that comes only once would leave nothing to append.
-        if alike and not matches and not (self._request.append and is_local_stream(shard)):
-            # A shard that has moved, or been touched, is read to find out whether it is the same.
-            digest = digest_of(shard, self._request.source_options)
-            matches = [source for source in alike if digest and source.details.get("digest") == digest]
-        if not matches:
-            return None
-        namesakes.remove(matches[0])
-        return matches[0]
-
-    def _has_same_options(self, source: Source, details: dict[str, Any]) -> bool:
-        on_error = self._request.rules.on_error
-        return (
-            source.details.get("rules") == details["rules"]
-            and "partial" not in source.details
-            and source.details.get("damaged", on_error) == on_error
-        )
 
 
 def _unpack_all(imports: list[_SplitImport], workers: Workers) -> None:
@@ -449,17 +399,10 @@ def _field_names(imports: list[_SplitImport]) -> list[str]:
     return list(dict.fromkeys(field.name for draft in drafts for field in draft.fields))
 
 
-def _check_samples(imports: list[_SplitImport], rules: Rules) -> None:
+def _check_samples(imports: list[_SplitImport]) -> None:
     """Refuse an import that would add nothing."""
     outcomes = [outcome for one in imports for outcome in one.outcomes]
-    if any(outcome.samples for outcome in outcomes):
-        if rules.fields and not _field_names(imports):
-            raise SchemaError(
-                f"No sample has any of the fields {list(rules.fields)}. Check their names, or leave out "
-                "fields=."
-            )
-        return
-    if any(one.earlier for one in imports):
+    if any(outcome.samples for outcome in outcomes) or any(one.earlier for one in imports):
         return
     for problem in _problems(imports):
         raise ShardError(f"No sample could be imported. {problem}")
@@ -471,6 +414,27 @@ def _check_samples(imports: list[_SplitImport], rules: Rules) -> None:
     if len(outcomes) > 1:
         where += " or the other shards"
     raise ShardError(f"There are no samples in {where}: {cause}. Check the sources.")
+
+
+def _check_field_names(imports: list[_SplitImport], rules: Rules, is_split_chosen: bool) -> None:
+    stored = [name for one in imports for name in one.stored_fields]
+    names = list(dict.fromkeys([*_field_names(imports), *stored]))
+    for name in rules.fields or ():
+        if name not in names:
+            raise SchemaError(f"fields= names {name!r}, but no sample has it. Check its spelling.")
+    suspects = [name for name in parts_of_ids(names) if name not in stored]
+    if suspects and not is_split_chosen:
+        raise SchemaError(
+            f"The field {suspects[0]!r} looks like the end of an id with a dot in it. If so, pass "
+            "key_split='last'. If it is a field, pass key_split='first'."
+        )
+
+
+def _check_counts(imports: list[_SplitImport], found: Found) -> None:
+    for wrong in _wrong_counts(imports, found):
+        raise ShardError(
+            f"{wrong} Look for shards that are missing, or pass on_error='skip' to import what is there."
+        )
 
 
 def _report(imports: list[_SplitImport], found: Found) -> ImportReport:
@@ -496,40 +460,26 @@ def _report(imports: list[_SplitImport], found: Found) -> ImportReport:
     )
 
 
-def _remarks(imports: list[_SplitImport], found: Found, rules: Rules, report: ImportReport) -> Iterator[str]:
-    """What the user must be warned of."""
+def _losses(imports: list[_SplitImport], found: Found, report: ImportReport) -> Iterator[str]:
+    """What `on_error` has left out."""
     if len(report.errors) > 1:
         yield f"{report.errors[0]} The report's errors list {len(report.errors) - 1:,} more."
     else:
         yield from report.errors
+    strange = sum(outcome.strange for one in imports for outcome in one.outcomes)
+    if strange:
+        yield f"{strange:,} members were skipped: they are links to something that is not in their shard."
+    if not report.unchanged:
+        yield from _wrong_counts(imports, found)
+
+
+def _notes(imports: list[_SplitImport], found: Found, rules: Rules) -> Iterator[str]:
     repeats = all_repeats(one.assembly.transaction.repeats for one in imports)
     if repeats.samples:
         yield (
             f"{repeats.samples:,} samples have the id of an earlier one, such as {repeats.example!r}. All "
             "are kept, and can be read by position. on_duplicate='prefix' puts each shard's name before its "
             "ids."
-        )
-    strange = sum(outcome.strange for one in imports for outcome in one.outcomes)
-    if strange:
-        yield (
-            f"{strange:,} members were skipped: they are devices, or links to something that is not in "
-            "their shard."
-        )
-    names = _field_names(imports)
-    suspects = parts_of_ids(names)
-    if suspects and rules.key_split == "first":
-        yield (
-            f"The field {suspects[0]!r} looks like the end of an id with a dot in it. If so, pass "
-            "key_split='last'."
-        )
-    absent = [name for name in rules.fields or () if name not in names]
-    if absent and not report.unchanged:
-        yield f"fields= names {absent[0]!r}, but no sample has it."
-    in_place = [shard for one in imports for shard, source in one.earlier if "in_place" in source.details]
-    if in_place and not rules.in_place:
-        yield (
-            f"{in_place[0].label} was indexed in place, and its values have not been copied: the dataset "
-            "still needs it. `copy` makes a dataset that stands alone."
         )
     signed = [shard for shard in found.shards if rules.in_place and redact(shard.url) != shard.url]
     if signed:
@@ -538,7 +488,6 @@ def _remarks(imports: list[_SplitImport], found: Found, rules: Rules, report: Im
             "needs it, give it in source_root= when you open the dataset."
         )
     yield from found.notes
-    yield from _wrong_counts(imports, found)
 
 
 def _wrong_counts(imports: list[_SplitImport], found: Found) -> Iterator[str]:

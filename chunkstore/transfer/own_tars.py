@@ -8,10 +8,11 @@ from itertools import chain, pairwise
 
 from chunkstore.errors import ChunkstoreError, CorruptionError
 from chunkstore.format import names
-from chunkstore.format.manifest import Manifest
+from chunkstore.format.manifest import TARS_IN_PLACE, Manifest
 from chunkstore.format.names import decode_text
 from chunkstore.read import versions
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.tar_files import OPENED_IN_PLACE
 from chunkstore.read.tar_locations import Address, TarLocator, real_address
 from chunkstore.storage.base import Storage
 from chunkstore.storage.prefixed import PrefixedStorage
@@ -19,6 +20,32 @@ from chunkstore.storage.prefixed import PrefixedStorage
 
 def own_tars_among(snapshot: Snapshot, urls: Iterable[str]) -> list[str]:
     """Those of these files that any kept version of any split has indexed, even if it reads them no more."""
+    own = _all_addresses(snapshot)
+    if not own:
+        return []
+    return [url for url in urls if real_address(url) in own]
+
+
+class OwnTars:
+    """The tars of every dataset that this process has opened. Samples do not tell where they came from."""
+
+    def __init__(self) -> None:
+        self._seen: dict[object, bytes] = {}
+        self._addresses: set[Address] = set()
+
+    def among(self, urls: Iterable[str]) -> list[str]:
+        urls = list(urls)
+        for key, (storage, access, commit) in list(OPENED_IN_PLACE.items()) if urls else ():
+            if self._seen.get(key) != commit:
+                # A dataset that has been removed needs its tars no more.
+                manifest, _ = versions.last_readable(storage)
+                if manifest:
+                    self._addresses |= _all_addresses(Snapshot(storage, manifest, None, False, access=access))
+                self._seen[key] = OPENED_IN_PLACE[key].commit
+        return [url for url in urls if real_address(url) in self._addresses]
+
+
+def _all_addresses(snapshot: Snapshot) -> set[Address]:
     own = set(_addresses(snapshot))
     # A version can be read from the cache alone, or while another is damaged.
     with suppress(ChunkstoreError):
@@ -29,9 +56,7 @@ def own_tars_among(snapshot: Snapshot, urls: Iterable[str]) -> list[str]:
                         own.update(
                             _addresses(Snapshot(storage, manifest, None, False, access=snapshot.access))
                         )
-    if not own:
-        return []
-    return [url for url in urls if real_address(url) in own]
+    return own
 
 
 def _with_other_splits(storage: Storage) -> Iterator[Storage]:
@@ -54,7 +79,7 @@ def _fullest_versions(storage: Storage) -> Iterator[Manifest]:
     headers = versions.read_headers(storage, versions.kept_versions(last)[:-1])
     kept = (header for header in headers if isinstance(header, Manifest))
     for manifest, later in pairwise(chain(kept, [last])):
-        if manifest.reader_features and not _keeps_shards(manifest, later):
+        if TARS_IN_PLACE in manifest.reader_features and not _keeps_shards(manifest, later):
             yield manifest
 
 

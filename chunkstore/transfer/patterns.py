@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from itertools import islice
-from typing import NamedTuple
 
 from braceexpand import braceexpand
 
@@ -27,19 +27,11 @@ _BRACKET_RANGE = re.compile(r"\[(?![0-9]-[0-9]\])([0-9]+)(?:\.\.|-)([0-9]+)\]")
 # A range or a list of numbers in another notation, which a glob would take for a set of single digits.
 _NUMBERS_IN_BRACKETS = re.compile(r"\[\s*[0-9]+(?:[\s.,:;~\u2026\u2013\u2014-]+[0-9]+)+\s*\]")
 _SET_OF_DIGITS = re.compile(r"\[(?:[0-9-]+|\s*[0-9](?:-[0-9])?(?:[,\s]+[0-9](?:-[0-9])?)+\s*)\]")
-_RANGE = re.compile(r"(?<!\$)\{(?:-?\w+\.\.-?\w+(?:\.\.-?[0-9]+)?|[0-9]+(?:,[0-9]+)+)\}")
+_NUMBER_RANGE = re.compile(r"\{(-?[0-9]+)\.\.(-?[0-9]+)(?:\.\.-?([0-9]+))?\}")
+_ENDING = re.compile(r"(\.tar)?\.[a-z][a-z0-9]*$", re.IGNORECASE)
 # Control characters, which no pattern has, carry marks through the expansion.
-_MARKED_NUMBER = re.compile("\2([^\3]*)\3")
-_UNMARK = str.maketrans({"\0": "{", "\1": "}", "\2": None, "\3": None})
-
-
-class Expansion(NamedTuple):
-    """One of the texts that a pattern stands for."""
-
-    text: str
-    alternative: str
-    """The same for all that differ only in the numbers of ranges."""
-    numbers: tuple[str, ...]
+_MARKED_SIZE = re.compile("\2([0-9]+)\3")
+_UNMARK = str.maketrans({"\0": "{", "\1": "}"})
 
 
 def with_variables(text: str) -> str:
@@ -63,32 +55,35 @@ def with_literal_ranges(text: str) -> str:
     return _BRACKET_RANGE.sub(lambda match: "[[]" + match[0][1:], text)
 
 
-def expand_braces(pattern: str) -> list[Expansion]:
+def expand_braces(pattern: str) -> list[str]:
     # In a command, ${NAME} is the shell's.
     marked = re.sub(r"\$\{([^{}]*)\}", "$\0\\1\1", pattern)
-    marked = _RANGE.sub("\2\\g<0>\3", marked)
     try:
-        texts = list(islice(braceexpand(marked, escape=False), MAX_SHARDS + 1))
+        count = _count_expansions(marked)
     except ValueError:  # The braces do not balance.
-        texts = [pattern]
-    if len(texts) > MAX_SHARDS:
+        return [pattern]
+    if count > MAX_SHARDS:
         raise UsageError(f"The pattern stands for more than {MAX_SHARDS:,} shards. Check its braces.")
-    return [
-        Expansion(text.translate(_UNMARK), _MARKED_NUMBER.sub("", text), tuple(_MARKED_NUMBER.findall(text)))
-        for text in texts
-    ]
+    return [text.translate(_UNMARK) for text in braceexpand(marked, escape=False)]
 
 
-def required(expansions: list[Expansion], matched: list[bool]) -> list[bool]:
-    """Which must match. An alternative may match nothing at all, but a range must be whole."""
-    found = [one for one, has_match in zip(expansions, matched, strict=True) if has_match]
-    if not found:
-        return [True] * len(expansions)
-    # In `{0..9}.{tar,tgz}`, each number may have another of the alternatives.
-    if sorted(one.numbers for one in found) == sorted({one.numbers for one in expansions}):
-        return matched
-    in_use = {one.alternative for one in found}
-    return [one.alternative in in_use for one in expansions]
+def _count_expansions(pattern: str) -> int:
+    """Counts without expanding the ranges, each of which `braceexpand` would hold whole in memory."""
+
+    def marked_size(match: re.Match[str]) -> str:
+        step = int(match[3] or 1) or 1
+        return f"\2{abs(int(match[2]) - int(match[1])) // step + 1}\3"
+
+    alternatives = braceexpand(_NUMBER_RANGE.sub(marked_size, pattern), escape=False)
+    count = 0
+    for text in islice(alternatives, MAX_SHARDS + 1):
+        count += math.prod(map(int, _MARKED_SIZE.findall(text)))
+    return count
+
+
+def without_ending(text: str) -> str:
+    """The same for `a.tar`, `a.tgz` and `a.tar.gz`."""
+    return _ENDING.sub("", text)
 
 
 def has_wildcard(text: str) -> bool:

@@ -11,7 +11,6 @@ from typing import IO, Any
 
 from chunkstore.errors import StorageError
 from chunkstore.storage import disk
-from chunkstore.storage.resolve import Options, files_at
 from chunkstore.tar.damage import TarDamage
 from chunkstore.tar.links import Links
 from chunkstore.tar.stream import TarStream
@@ -31,11 +30,8 @@ def is_local_stream(shard: Shard) -> bool:
 class OpenShard:
     """A stream that cannot be read twice is copied to a temporary file first, as far as there is room."""
 
-    def __init__(
-        self, shard: Shard, options: Options, report: Callable[[int], None], stack: ExitStack
-    ) -> None:
+    def __init__(self, shard: Shard, report: Callable[[int], None], stack: ExitStack) -> None:
         self._shard = shard
-        self._options = options
         self._report = report
         self._stack = stack
         self._reader = self._open()
@@ -56,9 +52,7 @@ class OpenShard:
         if self._shard.is_piped:
             return self._stack.enter_context(closing(CommandOutput(url.removeprefix(PIPE))))
         try:
-            return self._stack.enter_context(
-                closing(files_at(url, self._options).read(url, self._shard.stat))
-            )
+            return self._stack.enter_context(closing(self._shard.place.files().read(url, self._shard.stat)))
         except FileNotFoundError:
             raise TarDamage("does not exist", "Check that every worker can reach it.") from None
 
@@ -133,15 +127,15 @@ class OpenShard:
 
 
 @contextmanager
-def open_shard(shard: Shard, options: Options, report: Callable[[int], None]) -> Iterator[OpenShard]:
+def open_shard(shard: Shard, report: Callable[[int], None]) -> Iterator[OpenShard]:
     with ExitStack() as stack:
-        yield OpenShard(shard, options, report, stack)
+        yield OpenShard(shard, report, stack)
 
 
-def digest_of(shard: Shard, options: Options) -> bytes | None:
+def digest_of(shard: Shard) -> bytes | None:
     """That of the plain tar, which takes reading it; or `None` if it is damaged."""
     try:
-        with open_shard(shard, options, lambda amount: None) as opened:
+        with open_shard(shard, lambda amount: None) as opened:
             opened.stream.drain()
     except TarDamage:
         return None

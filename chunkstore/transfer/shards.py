@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from chunkstore.errors import ShardError, StorageError, UsageError
 from chunkstore.storage.base import Files, Stat
-from chunkstore.storage.resolve import Options, files_at
+from chunkstore.storage.place import Grant, Place
 from chunkstore.storage.retries import Refusal
 from chunkstore.storage.urls import local_path, redact, scheme_of
 from chunkstore.tar.samples import is_system_name
@@ -28,21 +28,25 @@ STDIN = "-"
 SHARD_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tzst|tar\.(gz|bz2|xz|zstd?))", re.IGNORECASE | re.DOTALL)
 _IPV6_HOST = re.compile(r"\[[0-9a-f:]*::")
 _LOOKS_AT_ONCE = 32
+_LOOKS_IN_A_ROUND = 1024
 _MAX_FOLDERS = 100
 """What a larger pattern stands for is taken for files, to spare a listing of each one that is missing."""
-_MAX_SEARCHED_FOLDERS = 50
-"""How many are listed in search of shards that the import of a folder leaves out."""
 _STREAM = Stat(None, "", ranges=False)
 
 
 @dataclass(frozen=True)
 class Shard:
-    url: str
+    place: Place
+    """For a command or standard input, its `url` is the source as it was typed."""
     stat: Stat | None
     """`None` if it is missing."""
     split: str | None = None
     name: str = ""
     """What the dataset will know it by."""
+
+    @property
+    def url(self) -> str:
+        return self.place.url
 
     @property
     def is_piped(self) -> bool:
@@ -82,29 +86,27 @@ class Found:
     expected: list[tuple[str, int, list[Shard]]]
     """Each index file, the number of samples that it promises, and the shards that it speaks of."""
     notes: list[str]
-    """What the user must be warned of."""
+    """What the report should mention, though no shard is left out for it."""
 
 
 def missing(shard: Shard) -> str:
     return f"{shard.label} does not exist. Check the name and the pattern, or pass on_error='skip'."
 
 
-def find_shards(
-    sources: Sources, options: Options, missing_ok: bool = False, *, variables: bool = True
-) -> Found:
+def find_shards(sources: Sources, grant: Grant, missing_ok: bool = False, *, variables: bool = True) -> Found:
     """`variables` is false for sources that come from a file, which must not read the environment."""
     if isinstance(sources, str | os.PathLike):
         sources = [sources]
     if not isinstance(sources, Iterable) or isinstance(sources, bytes):
         raise UsageError(f"sources must be a path, a URL, a pattern or a list of them, not {sources!r:.60}.")
-    finder = _Finder(options, variables)
+    finder = _Finder(grant, missing_ok, variables)
     for source in sources:
         if not isinstance(source, str | os.PathLike):
             raise UsageError(f"A source must be a path, a URL or a pattern, not {source!r:.60}.")
         finder.add(os.fsdecode(source))
     _check_shards(finder.found.shards, missing_ok)
     finder.note_tables()
-    finder.note_shards_left_out()
+    finder.refuse_shards_left_out()
     return finder.found
 
 
@@ -135,10 +137,12 @@ def refuse_dataset(files: Files, folder: str) -> None:
 class _Finder:
     """Gathers the shards of one source after another in `found`."""
 
-    def __init__(self, options: Options, variables: bool) -> None:
-        self._options = options
+    def __init__(self, grant: Grant, missing_ok: bool, variables: bool) -> None:
+        self._grant = grant
+        self._missing_ok = missing_ok
         self._variables = variables
-        self._stores: dict[str, Files] = {}
+        self._stores: dict[tuple[str, bool], Files] = {}
+        """By the scheme, and by whether it has the options."""
         self._tables: dict[str, str | None] = {}
         """For each folder that has been listed, one of its Parquet files."""
         self._subfolders: dict[str, list[str]] = {}
@@ -151,7 +155,7 @@ class _Finder:
         if not text:
             raise UsageError("A source is empty. Give a path, a URL or a pattern.")
         if text == STDIN:
-            self.found.shards.append(Shard(text, _STREAM))
+            self.found.shards.append(Shard(Place(text), _STREAM))
         elif text.startswith(PIPE):
             self._add_commands(text)
         elif self._add_as_typed(text):
@@ -178,38 +182,39 @@ class _Finder:
                 )
                 return
 
-    def note_shards_left_out(self) -> None:
+    def refuse_shards_left_out(self) -> None:
         """Look for a shard that is under a folder that was given, but is neither in it nor in a split."""
         taken = {paths.folder_of(shard.url) for shard in self.found.shards}
-        waiting = deque(map(_folder_key, self._folders))
-        searched = 0
-        while waiting and searched < _MAX_SEARCHED_FOLDERS:
-            folder = waiting.popleft()
-            if folder not in taken:
-                searched += 1
-                if name := self._first_shard_in(folder):
-                    self.found.notes.append(
-                        f"Shards in other folders, such as {redact(paths.join(folder, name))}, were not "
-                        "imported. To take them all, give a pattern such as FOLDER/**/*.tar."
+        for top in map(_folder_key, self._folders):
+            waiting = deque([top])
+            while waiting:
+                folder = waiting.popleft()
+                name = None if folder in taken else self._first_shard_in(folder)
+                if name:
+                    raise ShardError(
+                        f"{redact(top)} also has shards in other folders, such as "
+                        f"{redact(paths.join(folder, name))}. Give a pattern: {redact(top)}/**/*.tar takes "
+                        f"them all, and {redact(top)}/*.tar only those at the top."
                     )
-                    return
-            waiting += self._subfolders.get(folder, [])
+                waiting += self._subfolders.get(folder, [])
 
     def _first_shard_in(self, folder: str) -> str | None:
         try:
             entries = self._list(folder)
-        except StorageError:
+        except StorageError:  # Such as lost+found, which only root may list.
             return None
+        if entries.get("versions") and entries.get("segments"):
+            self._subfolders[folder] = []
         return next(iter(_shard_names(entries)), None)
 
-    def _files(self, url: str) -> Files:
-        scheme = scheme_of(url)
-        if scheme not in self._stores:
-            self._stores[scheme] = files_at(url, self._options)
-        return self._stores[scheme]
+    def _files(self, place: Place) -> Files:
+        key = scheme_of(place.url), bool(place.options)
+        if key not in self._stores:
+            self._stores[key] = place.files()
+        return self._stores[key]
 
     def _list(self, folder: str) -> dict[str, bool]:
-        entries = self._files(folder).children(folder)
+        entries = self._files(self._grant.place(folder)).children(folder)
         tables = (name for name in entries if name.lower().endswith(".parquet"))
         key = _folder_key(folder)
         self._tables[key] = min(tables, default=None)
@@ -217,14 +222,15 @@ class _Finder:
         return entries
 
     def _look(self, urls: list[str], split: str | None = None) -> list[Shard]:
-        def look(url: str) -> Shard:
-            return Shard(paths.absolute(url), self._files(url).stat(url), split)
+        def look(place: Place) -> Shard:
+            return Shard(place, self._files(place).stat(place.url), split)
 
-        if len(urls) < 2 or not self._files(urls[0]).remote:
-            return list(map(look, urls))
+        places = list(map(self._grant.place, urls))
+        if len(places) < 2 or not self._files(places[0]).remote:
+            return list(map(look, places))
         pool = ThreadPoolExecutor(_LOOKS_AT_ONCE)
         try:
-            return list(pool.map(look, urls))
+            return list(pool.map(look, places))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -232,7 +238,8 @@ class _Finder:
         if self._variables:
             text = patterns.with_variables(text)
         for part in text.removeprefix(PIPE).split(f"::{PIPE}"):
-            self.found.shards += [Shard(PIPE + one.text, _STREAM) for one in patterns.expand_braces(part)]
+            commands = patterns.expand_braces(part)
+            self.found.shards += [Shard(Place(PIPE + command), _STREAM) for command in commands]
 
     def _add_as_typed(self, url: str) -> bool:
         """Whether there is a file or a folder of just this name."""
@@ -261,9 +268,12 @@ class _Finder:
         name = file.path_parts[-1]
         if SHARD_NAME.fullmatch(name) or (file.stat and file.stat.size is None and not scheme_of(file.url)):
             return [file]
-        listed = read_shard_list(self._files(file.url), file.url, name, bool(self._options))
+        files = self._files(file.place)
+        listed = read_shard_list(files, file.url, name)
         if listed is None:
             return [file]
+        if files.remote:
+            self._grant.settle()
         shards = []
         for shard in self._look(listed.urls):
             if shard.stat:
@@ -283,42 +293,45 @@ class _Finder:
 
     def _shards_of_pattern(self, pattern: str) -> list[Shard]:
         with_braces = patterns.with_brace_ranges(pattern)
-        expansions = patterns.expand_braces(with_braces)
-        matches = self._matches_of_each(expansions)
+        texts = patterns.expand_braces(with_braces)
+        matches = self._matches_of_each(texts)
         if not any(matches) and with_braces != pattern:
             literal = patterns.expand_braces(patterns.with_literal_ranges(pattern))
             literal_matches = self._matches_of_each(literal)
             if any(literal_matches):
-                expansions = literal
+                texts = literal
                 matches = literal_matches
-        texts = [one.text for one in expansions]
         if not any(matches) and patterns.has_wildcard(texts[0]):
             raise ShardError(
                 f"No shard matches {redact(pattern)}. Check the pattern, and the current folder."
             )
+        absent = set(_absent(texts, matches))
         shards = []
-        unmatched = []
-        required = patterns.required(expansions, [bool(own) for own in matches])
-        for text, own, is_required in zip(texts, matches, required, strict=True):
-            if own:
-                shards += own
-            elif is_required:
-                shards.append(Shard(paths.absolute(text), None))
-            else:
-                unmatched.append(text)
-        if unmatched:
-            self.found.notes.append(
-                f"Nothing matches {redact(unmatched[0])}, so the pattern's rest was taken."
-            )
+        for text, own in zip(texts, matches, strict=True):
+            shards += own
+            if text in absent:
+                shards.append(Shard(self._grant.place(text), None))
         return shards
 
-    def _matches_of_each(self, expansions: list[patterns.Expansion]) -> list[list[Shard]]:
-        texts = [one.text for one in expansions]
+    def _matches_of_each(self, texts: list[str]) -> list[list[Shard]]:
+        """A long range is refused at its first missing shard, since its end may be mistyped."""
         may_be_folders = len(texts) < _MAX_FOLDERS
-        return [
-            self._matches(text, as_typed, may_be_folders)
-            for text, as_typed in zip(texts, self._look(texts), strict=True)
-        ]
+        matches: list[list[Shard]] = []
+        for start in range(0, len(texts), _LOOKS_IN_A_ROUND):
+            some = texts[start : start + _LOOKS_IN_A_ROUND]
+            found = [
+                self._matches(text, as_typed, may_be_folders)
+                for text, as_typed in zip(some, self._look(some), strict=True)
+            ]
+            matches += found
+            if len(matches) < len(texts) and not self._missing_ok:
+                # The last one's other endings may be in the next round.
+                last = patterns.without_ending(some[-1])
+                earlier = slice(max(start - _LOOKS_IN_A_ROUND, 0), len(matches))
+                for text in _absent(texts[earlier], matches[earlier]):
+                    if text in some and patterns.without_ending(text) != last:
+                        raise ShardError(missing(Shard(Place.of(text), None)))
+        return matches
 
     def _matches(self, text: str, as_typed: Shard, may_be_folder: bool) -> list[Shard]:
         if as_typed.stat:
@@ -345,7 +358,7 @@ class _Finder:
         if shards := self._shards_in(folder, entries, None):
             return shards
         if entries.get("versions"):
-            refuse_dataset(self._files(folder), folder)
+            refuse_dataset(self._files(self._grant.place(folder)), folder)
         if entries.get("data"):
             data = paths.join(folder, "data")
             inner = self._list(data)
@@ -370,9 +383,25 @@ class _Finder:
 
     def _expect(self, folder: str, shards: list[Shard]) -> None:
         url = paths.join(folder, "meta.json")
-        count = read_expected_count(self._files(url), url)
+        try:
+            count = read_expected_count(self._files(self._grant.place(url)), url)
+        except ValueError as error:
+            self.found.notes.append(f"{redact(url)} {error}, so the count is not checked.")
+            return
         if count is not None:
             self.found.expected.append((redact(url), count, shards))
+
+
+def _absent(texts: list[str], matches: list[list[Shard]]) -> list[str]:
+    """The first text of each that matched nothing under any ending, as in `{0..9}.{tar,tgz}`."""
+    seen = {patterns.without_ending(text) for text, own in zip(texts, matches, strict=True) if own}
+    absent = []
+    for text in texts:
+        stem = patterns.without_ending(text)
+        if stem not in seen:
+            seen.add(stem)
+            absent.append(text)
+    return absent
 
 
 def _folder_key(folder: str) -> str:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from chunkstore.errors import ShardError
 from chunkstore.storage.base import Files
@@ -58,25 +56,22 @@ SIDECARS: dict[str, tuple[str, Callable[[Sequence[IndexedShard], str], dict[str,
 
 
 def read_expected_count(files: Files, url: str) -> int | None:
-    """The samples that a `meta.json` promises. One that is about something else is passed over."""
+    """The samples that a `meta.json` promises. One that is about something else is passed over.
+
+    Raises:
+        ValueError: With the rest of a sentence that starts with the file's name, if it is unreadable.
+    """
     try:
         meta = json.loads(files.read_bytes(url, _MAX_META))
     except FileNotFoundError:
         return None
     except (ValueError, RecursionError) as error:
-        warnings.warn(
-            f"{redact(url)} is not valid JSON ({error}), so the count is not checked.", stacklevel=2
-        )
-        return None
+        raise ValueError(f"is not valid JSON ({error})") from None
     if not isinstance(meta, dict) or not any(key in meta for key in _META_KEYS):
         return None
     numbers = [meta.get("n_shards"), meta.get("samples_per_shard"), meta.get("n_leftover", 0)]
     if not all(map(_is_count, numbers)):
-        warnings.warn(
-            f"{redact(url)} needs whole numbers for {', '.join(_META_KEYS)}, so the count is not checked.",
-            stacklevel=2,
-        )
-        return None
+        raise ValueError(f"needs whole numbers for {', '.join(_META_KEYS)}")
     shards, each, leftover = map(int, numbers)  # type: ignore[arg-type]
     return shards * each + leftover
 
@@ -93,11 +88,10 @@ class ShardList(NamedTuple):
     """What they hold in all, if the list says."""
 
 
-def read_shard_list(files: Files, url: str, name: str, has_options: bool) -> ShardList | None:
+def read_shard_list(files: Files, url: str, name: str) -> ShardList | None:
     """The shards that a file lists: one a line, or as JSON. `None` if it is not such a text.
 
-    A list is data: it cannot run a command, and a remote one cannot lead to this machine's files, nor take
-    the options of its own site to another.
+    A list is data: it cannot run a command, and a remote one cannot lead to this machine's files.
     """
     label = redact(url)
     extension = name.rpartition(".")[2].lower()
@@ -124,7 +118,7 @@ def read_shard_list(files: Files, url: str, name: str, has_options: bool) -> Sha
         samples = None
     if not entries:
         raise ShardError(f"{label} lists no shards. Give one path or URL a line.")
-    return ShardList([_located(entry, url, has_options) for entry in entries], samples)
+    return ShardList([_located(entry, url) for entry in entries], samples)
 
 
 def _starts_like_a_list(head: bytes) -> bool:
@@ -140,22 +134,52 @@ def _json_entries(text: str, label: str) -> tuple[list[str], int | None]:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ShardError(f"{label} is not a tar, nor valid JSON ({error}). Mend the list.") from None
-    base = ""
-    items: Any = document
-    if isinstance(document, dict) and "shardlist" in document:
-        base = document.get("base") or ""
-        items = document["shardlist"]
+    if isinstance(document, dict) and ("shardlist" in document or "datasets" in document):
+        shards = _wids_shards(document, label)
     elif isinstance(document, dict) and all(map(_is_count, document.values())):
-        items = [{"url": name, "nsamples": count} for name, count in document.items()]
-    if isinstance(items, list) and isinstance(base, str):
-        shards = [item if isinstance(item, dict) else {"url": item} for item in items]
-        if all(isinstance(shard.get("url"), str) and shard["url"] for shard in shards):
-            entries = [shard["url"] for shard in shards]
-            if base:
-                entries = [paths.join(base, url) if paths.is_relative(url) else url for url in entries]
-            counts: list[Any] = [shard.get("nsamples") for shard in shards]
-            return entries, int(sum(counts)) if all(map(_is_count, counts)) else None
-    raise ShardError(
+        shards = [{"url": name, "nsamples": count} for name, count in document.items()]
+    else:
+        shards = _listed_shards(document, "", label)
+    counts: list[Any] = [shard.get("nsamples") for shard in shards]
+    samples = int(sum(counts)) if all(map(_is_count, counts)) else None
+    return [shard["url"] for shard in shards], samples
+
+
+def _wids_shards(index: dict[str, Any], label: str) -> list[dict[str, Any]]:
+    """Those of a wids index itself, then those of each of its `datasets`."""
+    shards = _listed_shards(index.get("shardlist", []), index.get("base") or "", label)
+    parts = index.get("datasets", [])
+    if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+        raise _not_a_list(label)
+    for part in parts:
+        if "source_url" in part:
+            raise ShardError(
+                f"{label} refers to another index, {redact(str(part['source_url']))}, which is not followed. "
+                "Put that one's shardlist in its place, or give each index as a source without the reference."
+            )
+        if "shardlist" not in part:
+            raise _not_a_list(label)
+        shards += _wids_shards(part, label)
+    return shards
+
+
+def _listed_shards(items: object, base: object, label: str) -> list[dict[str, Any]]:
+    if not isinstance(items, list) or not isinstance(base, str):
+        raise _not_a_list(label)
+    shards = []
+    for item in items:
+        shard = item if isinstance(item, dict) else {"url": item}
+        url = shard.get("url")
+        if not isinstance(url, str) or not url:
+            raise _not_a_list(label)
+        if base and paths.is_relative(url):
+            url = paths.join(base, url)
+        shards.append(shard | {"url": url})
+    return shards
+
+
+def _not_a_list(label: str) -> ShardError:
+    return ShardError(
         f'{label} is JSON, but not a list of shards. Write ["a.tar", "b.tar"], or give a shardindex.json.'
     )
 
@@ -170,7 +194,7 @@ def _may_be_local(entry: str) -> bool:
     return local_path(entry.rpartition("::")[2]) is not None
 
 
-def _located(entry: str, list_url: str, has_options: bool) -> str:
+def _located(entry: str, list_url: str) -> str:
     label = redact(list_url)
     if entry == "-" or re.search(r"(^|::|[/\\])pipe:", entry):
         raise ShardError(
@@ -187,10 +211,4 @@ def _located(entry: str, list_url: str, has_options: bool) -> str:
         return beside
     if is_remote and _may_be_local(entry):
         raise ShardError(f"{label} is remote, and may not name a file of this machine. Download the list.")
-    is_other_site = scheme_of(entry).startswith("http") and urlsplit(entry)[:2] != urlsplit(list_url)[:2]
-    if is_remote and has_options and is_other_site:
-        raise ShardError(
-            f"{label} names another site, {redact(entry)}, which would be sent the options of this one. "
-            "Download the list, or leave out source_options."
-        )
     return entry

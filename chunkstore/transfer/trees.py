@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
 from chunkstore.checks import check_choice
-from chunkstore.errors import ShardError
+from chunkstore.errors import ShardError, UsageError
 from chunkstore.format.limits import RESERVED_FIELDS
 from chunkstore.storage.base import Files
-from chunkstore.storage.resolve import Options, files_at
+from chunkstore.storage.place import Grant, Place
 from chunkstore.storage.urls import redact
 from chunkstore.tar.samples import is_system_name
 from chunkstore.transfer import paths
@@ -79,14 +79,16 @@ class Tree:
     skipped: int = 0
     """Files that are in no sample, apart from hidden ones."""
     notes: list[str] = field(default_factory=list)
-    """What the user must be warned of."""
+    """What the report should mention."""
+    losses: list[str] = field(default_factory=list)
+    """What the caller's layout has left out, and tables that were not read."""
 
 
-def holds_images(root: str, options: Options) -> bool:
+def holds_images(root: str, grant: Grant) -> bool:
     """Whether it is a folder in which an image is met before any shard."""
     if root == STDIN or root.startswith(PIPE) or SHARD_NAME.fullmatch(paths.name_of(root)):
         return False
-    files = files_at(root, options)
+    files = grant.place(root).files()
     if any(map(SHARD_NAME.fullmatch, files.children(root))):
         return False
     has_image_at_top = False
@@ -102,17 +104,17 @@ def holds_images(root: str, options: Options) -> bool:
     return has_image_at_top
 
 
-def read_tree(root: str, layout: TreeLayout | None, options: Options) -> Tree:
-    """With no `layout`, one is chosen, and a note says so wherever another would fit too."""
+def read_tree(folder: Place, layout: TreeLayout | None) -> Tree:
+    """With no `layout`, one is chosen; a tree that another would fit too is refused."""
     if layout is not None:
         check_choice("layout", layout, TREE_LAYOUTS)
-    root = paths.absolute(root)
-    entries = list(_walk(files_at(root, options), root))
+    root = folder.url
+    entries = list(_walk(folder.files(), root))
     folders = [path for path, is_folder in entries if is_folder]
     images = [path for path, is_folder in entries if not is_folder and _is_image(path)]
     others = [path for path, is_folder in entries if not is_folder and not _is_image(path)]
     if not images:
-        refuse_dataset(files_at(root, options), root)
+        refuse_dataset(folder.files(), root)
         raise ShardError(
             f"{redact(root)} holds no images, such as 1.jpg, cat/1.jpg or train/cat/1.jpg. Check the path."
         )
@@ -130,12 +132,13 @@ def read_tree(root: str, layout: TreeLayout | None, options: Options) -> Tree:
             "Choose another layout, or leave it out."
         )
     tree = Tree(layout, _classes(folders, places))
+    unplaced = [path for path in images if path not in places]
     if is_chosen:
-        if wrapper or not is_certain or any(map(_is_unlikely_class, tree.classes)):
-            tree.notes.append(_how_it_was_read(root, wrapper, layout))
-        _note_untrained_classes(tree, places)
+        doubt = _doubt(tree, places, unplaced, is_certain)
+        if doubt:
+            raise _ambiguous(root, wrapper, layout, doubt)
     used = _add_samples(tree, root, places, others)
-    _note_gaps(tree, places, [path for path in images if path not in places], set(others) - used)
+    _note_gaps(tree, places, unplaced, set(others) - used)
     return tree
 
 
@@ -235,16 +238,32 @@ def _choose_layout(images: list[_Path]) -> tuple[TreeLayout, bool]:
     is_shared = max(seconds.values()) > 1
     if len(seconds) > 1 and is_shared and not any(map(_is_container, seconds)):
         return "splits/classes", False
-    return "classes", False
+    return "classes", len(tops) > 1 and all(map(_is_container, seconds))
 
 
-def _how_it_was_read(root: str, wrapper: _Path, layout: TreeLayout) -> str:
+def _doubt(tree: Tree, places: dict[_Path, _Place], unplaced: list[_Path], is_certain: bool) -> str | None:
+    """Why the layout that was chosen may not be the one that is meant."""
+    if unplaced:
+        return f"that leaves out {_some(unplaced)}"
+    unlikely: list[_Path] = [(name,) for name in tree.classes if _is_unlikely_class(name)]
+    if unlikely:
+        return f"that makes a class of {_some(unlikely)}"
+    # `test/unknown`, or `val/Cat` beside `train/cat`, takes a label and may shift the others.
+    labelled = {(place.split, place.class_folder[-1]) for place in places.values() if place.class_folder}
+    trained = {name for split, name in labelled if split and "train" in split.lower()}
+    untrained: list[_Path] = [(split, name) for split, name in labelled if split and name not in trained]
+    if trained and untrained:
+        return f"that makes a class of {_some(sorted(untrained))}, which no training image has"
+    return None if is_certain else "another layout fits too"
+
+
+def _ambiguous(root: str, wrapper: _Path, layout: TreeLayout, doubt: str) -> UsageError:
     example = "/".join([*wrapper, _EXAMPLES[layout]])
     others = ", ".join(repr(other) for other in TREE_LAYOUTS if other != layout)
     start = f"import {redact(paths.join(root, *wrapper))} itself and " if wrapper else ""
-    return (
-        f"{redact(root)} can be read in more than one way, and was read as {example}. To confirm that, "
-        f"{start}pass layout={layout!r}. The other layouts are {others}."
+    return UsageError(
+        f"{redact(root)} can be read in more than one way. It looks like {example}, but {doubt}. If that is "
+        f"meant, {start}pass layout={layout!r}. The other layouts are {others}."
     )
 
 
@@ -358,24 +377,10 @@ def _add_samples(tree: Tree, root: str, places: dict[_Path, _Place], others: lis
     return used
 
 
-def _note_untrained_classes(tree: Tree, places: dict[_Path, _Place]) -> None:
-    """`test/unknown`, or `val/Cat` beside `train/cat`, takes a label and may shift the others."""
-    labelled = {(place.split, place.class_folder[-1]) for place in places.values() if place.class_folder}
-    trained = {name for split, name in labelled if split and "train" in split.lower()}
-    untrained: list[_Path] = sorted(
-        (split, name) for split, name in labelled if split and name not in trained
-    )
-    if trained and untrained:
-        tree.notes.append(
-            f"Folders were counted as classes, though no training image has them: {_some(untrained)}. If "
-            "they are not classes of their own, rename them, or move their images up into the split's folder."
-        )
-
-
 def _note_gaps(tree: Tree, places: dict[_Path, _Place], unplaced: list[_Path], unused: set[_Path]) -> None:
     tree.skipped = len(unplaced) + len(unused)
     if unplaced:
-        tree.notes.append(
+        tree.losses.append(
             f"Images that do not lie as in {_EXAMPLES[tree.layout]} were left out: {_some(unplaced)}. "
             "layout='flat' takes every image, with no label."
         )
@@ -384,7 +389,7 @@ def _note_gaps(tree: Tree, places: dict[_Path, _Place], unplaced: list[_Path], u
         by_depth = sorted(unused, key=lambda path: (len(path), path))
         has_table = any(path[-1].lower().endswith((".csv", ".jsonl", ".parquet")) for path in unused)
         remedy = " `chunkstore join URL TABLE --on ...` adds a table's columns." if has_table else ""
-        tree.notes.append(
+        (tree.losses if has_table else tree.notes).append(
             f"Files that are neither an image nor named after one were left out: {_some(by_depth)}.{remedy}"
         )
     if not tree.classes:

@@ -23,9 +23,8 @@ from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Tar
 from chunkstore.parallel import Report
 from chunkstore.read.tar_locations import location_of
-from chunkstore.storage.resolve import Options, files_at
-from chunkstore.tar.damage import PACK_AGAIN, TarDamage
-from chunkstore.tar.headers import FILE, FOLDER, Member, expand_sparse
+from chunkstore.tar.damage import PACK_AGAIN, TarDamage, quoted
+from chunkstore.tar.headers import FILE, HARD_LINK, SYMLINK, Member, expand_sparse
 from chunkstore.tar.links import links_in
 from chunkstore.tar.samples import Grouper, field_of, is_explosion, split_names
 from chunkstore.tar.scanner import MemberBatch, Scanner
@@ -69,9 +68,11 @@ class Outcome(Record, frozen=True):
     nbytes: Count = 0
     skipped: Count = 0
     strange: Count = 0
-    """Those of the skipped members that are links or devices."""
+    """Those of the skipped members that are named as values, and are links that lead out of the shard."""
     problem: bytes | None = None
     """What is wrong with it, as the rest of a sentence that starts with its name."""
+    digest: bytes | None = None
+    """That of the plain tar, if it is whole."""
 
 
 def outcomes_in(receipt: Receipt) -> list[Outcome]:
@@ -110,7 +111,6 @@ class UnpackTask(NamedTuple):
     rules: Rules
     layout: Layout
     receipts: ReceiptFolder
-    source_options: Options
 
 
 def unpack(task: UnpackTask, report: Report) -> list[Receipt]:
@@ -162,14 +162,13 @@ class _ShardSegment:
 
     def _add(self, shard: Shard) -> None:
         rules = self._task.rules
-        options = self._task.source_options
-        location = location_of(shard.url, options, self._task.receipts.storage) if rules.in_place else None
+        location = location_of(shard.place, self._task.receipts.storage) if rules.in_place else None
         unpacker = _Unpacker(shard, rules, self._writer, location)
         details = details_of(shard, rules)
         try:
-            with open_shard(shard, options, self._report) as opened:
+            with open_shard(shard, self._report) as opened:
                 residue = unpacker.run(opened)
-            _check_unchanged(shard, options)
+            _check_unchanged(shard)
         except TarDamage as damage:
             if rules.on_error == "raise":
                 raise ShardError(damage.describe(shard.label)) from None
@@ -186,7 +185,7 @@ class _ShardSegment:
                 "compression": stream.compression,
             }
             rows = self._writer.rows - unpacker.first_row
-            outcome = Outcome(rows, stream.size, unpacker.skipped, unpacker.strange)
+            outcome = Outcome(rows, stream.size, unpacker.skipped, unpacker.strange, digest=details["digest"])
         if location:
             details["location"] = encode_text(location)
         if unpacker.has_left_values:
@@ -198,11 +197,11 @@ class _ShardSegment:
         self._outcomes.append(outcome)
 
 
-def _check_unchanged(shard: Shard, options: Options) -> None:
+def _check_unchanged(shard: Shard) -> None:
     """A download sees a change by itself."""
     if shard.is_piped:
         return
-    files = files_at(shard.url, options)
+    files = shard.place.files()
     if not files.remote and files.stat(shard.url) != shard.stat:
         raise TarDamage(
             "changed while it was being imported", "Wait until it is whole, and run the import again.", False
@@ -339,19 +338,33 @@ class _Unpacker:
 
     def _resolve_links(self, batch: MemberBatch, opened: OpenShard) -> dict[int, Member]:
         """For each link that leads to a file of the shard, that file."""
+        kinds = batch.members.kinds
         linked = {}
         for index, _, _ in links_in(batch):
             target = opened.links.resolve(batch.offset + int(batch.members.headers[index]))
             if target:
                 linked[index] = target
+        for index in np.flatnonzero((kinds == HARD_LINK) | (kinds == SYMLINK)).tolist():
+            if index not in linked:
+                self._pass_over_link(batch.members.names[index : index + 1])
         return linked
+
+    def _pass_over_link(self, name: np.ndarray) -> None:
+        """A link that leads out of the shard is a value that is missing, if it is named like one."""
+        if not len(split_names(name, np.ones(1, bool), self._rules.key_split).chosen):
+            return
+        if self._rules.on_error == "raise":
+            raise TarDamage(
+                f"has a link, {quoted(bytes(name[0]))}, to something that is not in it",
+                "Pack it again with tar's --dereference, or pass on_error='skip' to leave such members out.",
+            )
+        self.strange += 1
 
     def _start_samples(self, batch: MemberBatch, linked: dict[int, Member]) -> _Values | None:
         """Give each new sample of the batch its row, and return the members that are values, if any are."""
         kinds = batch.members.kinds
         has_content = kinds == FILE
         has_content[list(linked)] = True
-        self.strange += int((~has_content & (kinds != FOLDER)).sum())
         self.skipped += len(kinds)
         if not has_content.any():
             return None

@@ -150,13 +150,13 @@ def test_a_dash_exports_one_tar_to_standard_output(run, tmp_path):
 
 
 def test_the_layout_of_images_is_told_and_can_be_chosen(run, tmp_path):
-    for name in ("cat/images/1.jpg", "dog/images/2.jpg"):
+    for name in ("cat/manx/1.jpg", "dog/pug/2.jpg"):
         (tmp_path / "pets" / name).parent.mkdir(parents=True)
         (tmp_path / "pets" / name).write_bytes(b"image")
     result = CliRunner().invoke(app, ["import", "pets", "guessed"])
-    assert "--layout classes" in result.stdout and "pass --layout classes" in result.stderr
+    assert result.exit_code == 2 and "pass --layout classes" in result.stderr
     assert run("import pets chosen --layout splits --json")["splits"] == {"cat": 1, "dog": 1}
-    assert "--layout flat" in run("import pets/cat/images flat")
+    assert "--layout flat" in run("import pets/cat/manx flat")
 
 
 def test_errors_name_commands(run):

@@ -215,10 +215,9 @@ def test_a_part_of_a_shard_does_not_pass_for_the_whole(shards, part):
         cs.restore_tars(cs.open("copy"), "back")
     with pytest.raises(cs.DatasetExistsError, match="only in part"):
         cs.import_tars("tars", "copy")
-    with pytest.warns(UserWarning, match="id of an earlier one"):
-        assert cs.import_tars("tars", "copy", append=True).samples == 60
-    assert list(cs.open("copy")[-60:]) == shards[1]
-    assert cs.import_tars("tars", "copy", append=True).unchanged
+    with pytest.raises(cs.DatasetExistsError, match="only in part"):
+        cs.import_tars("tars", "copy", append=True)
+    assert cs.open("copy").version == 1
 
 
 def test_a_deleted_sample_is_not_taken_for_another_with_its_id():

@@ -187,8 +187,11 @@ def test_existing_files_are_not_replaced_by_accident(source):
     cs.export_tars(source, "out/%d.tar", max_count=10)
     with pytest.raises(cs.DatasetExistsError, match="overwrite=True"):
         cs.export_tars(source, "out/%d.tar", max_count=10)
-    with pytest.warns(UserWarning, match=r"out/2\.tar is not from this export"):
+    before = stored_bytes("out")
+    with pytest.raises(cs.DatasetExistsError, match=r"out/2\.tar is from another export"):
         cs.export_tars(source, "out/%d.tar", max_count=25, overwrite=True)
+    assert stored_bytes("out") == before or isinstance(source, list)
+    assert cs.export_tars(source, "out/%d.tar", max_count=25, overwrite=True, start_shard=0).samples == 50
 
 
 def test_an_interrupted_export_redoes_only_unfinished_shards(ds):
@@ -204,7 +207,7 @@ def test_an_interrupted_export_redoes_only_unfinished_shards(ds):
     with pytest.raises(cs.DatasetExistsError):
         cs.export_tars(ds[::-1], "out/%d.tar", **options)
     seen = []
-    assert cs.export_tars(ds, "out/%d.tar", post=seen.append, workers=3, **options).resumed == 2
+    assert cs.export_tars(ds, "out/%d.tar", post=seen.append, workers=3, **options).resumed == 3
     assert sorted(seen) == ["out/1.tar", "out/3.tar", "out/4.tar"]
     cs.export_tars(ds, "whole/%d.tar", **options)
     assert stored_bytes("out") == stored_bytes("whole")
@@ -257,10 +260,10 @@ def test_a_resumed_export_does_not_take_another_exports_shards_for_its_own(ds):
 
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize(("key", "field"), [("desktop", "ini"), ("a/Thumbs", "db"), ("@eaDir/x", "txt")])
-def test_a_member_that_an_import_would_pass_over_is_told_of(tmp_path, key, field, stored):
+def test_a_member_that_an_import_would_pass_over_is_refused(tmp_path, key, field, stored):
     samples = [{"__key__": "fine", field: b"1"}, {"__key__": key, field: b"2"}]
     source = build(tmp_path / "data", samples) if stored else samples
-    with pytest.warns(UserWarning, match=f"'{key}.{field}' is named like"):
+    with pytest.raises(cs.SchemaError, match=f"'{key}.{field}' is named like"):
         cs.export_tars(source, tmp_path / "a.tar")
     cs.export_tars(source, tmp_path / "b.tar", renumber=True)
     assert cs.import_tars(tmp_path / "b.tar", tmp_path / "back").samples == 2

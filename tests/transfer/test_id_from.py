@@ -55,8 +55,7 @@ def test_the_field_may_be_left_out_and_exports_have_the_new_ids(shards, tmp_path
 def test_the_value_may_be_huge_or_a_link(tmp_path):
     content = [*members(0, padding=20 << 20), *members(1), ("2.meta.json", tarfile.LNKTYPE, "1.meta.json")]
     shard = write_tar(tmp_path / "a.tar", content)
-    with pytest.warns(UserWarning, match="id of an earlier one"):
-        cs.import_tars(shard, tmp_path / "data", id_from="meta.json.uid")
+    assert cs.import_tars(shard, tmp_path / "data", id_from="meta.json.uid").duplicates == 1
     assert list(cs.open(tmp_path / "data").keys()) == ["u0", "u1", "u1"]
     cs.restore_tars(cs.open(tmp_path / "data"), tmp_path / "back")
     assert (tmp_path / "back/a.tar").read_bytes() == shard.read_bytes()

@@ -115,14 +115,17 @@ def test_meta_json_is_checked(shards, tmp_path):
     meta.write_text(json.dumps({"n_shards": 2, "samples_per_shard": 20, "n_leftover": 20}), "utf-8-sig")
     with warnings.catch_warnings(action="error"):
         assert len(imported("in")) == 60
-    for text, words in (
-        ('{"n_shards": 2, "samples_per_shard": 20}', "promises 40"),
-        ("{", "not valid"),
-        ('{"n_shards": "x"}', "whole"),
-    ):
+    meta.write_text('{"n_shards": 2, "samples_per_shard": 20}')
+    with pytest.raises(cs.ShardError, match="promises 40"):
+        cs.import_tars("in", "refused")
+    with pytest.raises(cs.DatasetNotFoundError):
+        cs.open("refused")
+    with pytest.warns(UserWarning, match="promises 40"):
+        assert cs.import_tars("in", "refused", on_error="skip").samples == 60
+    for text, words in (("{", "not valid"), ('{"n_shards": "x"}', "whole")):
         meta.write_text(text)
-        with pytest.warns(UserWarning, match=words):
-            assert len(imported("in")) == 60
+        report = cs.import_tars("in", cs.MemoryStorage())
+        assert report.samples == 60 and words in report.notes[0]
 
 
 def test_fields_keeps_only_those(shards, tmp_path):
@@ -230,8 +233,8 @@ def test_a_big_key_index_is_built_in_parts_and_rounds(tmp_path, monkeypatch):
 
     monkeypatch.setattr(key_merging, "_merge_round", counting)
     paths, samples = write_shards(tmp_path / "in", 10, 50)
-    with PicklingPool(2) as pool, pytest.warns(UserWarning, match="50 samples have"):
-        cs.import_tars([*paths, paths[0]], url := tmp_path / "data", executor=pool)
+    with PicklingPool(2) as pool:
+        assert cs.import_tars([*paths, paths[0]], url := tmp_path / "data", executor=pool).duplicates == 50
     assert [sizes for sizes in rounds if sizes != [1]] == [[3, 3, 3, 1], [3, 1], [2]]
     assert len(list((url / "keys").iterdir())) == 9
     assert cs.open(url).take([s["__key__"] for s in samples[50:]]) == samples[50:]

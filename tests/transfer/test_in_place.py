@@ -161,8 +161,8 @@ def test_new_shards_are_appended_and_an_interrupted_run_goes_on(shards, monkeypa
     report = cs.import_tars("tars", "index", in_place=True, append=True)
     assert (report.samples, report.resumed, report.source_root) == (40, 1, None)
     assert (list(cs.open("index")), cs.open("index").fields["jpg"].stored_nbytes) == (samples, 0)
-    with pytest.warns(UserWarning, match="have not been copied"):
-        assert cs.import_tars("tars", "index").unchanged
+    with pytest.raises(cs.DatasetExistsError, match="still needs it"):
+        cs.import_tars("tars", "index")
 
 
 @pytest.mark.parametrize("source", ["a.tar.gz", "hidden.tar", "pipe:cat tars/s-000.tar"])

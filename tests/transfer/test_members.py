@@ -175,8 +175,10 @@ def test_scattered_members_and_links_in_any_wrapping(load, compression, piped):
         ("late.txt", b"L"), ("out.jpg", tarfile.SYMTYPE, "/outside.jpg"),
         ("loop.a", tarfile.SYMTYPE, "loop.a"), ("dev.bin", tarfile.CHRTYPE, ""),
     ]  # fmt: skip
-    with pytest.warns(UserWarning, match="3 members were skipped"):
-        found = load(tar_bytes(members), COMPRESSORS[compression], piped)
+    with pytest.raises(cs.ShardError, match=r"has a link, .* to something that is not in it"):
+        load(tar_bytes(members), COMPRESSORS[compression], piped)
+    with pytest.warns(UserWarning, match="2 members were skipped"):
+        found = load(tar_bytes(members), COMPRESSORS[compression], piped, on_error="skip")
     assert found == [
         sample("a", jpg=b"A", cls=b""), sample("d/b", jpg=b"B", cls=b"A"), sample("early", txt=b"L"),
         sample("d/c", jpg=b"N"), sample("late", txt=b"L"),
@@ -205,9 +207,9 @@ def test_litter_is_counted_and_splits_no_sample(load):
 
 def test_a_repeated_id_follows_the_policy(load):
     data = tar_bytes([("a.x", b"1"), ("a.y", b"2"), ("a.x", b"3"), ("a.z", b"4")])
-    with pytest.warns(UserWarning, match="1 samples have the id of an earlier one, such as 'a'") as caught:
-        assert load(data) == [sample("a", x=b"1", y=b"2"), sample("a", x=b"3", z=b"4")]
-    assert (len(caught), load.report.duplicates) == (1, 1)
+    assert load(data) == [sample("a", x=b"1", y=b"2"), sample("a", x=b"3", z=b"4")]
+    assert load.report.duplicates == 1
+    assert "1 samples have the id of an earlier one, such as 'a'" in load.report.notes[0]
     with pytest.raises(cs.SchemaError, match="'a'"):
         load(data, on_duplicate="error")
     assert load(tar_bytes([("a.x", b"1")]), on_duplicate="prefix") == [sample("shard.tar/a", x=b"1")]
@@ -218,8 +220,10 @@ def test_dots_in_ids_point_to_key_split(load):
     with pytest.raises(cs.SchemaError, match="key_split='last'"):
         load(tar_bytes(tracks))
     assert load(tar_bytes(tracks), key_split="last")[2] == sample("Track 2.2 (live)", mp3=b"x")
-    with pytest.warns(UserWarning, match="key_split='last'"):
-        assert load(tar_bytes([("utt_sp0.9.data", b"x")])) == [{"__key__": "utt_sp0", "9.data": b"x"}]
+    unclear = tar_bytes([("utt_sp0.9.data", b"x")])
+    with pytest.raises(cs.SchemaError, match=r"key_split='last'.*key_split='first'"):
+        load(unclear)
+    assert load(unclear, key_split="first") == [{"__key__": "utt_sp0", "9.data": b"x"}]
     with warnings.catch_warnings(action="error"):
         assert len(load(tar_bytes([(f"v{v}.{n}.jpg", b"x") for v in range(5) for n in range(150)]))) == 5
 
@@ -348,8 +352,7 @@ def test_fields_of_one_sample_that_differ_in_case_are_named(tmp_path, spellings,
 
 def test_case_may_differ_between_samples(tmp_path):
     (tmp_path / "s.tar").write_bytes(tar_bytes([("a.JPG", b"1"), ("b.jpg", b"2"), ("b.jpg", b"3")]))
-    with pytest.warns(UserWarning, match="id of an earlier"):
-        cs.import_tars(tmp_path / "s.tar", tmp_path / "data")
+    assert cs.import_tars(tmp_path / "s.tar", tmp_path / "data").duplicates == 1
     assert [sample["jpg"] for sample in cs.open(tmp_path / "data")] == [b"1", b"2", b"3"]
     with pytest.raises(cs.UnknownKeyError, match="lower-cases fields: use 'jpg'"):
         cs.open(tmp_path / "data").select("JPG")

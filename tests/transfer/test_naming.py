@@ -71,14 +71,18 @@ def test_shards_that_a_folder_s_import_leaves_out_are_named(tmp_path, taken, lef
     with warnings.catch_warnings(action="error"):
         cs.import_tars("tree", "first", workers=1)
     write_tar(tmp_path / "tree" / left, [("b.txt", b"x")])
-    with pytest.warns(UserWarning, match=f"{left}, were not imported"):
-        assert cs.import_tars("tree/", "second", workers=1).samples == 1
+    with pytest.raises(cs.ShardError, match=f"other folders, such as .*{left}"):
+        cs.import_tars("tree/", "second", workers=1)
+    assert cs.import_tars("tree/**/*.tar", "second", workers=1).samples == 2
 
 
-def test_an_alternative_may_match_nothing():
-    assert ids("in/{val,test}_*.tar") == ids("in/val*.{tar,tgz}") == ["val_0", "val_2"]
-    assert ids("in/{part,test}_{0..1}.tar") == parts(0, 1)
-    assert "test_0.tar" in ids.told[0]
+def test_only_another_ending_may_match_nothing():
+    assert ids("in/val*.{tar,tgz}") == ["val_0", "val_2"]
+    for pattern in ("in/{val,test}_*.tar", "in/{part,test}_{0..1}.tar"):
+        with pytest.raises(cs.ShardError, match=r"test_.\.tar does not exist"):
+            ids(pattern)
+    with pytest.warns(UserWarning, match="test_0.tar"):
+        assert cs.import_tars("in/{part,test}_{0..1}.tar", "some", on_error="skip").shards == 2
     Path("in/part_1.tar").rename("in/part_1.tgz")
     assert ids("in/part_{0..2}.{tar,tgz}") == parts(0, 1, 2)
 
@@ -116,8 +120,8 @@ def test_an_exported_index_is_read_and_its_counts_are_checked():
     cs.export_tars(cs.open("data"), "out/%d.tar", max_count=1, sidecars=["wids"])
     assert ids("out/shardindex.json") == ["val_0", "val_2"]
     write_tar(Path("out/0.tar"), [("a.x", b""), ("b.x", b"")])
-    ids("out/shardindex.json")
-    assert "promises 2" in ids.told[0]
+    with pytest.raises(cs.ShardError, match="promises 2"):
+        ids("out/shardindex.json")
 
 
 @pytest.mark.parametrize(
@@ -173,8 +177,7 @@ def test_variables_are_those_of_webdataset(monkeypatch):
 def test_tables_beside_shards_get_one_line(source):
     for number in range(2):
         Path(f"in/part_{number}.parquet").write_bytes(b"PAR1")
-    ids(source)
-    [line] = ids.told
+    [line] = cs.import_tars(source, "data").notes
     assert "part_0.parquet" in line and "chunkstore join URL TABLE --on" in line
 
 

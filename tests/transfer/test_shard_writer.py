@@ -10,7 +10,7 @@ import pytest
 import chunkstore as cs
 from chunkstore.transfer import paths
 from chunkstore.transfer.exporting.targets import Targets
-from tests.support import build, make_samples, read_with_webdataset, stored_bytes, write_shards
+from tests.support import build, make_samples, read_with_webdataset, run_python, stored_bytes, write_shards
 
 
 @pytest.mark.parametrize("options", [{}, {"max_count": 7, "start_shard": 3}, {"max_size": 900}])
@@ -53,11 +53,11 @@ def test_bad_samples_may_be_skipped(tmp_path):
 def test_what_would_read_back_differently_is_told(tmp_path):
     masks = [{"__key__": "a", "Mask.png": b"1"}]
     for name, samples in (("list", masks), ("stored", build(tmp_path / "data", masks))):
-        with pytest.warns(match="'Mask.png' will read back as 'mask.png'"):
-            cs.export_tars(samples, tmp_path / f"{name}.tar")
+        [note] = cs.export_tars(samples, tmp_path / f"{name}.tar").notes
+        assert "'Mask.png' will read back as 'mask.png'" in note
     apart = [{"__key__": "a", "x": b"1"}, {"__key__": "b", "x": b"2"}, {"__key__": "a", "y": b"3"}]
-    with pytest.warns(match="an import would join"):
-        assert read_with_webdataset(cs.export_tars(apart, tmp_path / "apart.tar").paths) == apart
+    with pytest.raises(cs.SchemaError, match="an import would join"):
+        cs.export_tars(apart, tmp_path / "apart.tar")
     with warnings.catch_warnings(action="error"):
         cs.export_tars([*apart[:2], {"__key__": "a", "x": b"", "y": b""}], tmp_path / "again.tar")
         cs.export_tars(apart, tmp_path / "renumbered.tar", renumber=True)
@@ -80,11 +80,11 @@ def test_a_rerun_removes_what_a_killed_write_left(tmp_path, job):
 def test_targets_on_windows(monkeypatch):
     monkeypatch.setattr(paths, "_system_paths", ntpath)
     monkeypatch.setattr(paths, "absolute", ntpath.normpath)
-    targets = Targets(r"C:\out\%02d\part.tar", None)
+    targets = Targets(r"C:\out\%02d\part.tar", None, False)
     assert targets.beside("sizes.json") == r"C:\out\sizes.json"
     assert targets.name_in_folder(3) == "03/part.tar"
     with pytest.raises(cs.UsageError, match="must name one file"):
-        Targets("C:\\out\\", None)
+        Targets("C:\\out\\", None, False)
     with monkeypatch.context() as patch:
         patch.setattr(os.path, "lexists", lambda path: path == r"C:\out\01\part.tar")
         targets.check_free([targets.url(0)])
@@ -92,9 +92,28 @@ def test_targets_on_windows(monkeypatch):
             targets.check_free([targets.url(1)])
 
 
-def test_a_writer_that_is_never_closed_says_what_was_lost(tmp_path):
+def test_a_writer_that_is_dropped_is_closed_as_a_file_would_be(tmp_path):
     writer = cs.ShardWriter(tmp_path / "%d.tar", max_count=3)
     for sample in make_samples(5):
         writer.write(sample)
-    with pytest.warns(UserWarning, match=r"never closed, so .*1\.tar, with its last 2 samples"):
-        del writer
+    del writer
+    assert read_with_webdataset(sorted(tmp_path.iterdir())) == make_samples(5)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "shards"),
+    [
+        ("pass", 0, ["0.tar", "1.tar"]),
+        ("raise KeyError", 1, ["0.tar"]),
+        ("if os.fork(): os.wait(); os._exit(0)", 0, ["0.tar"]),
+        ("open(sys.argv[1] + '/1.tar', 'w').close()", 1, ["0.tar", "1.tar"]),
+    ],
+)
+def test_a_script_that_never_closes_its_writer(tmp_path, ending, status, shards):
+    code = (
+        "import os, sys, chunkstore as cs\n"
+        "writer = cs.ShardWriter(sys.argv[1] + '/%d.tar', max_count=3)\n"
+        "for n in range(5): writer.write({'__key__': str(n), 'txt': 'a'})\n"
+    )
+    assert run_python(code + ending, tmp_path).returncode == status
+    assert sorted(path.name for path in tmp_path.glob("*.tar")) == shards

@@ -7,9 +7,7 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.read import tar_files
-from chunkstore.storage.resolve import resolve
 from chunkstore.transfer import unpacking
-from chunkstore.transfer.source_options import with_shared_options
 from tests.storage.mocks import file_in, serving
 from tests.support import members_of, stored_bytes, write_image_shards, write_tar
 
@@ -45,12 +43,12 @@ def test_another_store_is_read_only_when_the_reader_allows_it(shards, tmp_path, 
         serving(lambda asked: file_in(tmp_path, asked, asked.path)) as home,
     ):
         root = tars.url + "/tars/"
-        with pytest.warns(UserWarning, match="is not stored"):
-            report = cs.import_tars(
-                root.replace("//", "//user:hunter2@") + "s-{000..002}.tar?token=hunter2",
-                "index",
-                in_place=True,
-            )
+        report = cs.import_tars(
+            root.replace("//", "//user:hunter2@") + "s-{000..002}.tar?token=hunter2",
+            "index",
+            in_place=True,
+        )
+        assert "is not stored" in report.notes[0]
         assert (report.source_root, b"hunter2" in stored_bytes("index")) == (root, False)
         tars.requests.clear()
         secret = {"headers": {"Authorization": "Bearer mine"}}
@@ -120,9 +118,5 @@ def test_indexing_and_repair_pass_the_datasets_options_to_no_other_store(shards,
     secret = {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret": os.environ["AWS_SECRET_ACCESS_KEY"]}
     with serving(lambda asked: file_in(tmp_path, asked, asked.path)) as tars:
         urls = [f"{tars.url}/tars/s-000.tar"]
-        assert with_shared_options(iter(urls), resolve(s3_url, secret), secret) == (urls, None)
-        for root in (resolve("index", secret), resolve(tars.url, {"verify": True})):
-            assert with_shared_options(urls, root, secret) == (urls, secret)
-        assert with_shared_options("s3://other/a.tar", resolve(s3_url, secret), secret)[1] == secret
         assert cs.import_tars(iter(urls), s3_url, in_place=True, storage_options=secret).samples == 20
         assert cs.repair(s3_url, iter(urls), storage_options=secret, source_root=tars.url).ok

@@ -30,7 +30,7 @@ def load(tmp_path):
             for sample in ds:
                 name = ds.attrs["classes"][sample["cls"]] if "cls" in sample else None
                 found[f"{split}:{sample['__key__']}" if split else sample["__key__"]] = name
-        return report, " ".join(str(one.message) for one in told), found
+        return report, " ".join([*(str(one.message) for one in told), *report.notes]), found
 
     return load
 
@@ -43,14 +43,14 @@ def load(tmp_path):
         ("train/a.jpg test/c.jpg", "splits", False, {"train:a": None, "test:c": None}),
         ("train2017/a.jpg Val_Set/c.jpg", "splits", False, {"train2017:a": None, "Val_Set:c": None}),
         ("train/images/a.jpg val/images/b.jpg", "splits", False, {"train:images/a": None, "val:images/b": None}),
-        ("train/cat/a.jpg val/dog/b.jpg", "splits/classes", False, {"train:cat/a": "cat", "val:dog/b": "dog"}),
+        ("train/cat/a.jpg val/dog/b.jpg", "splits/classes", True, {"train:cat/a": "cat", "val:dog/b": "dog"}),
         ("train/train/cat/a.jpg", "splits/classes", False, {"train:train/cat/a": "cat"}),
         (
             "train/cat/images/a.jpg val/images/b.jpg", "splits/classes", False,
             {"train:cat/images/a": "cat", "val:images/b": None},
         ),
         ("toy_train/a.jpg old_train/b.jpg", "classes", False, {"toy_train/a": "toy_train", "old_train/b": "old_train"}),
-        ("cat/images/a.jpg dog/images/b.jpg", "classes", True, {"cat/images/a": "cat", "dog/images/b": "dog"}),
+        ("cat/images/a.jpg dog/images/b.jpg", "classes", False, {"cat/images/a": "cat", "dog/images/b": "dog"}),
         ("cat/manx/a.jpg dog/pug/b.jpg", "classes", True, {"cat/manx/a": "cat", "dog/pug/b": "dog"}),
         ("images/a.jpg masks/a.png", "classes", True, {"images/a": "images", "masks/a": "masks"}),
         ("train/rgb/a.jpg train/masks/a.png", "splits/classes", True, {"train:rgb/a": "rgb", "train:masks/a": "masks"}),
@@ -58,9 +58,9 @@ def load(tmp_path):
         ("00000/a.jpg 00001/b.jpg", "classes", True, {"00000/a": "00000", "00001/b": "00001"}),
         ("cat/a.jpg dog/test/b.jpg", "classes", True, {"cat/a": "cat", "dog/test/b": "dog"}),
         ("bus/a.jpg train/b.jpg", "classes", True, {"bus/a": "bus", "train/b": "train"}),
-        ("pets/v1/cat/a.jpg pets/v1/dog/b.jpg", "classes", True, {"cat/a": "cat", "dog/b": "dog"}),
-        ("pets/train/cat/a.jpg pets/val/cat/b.jpg", "splits/classes", True, {"train:cat/a": "cat", "val:cat/b": "cat"}),
-        ("images/a.jpg images/b.jpg", "flat", True, {"a": None, "b": None}),
+        ("pets/v1/cat/a.jpg pets/v1/dog/b.jpg", "classes", False, {"cat/a": "cat", "dog/b": "dog"}),
+        ("pets/train/cat/a.jpg pets/val/cat/b.jpg", "splits/classes", False, {"train:cat/a": "cat", "val:cat/b": "cat"}),
+        ("images/a.jpg images/b.jpg", "flat", False, {"a": None, "b": None}),
         ("a.jpg b.jpg old/c.jpg", "flat", True, {"a": None, "b": None, "old/c": None}),
         ("cat/train/a.jpg dog/test/b.jpg", "classes/splits", True, {"train:cat/a": "cat", "test:dog/b": "dog"}),
         (
@@ -69,10 +69,15 @@ def load(tmp_path):
         ),
     ],
 )  # fmt: skip
-def test_the_layout_is_reported_and_a_doubt_is_told(load, names, layout, doubtful, wanted):
-    report, told, found = load(names)
+def test_the_layout_is_reported_and_one_in_doubt_must_be_named(
+    load, tmp_path, names, layout, doubtful, wanted
+):
+    if doubtful:
+        with pytest.raises(cs.UsageError, match=f"pass layout={layout!r}"):
+            load(names)
+        assert not (tmp_path / "data").exists()
+    report, _, found = load(names, layout=layout if doubtful else None)
     assert (report.layout, found) == (layout, wanted)
-    assert (f"layout={layout!r}" in told) == doubtful
 
 
 @pytest.mark.parametrize(
@@ -102,7 +107,8 @@ def test_a_layout_that_does_not_fit_is_refused(load, tmp_path):
 def test_files_named_after_an_image_are_its_fields_and_others_are_named(load, tmp_path):
     report, told, _ = load(
         "cat/a.jpg cat/a.TXT cat/a.jpg.json cat/a.cls dog/b.jfif dog/Thumbs.db dog/desktop.ini "
-        "dog/b.jfif:Zone.Identifier $RECYCLE.BIN/x.jpg dog/._b.jpg metadata.csv cover.png"
+        "dog/b.jfif:Zone.Identifier $RECYCLE.BIN/x.jpg dog/._b.jpg metadata.csv cover.png",
+        layout="classes",
     )
     assert list(cs.open(tmp_path / "data")) == [
         {"__key__": "cat/a", "cls": 0, "jpg": b"cat/a.jpg", "txt": b"cat/a.TXT", "json": b"cat/a.jpg.json"},
@@ -122,8 +128,8 @@ def test_a_caption_may_have_several_extensions(load, tmp_path):
 
 
 def test_a_class_that_no_training_image_has_is_named(load):
-    _, told, _ = load("train/cat/a.jpg val/cat/b.jpg val/Cat2/c.jpg test/unknown/d.jpg")
-    assert "has them: 'test/unknown', 'val/Cat2'." in told
+    with pytest.raises(cs.UsageError, match="a class of 'test/unknown', 'val/Cat2', which no training"):
+        load("train/cat/a.jpg val/cat/b.jpg val/Cat2/c.jpg test/unknown/d.jpg")
 
 
 def test_ids_are_unique_and_a_dataset_is_not_replaced(load, tmp_path):
@@ -134,13 +140,12 @@ def test_ids_are_unique_and_a_dataset_is_not_replaced(load, tmp_path):
         cs.import_folder(plant(tmp_path / "other", ["a.jpg"]), tmp_path / "data")
 
 
-@pytest.mark.filterwarnings("ignore:Folders were counted as classes")
 def test_splits_share_their_classes_and_a_shuffle_is_seeded(tmp_path):
     train = [f"train/{name}/{n}.jpg" for name in "ac" for n in range(20)]
     root = plant(tmp_path / "in", [*train, "val/b/0.jpg", "val/c/0.jpg"])
     orders = []
     for number, seed in enumerate((1, 1, 2)):
-        cs.import_folder(root, tmp_path / str(number), shuffle_seed=seed)
+        cs.import_folder(root, tmp_path / str(number), layout="splits/classes", shuffle_seed=seed)
         orders.append(list(cs.open(tmp_path / str(number), split="train").keys()))
     one, same, other = orders
     assert one == same != other != sorted(one) == sorted(other)

@@ -6,26 +6,26 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
 from chunkstore.api.dataset import Dataset, identity_of, selection_of
 from chunkstore.checks import check_seed
-from chunkstore.errors import ChunkstoreError, DatasetExistsError, SchemaError, UsageError
+from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
 from chunkstore.permutation import derive_key
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.resolve import Options
-from chunkstore.storage.urls import redact
 from chunkstore.transfer.exporting.feed import export_iterable
+from chunkstore.transfer.exporting.journal import Journal
 from chunkstore.transfer.exporting.members import (
     Style,
 )
 from chunkstore.transfer.exporting.series import MAX_COUNT, MAX_SIZE, Cutter, ExportReport, ShardSeries
 from chunkstore.transfer.exporting.stored import ExportOrder, ExportTask, sample_sizes, write_shard
-from chunkstore.transfer.exporting.targets import Journal, Targets
+from chunkstore.transfer.exporting.targets import Targets
 from chunkstore.transfer.jobs import Workers
-from chunkstore.transfer.own_tars import own_tars_among
 
 _PROCESSES_FROM = 1_000_000
 """Members, from which the time that processes take to start is repaid."""
@@ -39,7 +39,7 @@ def export_tars(
     max_count: int = MAX_COUNT,
     max_size: float = MAX_SIZE,
     shards: int | None = None,
-    start_shard: int = 0,
+    start_shard: int | None = None,
     shuffle_seed: int | None = None,
     renumber: bool = False,
     key_split: Literal["first", "last"] = "first",
@@ -66,10 +66,10 @@ def export_tars(
     if isinstance(sidecars, str):
         sidecars = [sidecars]
     kinds = list(dict.fromkeys(sidecars))
-    style = Style(bool(renumber), key_split, on_error, md5="wids" in kinds)
-    targets = Targets(pattern, storage_options)
+    style = Style(bool(renumber), key_split, on_error, for_wids="wids" in kinds)
+    targets = Targets(pattern, storage_options, overwrite)
     cutter = Cutter.of(max_count, max_size, shards, targets)
-    series = ShardSeries(targets, cutter, style, start_shard, kinds, overwrite, post)
+    series = ShardSeries(targets, cutter, style, start_shard, kinds, post)
     if isinstance(samples, Dataset):
         return _export_dataset(series, samples, shuffle_key, crew)
     return export_iterable(series, samples, shuffle_key, progress)
@@ -92,15 +92,21 @@ def _export_dataset(
 
     journal = Journal(targets, series.first, (identity_of(ds), shuffle_key, series.style, cuts))
     numbers = range(series.first, series.first + len(parts))
-    if not targets.is_piped and (series.overwrite or snapshot.fetcher.tars):
-        _spare_tars(snapshot, [*map(series.targets.url, numbers), *series.sidecars.values()])
+    if not targets.is_piped and (targets.overwrite or snapshot.fetcher.tars):
+        series.spare(snapshot, numbers)
     series.check_free(numbers, journal.is_resumed)
-    resumed = len(journal.done)
+    series.check_nothing_follows(len(parts))
     tasks = [
         ExportTask(snapshot, selection.fields, *order.part(part), part.start, series.style, targets, number)
         for number, part in parts.items()
         if number not in journal.done
     ]
+    if not targets.overwrite:
+        _recognise_unnoted(series, journal, tasks, workers)
+        tasks = [task for task in tasks if task.shard not in journal.done]
+        if tasks:
+            targets.check_free(series.sidecars.values())
+    resumed = len(journal.done)
     targets.remove_leftovers([journal.url, *series.sidecars.values(), *map(targets.url, parts)])
     journal.save()
     members = sum(len(task.numbers) for task in tasks) * len(selection.fields)
@@ -125,19 +131,24 @@ def _keeping(journal: Journal) -> Iterator[None]:
         yield
     except BaseException as error:
         with suppress(ChunkstoreError):
-            if isinstance(error, SchemaError) and not journal.done:
+            if isinstance(error, SchemaError | UsageError) and not journal.done:
                 journal.remove()
             else:
                 journal.save()
         raise
 
 
-def _spare_tars(snapshot: Snapshot, urls: list[str]) -> None:
-    for url in own_tars_among(snapshot, urls):
-        raise DatasetExistsError(
-            f"{redact(url)} is one of the tars that the dataset has indexed in place, and is never "
-            "overwritten. Export to another folder."
-        )
+def _recognise_unnoted(
+    series: ShardSeries, journal: Journal, tasks: list[ExportTask], workers: Workers
+) -> None:
+    """A shard that the journal lacks may be ours, whole just before a kill, or another export's."""
+    targets = series.targets
+    there = [replace(task, is_there=True) for task in tasks if targets.exists(targets.url(task.shard))]
+    if not there:
+        return
+    for index, written in sorted(workers.run("compare", write_shard, there, None)):
+        series.after_shard(there[index].shard)
+        journal.note(there[index].shard, written)
 
 
 def _snapshot_to_export(snapshot: Snapshot, is_shuffled: bool) -> Snapshot:

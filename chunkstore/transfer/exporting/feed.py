@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Literal, Self
@@ -13,8 +12,9 @@ import numpy as np
 from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.manifest import KEY
 from chunkstore.permutation import permute
-from chunkstore.progress import counted, track
+from chunkstore.progress import track
 from chunkstore.storage.resolve import Options
+from chunkstore.transfer.exporting.abandoned import close_when_abandoned
 from chunkstore.transfer.exporting.members import (
     NamedValue,
     Style,
@@ -32,7 +32,8 @@ class ShardWriter:
     """Takes samples one at a time, and writes the shards that `export_tars` would write of them.
 
     Use it in a `with` block. A shard appears only when it is whole: an exception that ends the block
-    discards the unfinished one. A sample that is refused leaves the writer usable.
+    discards the unfinished one. A sample that is refused leaves the writer usable. A writer that is never
+    closed is closed as a file would be, unless the program ends with an uncaught error.
     """
 
     def __init__(
@@ -42,19 +43,20 @@ class ShardWriter:
         max_count: int = MAX_COUNT,
         max_size: float = MAX_SIZE,
         post: Callable[[str], Any] | None = None,
-        start_shard: int = 0,
+        start_shard: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         renumber: bool = False,
         key_split: Literal["first", "last"] = "first",
         overwrite: bool = False,
         storage_options: Options = None,
     ) -> None:
-        style = Style(bool(renumber), key_split, on_error, md5=False)
-        targets = Targets(pattern, storage_options)
+        style = Style(bool(renumber), key_split, on_error, for_wids=False)
+        targets = Targets(pattern, storage_options, overwrite)
         cutter = Cutter.of(max_count, max_size, None, targets)
-        self._series = ShardSeries(targets, cutter, style, start_shard, [], overwrite, post)
+        self._series = ShardSeries(targets, cutter, style, start_shard, [], post)
         self._series.check_free(range(self._series.first, self._series.first + 1))
         self._feed = _Feed(self._series)
+        close_when_abandoned(self, self._feed.finish_if_begun, self._feed.discard)
 
     @property
     def paths(self) -> list[str]:
@@ -68,8 +70,7 @@ class ShardWriter:
     def close(self) -> None:
         """Finish the last shard."""
         if not self._feed.is_closed:
-            self._feed.close()
-            self._series.finish(self._feed.done, self._feed.errors, stacklevel=3)
+            self._feed.finish()
 
     def __enter__(self) -> Self:
         return self
@@ -79,17 +80,6 @@ class ShardWriter:
             self.close()
         else:
             self._feed.discard()
-
-    def __del__(self) -> None:
-        # A refused argument leaves no feed.
-        if hasattr(self, "_feed") and self._feed.unfinished_samples:
-            shard = self._series.targets.label(self._series.first + len(self._feed.done))
-            warnings.warn(
-                f"A ShardWriter was never closed, so {shard}, with its last "
-                f"{counted(self._feed.unfinished_samples, 'sample')}, was not written. "
-                "Use it in a `with` block.",
-                stacklevel=2,
-            )
 
 
 def export_iterable(
@@ -107,17 +97,18 @@ def export_iterable(
         raise UsageError(
             "shuffle_seed= and shards= need to know all the samples first. Pass a Dataset or a list."
         )
+    if counts:
+        series.check_free(range(series.first, series.first + len(counts)))
     feed = _Feed(series, counts)
     try:
         with track("export", total, progress, "samples") as bar:
             for sample in samples:
                 feed.add(sample)
                 bar.advance(1)
-        feed.close()
     except BaseException:
         feed.discard()
         raise
-    return series.finish(feed.done, feed.errors)
+    return feed.finish()
 
 
 class _Feed:
@@ -134,10 +125,6 @@ class _Feed:
         """The samples that could not be encoded."""
         self.is_closed = False
 
-    @property
-    def unfinished_samples(self) -> int:
-        return self._writer.samples if self._writer else 0
-
     def add(self, sample: Any) -> None:
         if self.is_closed:
             raise UsageError("The writer is closed, or has failed. Make a new one, with start_shard=.")
@@ -152,7 +139,7 @@ class _Feed:
             return
         writer = self._writer or self._start_shard()
         try:
-            writer.check_key(key)
+            writer.check(key, members)
         except SchemaError as error:
             writer.reject(error)
             return
@@ -164,13 +151,20 @@ class _Feed:
             self.discard()
             raise
 
-    def close(self) -> None:
+    def finish(self) -> ExportReport:
         needs_one_file = not self.done and not self._series.targets.is_numbered
         try:
             if self._writer or needs_one_file:
                 self._finish_shard(self._writer or self._start_shard())
         finally:
             self.discard()
+        report = self._series.finish(self.done, self.errors)
+        self._series.check_nothing_follows(len(self.done), done="All the shards were written. But ")
+        return report
+
+    def finish_if_begun(self) -> None:
+        if self._offered and not self.is_closed:
+            self.finish()
 
     def discard(self) -> None:
         self.is_closed = True
@@ -207,6 +201,8 @@ class _Feed:
 
     def _finish_shard(self, writer: TarWriter) -> None:
         number = self._series.first + len(self.done)
+        # The samples may come from a dataset that was opened only after the shard was begun.
+        self._series.check_free(range(number, number + 1))
         self.done[number] = writer.finish()
         self._writer = None
         self._series.after_shard(number)

@@ -13,11 +13,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import zstandard
 
 from chunkstore.codecs.encoding import default_extension, encode_for_field, encoder_for
-from chunkstore.errors import ChunkstoreError, SchemaError
+from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.names import decode_text, encode_text
 from chunkstore.storage.base import Sink
@@ -33,6 +32,7 @@ _COMPRESSORS: dict[str, Callable[[], Any]] = {
     r"\.t?bz2": bz2.BZ2Compressor,
     r"\.t?xz": lambda: lzma.LZMACompressor(preset=3),
 }
+_WIDS_NAME = 100
 _FLUSH_MEMBERS = 2048
 _FLUSH_BYTES = 4 << 20
 
@@ -56,7 +56,8 @@ class Style:
     renumber: bool
     key_split: Literal["first", "last"]
     on_error: Literal["raise", "skip"]
-    md5: bool
+    for_wids: bool
+    """Whether wids is to read it, which needs its MD5 and knows no long names."""
 
 
 class Written(NamedTuple):
@@ -67,7 +68,7 @@ class Written(NamedTuple):
     md5: str | None
     errors: list[str]
     notes: Sequence[str] = ()
-    """How it would read back differently."""
+    """What the report should mention."""
 
 
 class LargeValue(NamedTuple):
@@ -75,6 +76,17 @@ class LargeValue(NamedTuple):
 
     size: int
     pieces: Iterable[Buffer]
+
+
+def is_compressed(name: str) -> bool:
+    return _compressor_for(name) is not None
+
+
+def _compressor_for(name: str) -> Callable[[], Any] | None:
+    for ending, make in _COMPRESSORS.items():
+        if re.search(f"{ending}$", name, re.IGNORECASE):
+            return make
+    return None
 
 
 def running_key(number: int) -> bytes:
@@ -168,11 +180,9 @@ class TarWriter:
     def __init__(self, sink: Sink, name: str, style: Style) -> None:
         self._sink = sink
         self._style = style
-        self._compressor = None
-        for ending, make in _COMPRESSORS.items():
-            if re.search(f"{ending}$", name, re.IGNORECASE):
-                self._compressor = make()
-        self._md5 = hashlib.md5(usedforsecurity=False) if style.md5 else None
+        make_compressor = _compressor_for(name)
+        self._compressor = make_compressor() if make_compressor else None
+        self._md5 = hashlib.md5(usedforsecurity=False) if style.for_wids else None
         self._read_back = _ReadBack(style)
         self._waiting_names: list[bytes] = []
         self._waiting_values: list[Buffer] = []
@@ -190,8 +200,10 @@ class TarWriter:
             raise error
         self._errors.append(str(error))
 
-    def check_key(self, key: bytes) -> None:
+    def check(self, key: bytes, members: Sequence[NamedValue]) -> None:
+        """Raise `SchemaError` unless the sample would read back as itself, if it came next."""
         check_key(key, self.last_key, self._style.key_split)
+        self._read_back.check(key, tuple(suffix for suffix, _ in members))
 
     def add(self, key: bytes, members: Sequence[NamedValue]) -> None:
         suffixes = []
@@ -210,15 +222,17 @@ class TarWriter:
         if len(self._waiting_names) >= _FLUSH_MEMBERS or self._waiting_bytes >= _FLUSH_BYTES:
             self._flush()
 
-    def add_alike(self, keys: Sequence[bytes], suffixes: Sequence[bytes], values: Sequence[Buffer]) -> None:
-        """Add samples that all have these fields, and whose ids have been checked."""
-        self._flush()
+    def add_alike(self, keys: Sequence[bytes], suffixes: Sequence[bytes], values: Sequence[Buffer]) -> bool:
+        """Add samples with these fields and plain ids. Returns false if each needs a `check` first."""
         names = [key + suffix for key in keys for suffix in suffixes]
+        if not self._read_back.are_alike(names, tuple(suffixes)):
+            return False
+        self._flush()
         self._write(packing.pack_members(names, values))
-        self._read_back.add_names(names)
         self._read_back.add(keys, tuple(suffixes))
         self.samples += len(keys)
         self.last_key = keys[-1]
+        return True
 
     def finish(self) -> Written:
         self._flush()
@@ -234,7 +248,6 @@ class TarWriter:
 
     def _write_large(self, name: bytes, value: LargeValue) -> None:
         self._flush()
-        self._read_back.add_names([name])
         self._write([packing.header(name, value.size)])
         for piece in value.pieces:
             self._write([piece])
@@ -242,7 +255,6 @@ class TarWriter:
 
     def _flush(self) -> None:
         self._write(packing.pack_members(self._waiting_names, self._waiting_values))
-        self._read_back.add_names(self._waiting_names)
         self._waiting_names = []
         self._waiting_values = []
         self._waiting_bytes = 0
@@ -263,54 +275,68 @@ class TarWriter:
 
 
 class _ReadBack:
-    """Finds what in one shard is valid, yet would be read differently. It keeps 12 bytes a sample."""
+    """Refuses the samples that are valid in a tar, yet that an import of this shard would not give back."""
 
     def __init__(self, style: Style) -> None:
         self._may_repeat = not style.renumber
         self._key_split = style.key_split
-        self._litter: bytes | None = None
-        self._field_sets: dict[tuple[bytes, ...], int] = {}
-        """The suffixes that some sample has, numbered."""
-        self._key_hashes = array("q")
-        self._set_numbers = array("i")
+        self._for_wids = style.for_wids
+        self._field_sets: dict[tuple[bytes, ...], frozenset[str]] = {}
+        """For the suffixes that some sample has, the fields that they read back as."""
+        self._hashes = array("q")
+        """Those of the ids, for as long as all samples have the same fields."""
+        self._fields_by_hash: dict[int, frozenset[str]] = {}
+        """From then on, the fields of the last sample with each id."""
+
+    def are_alike(self, names: list[bytes], suffixes: tuple[bytes, ...]) -> bool:
+        """Whether members of these names, all with these suffixes, need no `check`."""
+        is_uniform = not self._may_repeat or self._field_sets.keys() <= {suffixes}
+        self._check_for_wids(names)
+        return is_uniform and first_litter(names, self._key_split) is None
+
+    def check(self, key: bytes, suffixes: tuple[bytes, ...]) -> None:
+        names = [key + suffix for suffix in suffixes]
+        self._check_for_wids(names)
+        litter = first_litter(names, self._key_split)
+        if litter:
+            raise SchemaError(
+                f"The member {decode_text(litter)!r} is named like a file manager's own file, so an import "
+                "would pass over it. Pass renumber=True, or rename the field."
+            )
+        if self._field_sets.keys() <= {suffixes}:
+            return
+        if self._hashes:
+            (first_fields,) = self._field_sets.values()
+            self._fields_by_hash = dict.fromkeys(self._hashes, first_fields)
+            del self._hashes[:]
+        # An import starts a new sample for a known id only at a field that the id has already.
+        earlier = self._fields_by_hash.get(hash(key))
+        if earlier is not None and field_of(suffixes[0]) not in earlier:
+            raise SchemaError(
+                f"The id {decode_text(key)!r} came earlier in its shard with other fields, and an import "
+                "would join the two samples. Pass renumber=True to keep them apart."
+            )
+
+    def _check_for_wids(self, names: list[bytes]) -> None:
+        for name in names if self._for_wids else ():
+            if len(name) > _WIDS_NAME:
+                raise UsageError(
+                    f"wids reads only names of up to {_WIDS_NAME} bytes, which "
+                    f"{decode_text(name)!r} is not. Pass renumber=True, or leave out that sidecar."
+                )
 
     def add(self, keys: Sequence[bytes], suffixes: tuple[bytes, ...]) -> None:
-        number = self._field_sets.setdefault(suffixes, len(self._field_sets))
-        if self._may_repeat:
-            self._key_hashes.fromlist(list(map(hash, keys)))
-            self._set_numbers.fromlist([number] * len(keys))
-
-    def add_names(self, names: list[bytes]) -> None:
-        if self._litter is None:
-            self._litter = first_litter(names, self._key_split)
+        if suffixes not in self._field_sets:
+            self._field_sets[suffixes] = frozenset(map(field_of, suffixes))
+        if self._fields_by_hash:
+            self._fields_by_hash.update(dict.fromkeys(map(hash, keys), self._field_sets[suffixes]))
+        elif self._may_repeat:
+            self._hashes.fromlist(list(map(hash, keys)))
 
     def notes(self) -> list[str]:
-        notes = []
-        if self._litter:
-            notes.append(
-                f"The member {decode_text(self._litter)!r} is named like a file manager's own file, so an "
-                "import would pass over it. Pass renumber=True, or rename the field."
-            )
         fields = {decode_text(suffix[1:]) for suffixes in self._field_sets for suffix in suffixes}
-        capitalised = [field for field in fields if field != field.lower()]
-        if capitalised:
-            field = min(capitalised)
-            notes.append(
-                f"The field {field!r} will read back as {field.lower()!r}: readers lower-case fields."
-            )
-        if len(self._field_sets) > 1 and self._joins_samples():
-            notes.append(
-                "A shard has two samples with one id and different fields. webdataset reads them apart, but "
-                "an import would join their fields. renumber=True keeps them apart."
-            )
-        return notes
-
-    def _joins_samples(self) -> bool:
-        """An import starts a new sample for a known id only at a field that the id has already."""
-        field_sets = [list(map(field_of, suffixes)) for suffixes in self._field_sets]
-        hashes = np.array(self._key_hashes, np.int64)
-        order = hashes.argsort(kind="stable")
-        numbers = np.array(self._set_numbers, np.int64)[order]
-        repeats = np.flatnonzero(hashes[order][1:] == hashes[order][:-1])
-        pairs = set(zip(numbers[repeats].tolist(), numbers[repeats + 1].tolist(), strict=True))
-        return any(field_sets[later][0] not in field_sets[earlier] for earlier, later in pairs)
+        return [
+            f"The field {field!r} will read back as {field.lower()!r}: readers lower-case fields."
+            for field in sorted(fields)
+            if field != field.lower()
+        ]

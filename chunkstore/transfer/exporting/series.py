@@ -7,20 +7,26 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from chunkstore.checks import check_choice
-from chunkstore.errors import UsageError
+from chunkstore.errors import DatasetExistsError, UsageError
+from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage.base import publishing
+from chunkstore.storage.urls import redact
 from chunkstore.transfer import paths
 from chunkstore.transfer.exporting.members import (
     Style,
     Written,
+    is_compressed,
 )
+from chunkstore.transfer.exporting.sinks import Comparison
 from chunkstore.transfer.exporting.targets import Targets
+from chunkstore.transfer.own_tars import OwnTars, own_tars_among
 from chunkstore.transfer.sidecars import SIDECARS, IndexedShard
 
 MAX_COUNT = 100_000
@@ -40,6 +46,8 @@ class ExportReport:
     """The size of the shards, as they are stored."""
     resumed: int = 0
     """The shards that an interrupted export had finished."""
+    notes: list[str] = field(default_factory=list)
+    """What else is good to know, such as the fields that readers will lower-case."""
 
 
 def _at_least(name: str, value: Any, least: int, whole: bool = True) -> float:
@@ -104,6 +112,14 @@ class Cutter:
         return cuts
 
 
+def _refuse_tars(urls: list[str]) -> None:
+    if urls:
+        raise DatasetExistsError(
+            f"{redact(urls[0])} is one of the tars that a dataset has indexed in place, and is never "
+            "overwritten. Export to another folder."
+        )
+
+
 class ShardSeries:
     """What an export does before and after its shards, wherever their samples come from."""
 
@@ -112,9 +128,8 @@ class ShardSeries:
         targets: Targets,
         cutter: Cutter,
         style: Style,
-        start_shard: int,
+        start_shard: int | None,
         sidecars: list[str],
-        overwrite: bool,
         post: Callable[[str], Any] | None,
     ) -> None:
         check_choice("key_split", style.key_split, ("first", "last"))
@@ -124,8 +139,9 @@ class ShardSeries:
         self.targets = targets
         self.cutter = cutter
         self.style = style
-        self.first = int(_at_least("start_shard", start_shard, 0))
-        self.overwrite = overwrite
+        self.first = 0 if start_shard is None else int(_at_least("start_shard", start_shard, 0))
+        self._is_whole_series = start_shard is None
+        self._own_tars = OwnTars()
         self._post = post
         for kind in sidecars:
             check_choice("Each of sidecars", kind, tuple(SIDECARS))
@@ -135,6 +151,13 @@ class ShardSeries:
             raise UsageError(
                 "The composer sidecar is for shards that are named %05d.tar, from 0. Use such a pattern."
             )
+        if sidecars and targets.name_in_folder(0) != paths.name_of(targets.url(0)):
+            raise UsageError(
+                "Readers of sidecars know a shard by its file's name alone. Put the number in the name, and "
+                "not in a folder's; or leave out sidecars=."
+            )
+        if "wids" in sidecars and is_compressed(targets.url(0)):
+            raise UsageError("wids cannot read compressed shards. End the pattern in .tar.")
         self.sidecars = {kind: targets.beside(SIDECARS[kind][0]) for kind in sidecars}
 
     def check_free(self, numbers: range, is_resumed: bool = False) -> None:
@@ -142,37 +165,45 @@ class ShardSeries:
             raise UsageError(
                 "The samples need several shards, but the pattern names one file. Put %06d in it."
             )
-        if not self.overwrite and not is_resumed:
-            self.targets.check_free([*map(self.targets.url, numbers), *self.sidecars.values()])
+        if self.targets.is_piped:
+            return
+        urls = [*map(self.targets.url, numbers), *self.sidecars.values()]
+        _refuse_tars(self._own_tars.among(filter(self.targets.exists, urls)))
+        if not self.targets.overwrite and not is_resumed:
+            self.targets.check_free(urls)
+
+    def spare(self, snapshot: Snapshot, numbers: range) -> None:
+        """Refuse the names of this dataset's own tars, even of those that are gone for now."""
+        _refuse_tars(own_tars_among(snapshot, [*map(self.targets.url, numbers), *self.sidecars.values()]))
+
+    def check_nothing_follows(self, count: int, done: str = "") -> None:
+        """Refuse to leave the end of an earlier, longer export, which a reader would take for this one's."""
+        targets = self.targets
+        following = self.first + count
+        is_replacing = targets.overwrite and targets.is_numbered and self._is_whole_series
+        if is_replacing and targets.exists(targets.url(following)):
+            raise DatasetExistsError(
+                f"{done}{targets.label(following)} is from another export, and would pass for a part of this "
+                "one. Remove it and any later ones; or, if they are meant to stay, pass start_shard=0."
+            )
 
     def after_shard(self, number: int) -> None:
         if self._post:
             self._post(self.targets.path(number))
 
-    def finish(
-        self, done: dict[int, Written], errors: Sequence[str] = (), resumed: int = 0, stacklevel: int = 4
-    ) -> ExportReport:
+    def finish(self, done: dict[int, Written], errors: Sequence[str] = (), resumed: int = 0) -> ExportReport:
         self._write_sidecars(done)
         errors = [*errors, *(error for written in done.values() for error in written.errors)]
         notes = list(dict.fromkeys(note for written in done.values() for note in written.notes))
-        # Shards tend to have the same fault, each with another id.
-        del notes[2:]
         if errors:
-            notes.append(f"{len(errors):,} samples were left out. The first: {errors[0]}")
-        following = self.first + len(done)
-        if self.overwrite and self.targets.is_numbered and self.targets.exists(self.targets.url(following)):
-            notes.append(
-                f"{self.targets.label(following)} is not from this export. Remove it and any later ones, "
-                "if they are stale."
-            )
-        for note in notes:
-            warnings.warn(note, stacklevel=stacklevel)
+            warnings.warn(f"{len(errors):,} samples were left out. The first: {errors[0]}", stacklevel=4)
         return ExportReport(
             paths=list(map(self.targets.reported, done)),
             samples=sum(written.samples for written in done.values()),
             errors=errors,
             nbytes=sum(written.size for written in done.values()),
             resumed=resumed,
+            notes=notes,
         )
 
     def _write_sidecars(self, done: dict[int, Written]) -> None:
@@ -191,4 +222,7 @@ class ShardSeries:
                 raise UsageError(
                     f"The shards were written, but not the {kind} sidecar: {error}. Export with shards=."
                 ) from None
-            targets.files.write_bytes(url, json.dumps(content, indent=2).encode() + b"\n")
+            # An interrupted run may have written it.
+            is_there = targets.exists(url) and not targets.overwrite
+            with publishing(Comparison(targets.files, url) if is_there else targets.write(url)) as sink:
+                sink.write([json.dumps(content, indent=2).encode() + b"\n"])

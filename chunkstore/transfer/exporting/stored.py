@@ -87,10 +87,12 @@ class ExportTask:
     style: Style
     targets: Targets
     shard: int
+    is_there: bool = False
+    """Whether a file has its name already, and is only to be compared with it."""
 
 
 def write_shard(task: ExportTask, report: Report) -> Written:
-    writer = task.targets.open(task.shard, task.style)
+    writer = task.targets.open(task.shard, task.style, compare=task.is_there)
     try:
         _SampleCopier(task, writer).run(report)
         return writer.finish()
@@ -161,15 +163,15 @@ class _SampleCopier:
             keys = list(map(bytes, stored_keys))
         if self._are_plain(keys, columns):
             suffixes = [suffix_of(field.name, style.key_split) for field in self._bytes]
-            writer.add_alike(keys, suffixes, list(chain.from_iterable(zip(*columns, strict=True))))
-            return
+            if writer.add_alike(keys, suffixes, list(chain.from_iterable(zip(*columns, strict=True)))):
+                return
         fields = [field.name for field in (*self._bytes, *self._typed)]
         for key, stored_key, *values in zip(keys, stored_keys, *columns, strict=True):
             try:
-                writer.check_key(key)
                 members = to_members(
                     bytes(stored_key), dict(zip(fields, values, strict=True)), style.key_split
                 )
+                writer.check(key, members)
             except SchemaError as error:
                 writer.reject(error)
             else:
@@ -194,11 +196,11 @@ class _SampleCopier:
                 return self._add(number, *self._read(positions))
             stored_key = bytes(snapshot.columns(positions, [KEY_FIELD], raw=True)[0][0])
             key = running_key(number) if self._style.renumber else stored_key
-            self._writer.check_key(key)
             members = in_order(
                 stored_key,
                 [m for field in self._task.fields for m in self._large_member(stored_key, position, field)],
             )
+            self._writer.check(key, members)
         except (CorruptionError, SchemaError) as error:
             if self._style.on_error == "skip":
                 error = type(error)(f"Sample at position {position:,}{self._id_of(positions)}: {error}")
