@@ -2,14 +2,12 @@
 
 import shlex
 import time
-from contextlib import suppress
 from enum import StrEnum
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import chunkstore as cs
-from chunkstore.api.dataset import identity_of
 from chunkstore.cli import options as flags
 from chunkstore.cli.choosing import IdsFile, Where, chosen_of_each
 from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
@@ -18,7 +16,6 @@ from chunkstore.progress import counted
 from chunkstore.storage.place import Grant, Place
 from chunkstore.storage.resolve import Options, files_at
 from chunkstore.storage.urls import redact
-from chunkstore.transfer.jobs import fingerprint_of
 from chunkstore.transfer.paths import name_of
 from chunkstore.transfer.shards import SHARD_NAME
 from chunkstore.transfer.trees import holds_images
@@ -50,6 +47,7 @@ class FolderLayout(StrEnum):
 
 
 Append = Annotated[bool, Option("--append", help="Add to a dataset that exists.")]
+Attrs = Annotated[list[str] | None, flags.pairs_option(help="Metadata to keep with the dataset.")]
 ChunkSize = Annotated[int | None, flags.size_option("The size of the stored chunks.")]
 CompressionFlag = Annotated[
     list[str] | None, Option(metavar="[FIELD=]zstd", help="Compress every field, or those named. Repeatable.")
@@ -97,7 +95,7 @@ def import_(
     ] = None,
     chunk_size: ChunkSize = None,
     compression: CompressionFlag = None,
-    attr: Annotated[list[str] | None, flags.pairs_option(help="Metadata to keep with the dataset.")] = None,
+    attr: Attrs = None,
     workers: flags.Workers = None,
     scheduler: flags.Scheduler = None,
     single_writer: flags.SingleWriter = False,
@@ -213,6 +211,7 @@ def copy(
     ] = None,
     chunk_size: ChunkSize = None,
     compression: CompressionFlag = None,
+    attr: Attrs = None,
     workers: flags.Workers = None,
     scheduler: flags.Scheduler = None,
     single_writer: flags.SingleWriter = False,
@@ -235,6 +234,7 @@ def copy(
         on_duplicate=on_duplicate and on_duplicate.value,
         chunk_size=chunk_size,
         compression=_compression(flags.listed(compression)),
+        attrs=flags.pairs(attr, "--attr"),
         workers=workers,
         single_writer=single_writer,
     )
@@ -244,15 +244,10 @@ def copy(
     parts = _parts_by_split(places, split, fields, where, ids, reading)
     reports = {}
     with when_stopped(RUN_AGAIN), flags.cluster(scheduler) as executor:
-        finished = _splits_copied_before(parts, target, writing_options.get("storage_options"))
         writing_options |= {"executor": executor, "progress": progress}
         for name, views in parts.items():
             started = time.monotonic()
-            if name in finished:
-                reports[name] = cs.ImportReport(samples=sum(map(len, views)), unchanged=True)
-            else:
-                message = "" if name is None else _copy_message(views)
-                reports[name] = cs.copy(views, target, split=name, message=message, **writing_options)
+            reports[name] = cs.copy(views, target, split=name, **writing_options)
             if not json:
                 _say_copied(reports[name], target, name, started)
     if json:
@@ -294,26 +289,3 @@ def _say_copied(report: cs.ImportReport, target: str, split: str | None, started
         say(f"Nothing to do: {place} has these {samples} already.")
     else:
         say(f"Copied {samples} to {place} ({pace(report.nbytes, started)}).")
-
-
-def _copy_message(views: list[cs.Dataset]) -> str:
-    """Each split is a commit of its own, so its message is what tells a rerun that it is done."""
-    return f"copy {fingerprint_of([identity_of(view) for view in views]).hex()}"
-
-
-def _splits_copied_before(
-    parts: dict[str | None, list[cs.Dataset]], target: str, options: Options
-) -> set[str | None]:
-    """The splits that an interrupted run of the same copy has committed."""
-    if len(parts) < 2:
-        return set()
-    finished: set[str | None] = set()
-    for name, views in parts.items():
-        with suppress(cs.DatasetNotFoundError):
-            if name not in cs.splits(target, storage_options=options):
-                continue
-            newest = cs.history(target, split=name, storage_options=options)[-1]
-            if newest.message == _copy_message(views):
-                finished.add(name)
-    # After a copy that ran to its end, the same command is a new one.
-    return finished if len(finished) < len(parts) else set()

@@ -21,6 +21,7 @@ from chunkstore.format.key_runs import Run
 from chunkstore.format.manifest import (
     KEY_FIELD,
     TARS_IN_PLACE,
+    DoneJob,
     Field,
     Manifest,
     decode_manifest,
@@ -41,6 +42,8 @@ from chunkstore.write.pending import SegmentEdit
 from chunkstore.write.schema import add_totals, blank, check_field_count, widen
 from chunkstore.write.segment_writer import Draft
 from chunkstore.write.stored_values import sizes_in_rows
+
+_JOBS_KEPT = 64
 
 
 def apply(
@@ -103,6 +106,7 @@ def _with_content_of(start: Manifest, other: Manifest) -> Manifest:
         chunk_size=other.chunk_size,
         compression=other.compression,
         filled=0,
+        jobs=other.jobs,
     )
 
 
@@ -181,7 +185,18 @@ class _Application:
             groups=regroup(self._current, self._uploader, self._replaced, added),
             attrs=self._attrs(),
             filled=self._manifest.version if change.fills else self._manifest.filled,
+            jobs=self._jobs(),
         )
+
+    def _jobs(self) -> tuple[DoneJob, ...]:
+        change = self._change
+        jobs = self._manifest.jobs
+        if change.edits or change.dropped or change.renamed:
+            jobs = tuple(replace(job, is_intact=False) for job in jobs)
+        if change.job is None:
+            return jobs
+        others = [job for job in jobs if job.fingerprint != change.job]
+        return (*others, DoneJob(change.job, self._manifest.version))[-_JOBS_KEPT:]
 
     def _adopt(self, ours: Field) -> int:
         """The dataset's id for one of the change's fields, which it gains if need be."""

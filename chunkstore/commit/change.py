@@ -94,6 +94,8 @@ class Change:
     duplicates: Duplicates = "refuse"
     new_split: str | None = None
     """A name for the root's list of splits."""
+    job: bytes | None = None
+    """The fingerprint of the long job that it completes."""
 
     # Upkeep.
     rewrites: Sequence[Rewrite] = ()

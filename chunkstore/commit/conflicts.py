@@ -83,6 +83,8 @@ def check_dataset(change: Change, current: Snapshot) -> None:
     """The conflicts that show in the manifest, where another writer has committed since the base."""
     now = current.manifest
     storage = current.storage
+    if any(job.fingerprint == change.job and job.version > change.base_version for job in now.jobs):
+        raise conflict(storage, "finished the same job")
     seen = (change.base.next_row, change.base.samples) if change.base else (0, 0)
     if change.fills and (now.next_row, now.samples) != seen:
         raise conflict(storage, "appended or deleted samples while this one gave every sample a field")

@@ -96,6 +96,16 @@ class Fence(Record, frozen=True):
         return version >= self.oldest or version in self.pinned
 
 
+class DoneJob(Record, frozen=True):
+    """A long job that a version holds the result of, so that the same call does not do it again."""
+
+    fingerprint: bytes
+    version: Count
+    """The version that committed it."""
+    is_intact: bool = True
+    """False once any value has been changed or deleted since."""
+
+
 class Header(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """What every format version has. With `expired` set, it is all that is left of a version."""
 
@@ -126,6 +136,8 @@ class Manifest(Header, frozen=True, kw_only=True):
     filled: Count = 0
     """The last version that gave every sample a new field."""
     fence: Fence = Fence()
+    jobs: tuple[DoneJob, ...] = ()
+    """The last few, oldest first."""
 
     @property
     def fields(self) -> dict[str, Field]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from chunkstore.errors import StorageError
 from chunkstore.format.byte_ranges import Buffer, Range
+from chunkstore.storage.confidential import reduce_confidentially
 from chunkstore.storage.urls import redact
 
 
@@ -103,7 +104,7 @@ class UrlStorage(Storage):
         self.options = options
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.url, self.options)
+        return reduce_confidentially(type(self), self.url, self.options)
 
     def __str__(self) -> str:
         return redact(self.url).rstrip("/")

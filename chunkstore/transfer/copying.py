@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from typing import Any, Literal, NamedTuple
@@ -14,7 +13,6 @@ from msgspec.structs import replace
 
 from chunkstore.api.dataset import Dataset, identity_of, selection_of, title_of
 from chunkstore.checks import check_choice
-from chunkstore.codecs.values import pack_plain
 from chunkstore.commit.change import Change, check_message
 from chunkstore.commit.transaction import Transaction, check_writable, find_destination
 from chunkstore.errors import DatasetExistsError, SchemaError, UsageError
@@ -28,12 +26,13 @@ from chunkstore.read.plans import read_blob
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.resolve import Options, Url
+from chunkstore.transfer.attrs import merged_attrs
 from chunkstore.transfer.importing import ImportReport
 from chunkstore.transfer.jobs import Assembly, Receipt, ReceiptFolder, Workers, fingerprint_of
 from chunkstore.transfer.shards import plain_name
 from chunkstore.write import thresholds
 from chunkstore.write.layout import CompressionOption, Layout
-from chunkstore.write.schema import blank, type_of_field
+from chunkstore.write.schema import blank, check_attrs, type_of_field
 from chunkstore.write.segment_writer import SegmentWriter
 from chunkstore.write.stored_values import copy_field
 
@@ -61,6 +60,7 @@ def copy(
     on_duplicate: Literal["error", "keep"] = "error",
     chunk_size: int | None = None,
     compression: CompressionOption = None,
+    attrs: Mapping[str, Any] | None = None,
     split: str | None = None,
     message: str = "",
     workers: int | None = None,
@@ -72,7 +72,8 @@ def copy(
     """Write the samples of a dataset or a view, or of several in order, as one version of another dataset.
 
     It has the same field names, kinds and attrs, and needs neither the originals nor their tars. Imported
-    shards that come whole and unchanged can still be restored. The same call again finishes it.
+    shards that come whole and unchanged can still be restored. The same call again finishes it, and does
+    nothing after it has finished. Where the datasets' attrs differ, `attrs` must say which value is to hold.
     """
     views = _check_datasets(datasets)
     check_choice("on_duplicate", on_duplicate, ("error", "keep"))
@@ -81,6 +82,10 @@ def copy(
     for view in views:
         crew.check_reach(selection_of(view).snapshot.storage)
     storage, base = find_destination(root, split)
+    given_attrs = check_attrs(attrs or {})
+    job = fingerprint_of(("copy", list(map(identity_of, views)), chunk_size, compression, given_attrs))
+    if base and any(done.fingerprint == job and done.is_intact for done in base.jobs):
+        return ImportReport(samples=sum(map(len, views)), unchanged=True)
     if base and not append:
         raise DatasetExistsError(
             f"There is a dataset at {storage} already. Pass append=True to add to it, or copy to "
@@ -98,7 +103,8 @@ def copy(
         layout=layout,
         fields=list(fields.values()),
         old_attrs=old_attrs,
-        attrs=_merge_attrs(old_attrs, views),
+        attrs=merged_attrs(existing, views, given_attrs),
+        job=job,
         duplicates="refuse" if on_duplicate == "error" else "count",
     )
     check_writable(root, single_writer)
@@ -163,19 +169,6 @@ def _merge_fields(views: list[Dataset], base: Manifest | None, layout: Layout) -
                 own = blank(field, len(fields) + 1)
                 fields[field.name] = replace(own, chunk_size=chunk_size, compression=compression)
     return fields
-
-
-def _merge_attrs(existing: dict[str, Any], views: list[Dataset]) -> dict[str, Any]:
-    attrs = dict(existing)
-    for view in views:
-        for key, value in view.attrs.items():
-            if pack_plain(attrs.setdefault(key, value)) != pack_plain(value):
-                warnings.warn(
-                    f"attrs[{key!r}] of {title_of(view)} differs from that of the samples before it, which "
-                    "is kept. If it names classes, the same label now means two things.",
-                    stacklevel=3,
-                )
-    return attrs
 
 
 def _cut(

@@ -36,4 +36,5 @@ def test_the_same_command_finishes_a_copy_that_stopped_between_splits(tmp_path, 
     assert status_of("--fields", "txt") == 1
     assert status_of(*flags) == 0
     assert {name: list(cs.open("target", split=name)) for name in SPLITS} == SPLITS
-    assert status_of() == 1
+    assert status_of() == 0
+    assert [cs.open("target", split=name).version for name in SPLITS] == [1, 1]

@@ -81,8 +81,9 @@ def test_a_copy_is_refused_where_it_would_lose_or_mix_something():
     cs.copy(one, store)
     with pytest.raises(cs.DatasetExistsError, match="append=True"):
         cs.copy(other.select(), store)
-    with pytest.warns(UserWarning, match=r"attrs\['classes'\]"):
+    with pytest.raises(cs.SchemaError, match=r"attrs\['classes'\]"):
         cs.copy(other.select(), store, append=True)
+    cs.copy(other.select(), store, append=True, attrs={"classes": ["cat"]})
     assert list(cs.open(store)) == [{"__key__": "a", "x": 1}, {"__key__": "b"}]
     assert cs.open(store).attrs == {"classes": ["cat"], "more": 1}
 
@@ -229,3 +230,50 @@ def test_a_deleted_sample_is_not_taken_for_another_with_its_id():
     cs.revert(store, 2)
     assert [sample["x"] for sample in first.at()] == [2, 3]
     assert len(first[:1].at()) == 0
+
+
+def labelled(name, **attrs):
+    return build(cs.MemoryStorage(), [{"__key__": name, "cls": 0}], attrs=attrs)
+
+
+@pytest.mark.parametrize(
+    ("other", "wanted"),
+    [
+        (
+            {"classes": ["cat", "dog", "fox"], "by": "b"},
+            {"classes": ["cat", "dog", "fox"], "year": 1, "by": "b"},
+        ),
+        ({"classes": ["dog", "cat"]}, None),
+        ({"classes": ["cat", "dog"], "year": 2}, None),
+        ({}, None),
+    ],
+)
+@pytest.mark.parametrize("append", [False, True])
+def test_attrs_that_differ_are_merged_only_where_no_meaning_changes(other, wanted, append):
+    views = [labelled("a", classes=["cat", "dog"], year=1), labelled("b", **other)]
+    store = cs.MemoryStorage()
+    if append:
+        cs.copy(views.pop(0), store)
+    settled = {}
+    if wanted is None:
+        with pytest.raises(cs.SchemaError, match="attrs="):
+            cs.copy(views, store, append=append)
+        settled = wanted = {"classes": ["x"], "year": 3}
+    cs.copy(views, store, append=append, attrs=settled)
+    assert cs.open(store).attrs == wanted
+
+
+def test_the_same_copy_again_does_nothing_while_its_samples_are_as_it_left_them():
+    first, second, store = labelled("a"), labelled("b"), cs.MemoryStorage()
+    cs.copy(first, store)
+    cs.copy(second, store, append=True, on_duplicate="keep")
+    cs.compact(store)
+    cs.gc(store, older_than=NOW)
+    assert (
+        cs.copy(first, store).unchanged and cs.copy(second, store, append=True, on_duplicate="keep").unchanged
+    )
+    assert list(cs.open(store).keys()) == ["a", "b"]
+    with cs.edit(store) as writer:
+        writer.update("a", {"cls": 1})
+    with pytest.raises(cs.DatasetExistsError):
+        cs.copy(first, store)
