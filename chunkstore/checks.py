@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from difflib import get_close_matches
 from numbers import Integral, Real
 
 from chunkstore.errors import UsageError
@@ -25,6 +27,13 @@ def weight(name: str, value: object) -> float:
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}; not {value!r}.")
+
+
+def suggest(typed: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that a mistyped one is closest to, whatever its case, if any is close."""
+    spellings = {name.lower(): name for name in known}
+    near = get_close_matches(str(typed).lower(), spellings, 1, cutoff)
+    return spellings[near[0]] if near else None
 
 
 def check_seed(seed: object) -> int | None:

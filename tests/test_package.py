@@ -15,7 +15,7 @@ import chunkstore as cs
 from tests.support import ROOT
 
 LAYERS = [
-    {"errors", "checks", "parallel", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs"},
+    {"errors", "checks", "threads", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs", "parallel"},
     {"read"}, {"write"}, {"commit"}, {"upkeep"}, {"tables"}, {"display"}, {"api"}, {"tar"}, {"transfer"},
     {"repair"}, {"loading"}, {"__init__", "dataset"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
 ]  # fmt: skip
