@@ -8,8 +8,11 @@ from hypothesis import HealthCheck, settings
 
 from chunkstore.format import key_runs
 from chunkstore.write import thresholds
+from tools import azure_server
 from tools import s3_server as s3
 from tools.fault_proxy import FaultProxy
+
+_FOREIGN_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "GCSFS_", "FSSPEC_", "CHUNKSTORE_")
 
 settings.register_profile(
     "quick",
@@ -24,12 +27,15 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_session(tmp_path_factory):
-    """Covers fixtures of wider scope too. S3 requests go to a closed loopback port unless a test says."""
+    """Covers fixtures of wider scope too. Clouds are at a closed loopback port unless a test says."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.upper().startswith(("AWS_", "FSSPEC_", "CHUNKSTORE_")) or name.upper().endswith("_PROXY"):
+            if name.upper().startswith(_FOREIGN_VARIABLES) or name.upper().endswith("_PROXY"):
                 patch.delenv(name)
-        set_environment(patch, s3.environment(f"http://127.0.0.1:{s3.free_port()}"))
+        closed = f"http://127.0.0.1:{s3.free_port()}"
+        set_environment(patch, s3.environment(closed))
+        patch.setenv("AZURE_STORAGE_CONNECTION_STRING", azure_server.connection_string(closed))
+        set_environment(patch, {"STORAGE_EMULATOR_HOST": closed, "NO_GCE_CHECK": "true", "DO_NOT_TRACK": "1"})
         patch.setenv("CHUNKSTORE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
 

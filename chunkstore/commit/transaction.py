@@ -187,7 +187,7 @@ class Transaction:
                 return False
         self.state = State.COMMITTED
         with suppress(OSError, StorageError):
-            self.storage.put(names.LATEST, data)
+            self.storage.offer(names.LATEST, data)
         return True
 
     def _find_winner(self, manifest: Manifest, error: Exception) -> bytes:

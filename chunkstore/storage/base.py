@@ -81,6 +81,10 @@ class Storage(ABC):
         """`put` the parts, joined."""
         self.put(name, b"".join(parts))
 
+    def offer(self, name: str, data: bytes) -> None:
+        """`put` an object that readers can do without. A store may drop it rather than wait."""
+        self.put(name, data)
+
     def mappable_path(self, name: str) -> str | None:
         """The object's file, if it is on a local disk where mapping it into memory is safe."""
         return None

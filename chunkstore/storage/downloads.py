@@ -54,7 +54,7 @@ class _Download(ABC):
             future.cancel()
 
     def _check_stamp(self, reply: Reply) -> None:
-        if self._stat.stamp and reply.stamp() not in ("", self._stat.stamp):
+        if self._stat.stamp and reply.stamp() not in ("", self._stat.stamp.strip('"')):
             raise self._changed()
 
     def _changed(self) -> StorageError:

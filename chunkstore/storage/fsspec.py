@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from fsspec.core import url_to_fs
@@ -30,7 +31,6 @@ from chunkstore.storage.base import (
     Storage,
     UrlStorage,
     needs_single_writer,
-    probe_exclusive_create,
 )
 from chunkstore.storage.urls import (
     check_name,
@@ -42,9 +42,8 @@ from chunkstore.storage.urls import (
     temporary_stem,
 )
 
-OBJECT_STORES = ("gs", "gcs", "az", "abfs", "abfss", "s3", "s3a")
-"""Their writes are atomic, and they can create only if absent."""
-
+_GOOGLE = ("gs", "gcs")
+_AZURE = ("az", "abfs", "abfss")
 _THREAD_SAFE = ("hf", "hdfs", "arrow_hdfs", "webhdfs", "memory")
 """As are all asynchronous file systems. Any other gets one call at a time; paramiko's would deadlock."""
 _READ_THREADS = 32
@@ -75,8 +74,9 @@ class _Location:
         self.pid = os.getpid()
         scheme = scheme_of(url)
         options = {name: value for name, value in options.items() if name != "retry_seconds"}
-        if scheme in OBJECT_STORES:
-            options["use_listings_cache"] = False
+        for protocol in ("http", "https"):
+            if options.get(protocol):
+                options[protocol] = _without_foreign_redirects(options[protocol])
         lock = _server_locks.setdefault(_server_of(url), threading.RLock())
         try:
             with lock:
@@ -101,6 +101,17 @@ class _Location:
             raise StorageError(
                 f"Cannot {action} {redact(url)}: {redact(repr(error))}. Check the store."
             ) from None
+
+
+def _without_foreign_redirects(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a web link in a chain. fsspec would send their headers wherever a redirect leads."""
+    from chunkstore.storage.http import redirect_guard
+
+    client = dict(options.get("client_kwargs") or {})
+    headers = [*dict(options.get("headers") or {}), *dict(client.get("headers") or {})]
+    if guard := redirect_guard(headers):
+        client["trace_configs"] = [*client.get("trace_configs", ()), guard]
+    return {**options, "client_kwargs": client}
 
 
 def _server_of(url: str) -> str:
@@ -153,13 +164,35 @@ def _make_parent(system: Any, path: str) -> None:
         system.makedirs(folder, exist_ok=True)
 
 
+class _Cloud(NamedTuple):
+    storage: type
+    files: type
+
+
+def _cloud_of(url: str) -> _Cloud | None:
+    if scheme_of(url) in _GOOGLE:
+        from chunkstore.storage import google
+
+        return _Cloud(google.GoogleStorage, google.GoogleFiles)
+    if scheme_of(url) in _AZURE:
+        from chunkstore.storage import azure
+
+        return _Cloud(azure.AzureStorage, azure.AzureFiles)
+    return None
+
+
 class FsspecStorage(UrlStorage):
+    """A folder at any URL that fsspec knows. Google's store and Azure get classes of their own."""
+
+    def __new__(cls, url: str, options: dict[str, Any]) -> FsspecStorage:
+        cloud = _cloud_of(url)
+        return cloud.storage(url, options) if cloud else super().__new__(cls)
+
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         super().__init__(url, options)
         self._opened = _Location(url, options)
         path = self._opened.path
         self._root = path.rstrip("/") + "/" if path else ""
-        self._atomic = scheme_of(url) in OBJECT_STORES
         self._hub: Storage | None = None
         self.endpoint = " ".join(redact(str(options[name])) for name in _SERVER_OPTIONS if options.get(name))
 
@@ -222,9 +255,6 @@ class FsspecStorage(UrlStorage):
     def put(self, name: str, data: bytes) -> None:
         path = self._root + check_name(name)
         with self._using("write", name) as system:
-            if self._atomic:
-                system.pipe_file(path, data)
-                return
             temporary = _temporary_path(path)
             _make_parent(system, path)
             system.pipe_file(temporary, data)
@@ -233,15 +263,7 @@ class FsspecStorage(UrlStorage):
     def create(self, name: str, data: bytes) -> None:
         path = self._root + check_name(name)
         with self._using("write", name) as system:
-            if self._atomic:
-                try:
-                    system.pipe_file(path, data, mode="create")
-                    return
-                except Exception:
-                    # Stores differ in how they report a failed condition.
-                    if not system.exists(path):
-                        raise
-            elif not system.exists(path):
+            if not system.exists(path):
                 self.put(name, data)
                 return
         raise FileExistsError(f"{self}/{name} exists already.")
@@ -261,13 +283,47 @@ class FsspecStorage(UrlStorage):
             system.rm_file(self._root + check_name(name))
 
     def check_exclusive_create(self) -> None:
-        cause = f"{self} cannot create a file only if it is absent"
-        if not self._atomic:
-            raise needs_single_writer(cause)
-        probe_exclusive_create(self, self.create, cause)
+        raise needs_single_writer(f"{self} cannot create a file only if it is absent")
 
 
 class FsspecFiles(Files):
+    """Files at any URL that fsspec knows. Google's store and Azure get classes of their own."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._by_kind: dict[type, Files] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._options,)
+
+    def _at(self, url: str) -> Files:
+        cloud = _cloud_of(url)
+        kind = cloud.files if cloud else _OtherFiles
+        if kind not in self._by_kind:
+            self._by_kind[kind] = kind(self._options)
+        return self._by_kind[kind]
+
+    def stat(self, url: str) -> Stat | None:
+        return self._at(url).stat(url)
+
+    def children(self, url: str) -> dict[str, bool]:
+        return self._at(url).children(url)
+
+    def read(self, url: str, stat: Stat | None = None) -> Reader:
+        return self._at(url).read(url, stat)
+
+    def write(self, url: str) -> Sink:
+        return self._at(url).write(url)
+
+    def remove(self, url: str) -> None:
+        self._at(url).remove(url)
+
+    def remove_leftovers(self, urls: Iterable[str]) -> None:
+        for files, own in groupby(urls, self._at):
+            files.remove_leftovers(own)
+
+
+class _OtherFiles(Files):
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
 

@@ -7,8 +7,9 @@ import os
 import re
 import string
 import urllib.request
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from typing import Any
 from urllib.parse import quote, urljoin
 
@@ -33,12 +34,16 @@ _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|!--)", re.
 _PUBLIC_HEADERS = ("user-agent", "accept", "accept-language")
 """Any other header of the user's may be a secret, which is for the URL's own origin alone."""
 
+_redirect_counts: dict[URL, int] = {}
+"""For each origin, how many times in a row it has lately redirected a request."""
+
 
 class HttpSite(web.Site):
     """The name "" is the URL itself. A query string goes with every request.
 
     A hub counts requests, and redirects each to a signed link. So for ranges, a redirect's target is kept
-    until it is refused, and while one request finds a target, the others for that object wait.
+    until it is refused, and while one request finds a target, the others for that object wait. A link may
+    be signed for just the range that it was asked with, so a request that should be redirected has none.
     """
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
@@ -70,11 +75,11 @@ class HttpSite(web.Site):
     @asynccontextmanager
     async def get(self, name: str, start: int, end: int | None) -> AsyncIterator[web.Reply]:
         wanted = web.range_header(start, end)
-        with web.translated(self._root):
+        with web.translated(self._root, "with storage_options={'verify': ...}"):
             if wanted:
                 response = await self._get_range(name, wanted)
             else:
-                response = await self._follow(self.url_of(name), wanted)
+                response, _ = await self._follow_from_origin(name, wanted)
             async with response:
                 if response.status not in web.ANSWERED:
                     raise self._failure(name, response)
@@ -115,7 +120,7 @@ class HttpSite(web.Site):
         """The answer of the kept target, or `None` once that has been forgotten."""
         target = self._targets[name]
         with suppress(aiohttp.ClientError, TimeoutError):
-            response = await self._follow(target, wanted)
+            response, _, _ = await self._follow(target, wanted)
             if response.status in web.ANSWERED or response.status == 429:
                 return response
             response.release()
@@ -124,11 +129,10 @@ class HttpSite(web.Site):
         return None
 
     async def _find_target(self, name: str, wanted: dict[str, str]) -> aiohttp.ClientResponse:
-        url = self.url_of(name)
-        response, target = await self._follow_to_target(url, wanted)
+        response, target = await self._follow_from_origin(name, wanted)
         if response.status not in web.ANSWERED:
             return response
-        if target is url:
+        if target == self.url_of(name):
             self._redirects = bool(self._redirects)
         else:
             self._redirects = True
@@ -138,16 +142,30 @@ class HttpSite(web.Site):
             self._targets[name] = target
         return response
 
-    async def _follow(self, url: URL, wanted: dict[str, str]) -> aiohttp.ClientResponse:
-        response, _ = await self._follow_to_target(url, wanted)
-        return response
+    async def _follow_from_origin(
+        self, name: str, wanted: dict[str, str]
+    ) -> tuple[aiohttp.ClientResponse, URL]:
+        origin = self._root.origin()
+        expected = _redirect_counts.get(origin, 0)
+        response, target, count = await self._follow(self.url_of(name), wanted, expected)
+        # A hub may serve its small files itself, and those are the ones that are read whole.
+        if response.status in web.ANSWERED and (wanted or count > expected):
+            _redirect_counts[origin] = count
+        return response, target
 
-    async def _follow_to_target(self, url: URL, wanted: dict[str, str]) -> tuple[aiohttp.ClientResponse, URL]:
-        for _ in range(_MAX_REDIRECTS + 1):
-            response = await self._request(url, wanted)
+    async def _follow(
+        self, url: URL, wanted: dict[str, str], expected_redirects: int = 0
+    ) -> tuple[aiohttp.ClientResponse, URL, int]:
+        """The last answer, its URL, and how many redirects led there."""
+        for count in range(_MAX_REDIRECTS + 1):
+            asks_for_link = count < expected_redirects and self._is_own_origin(url)
+            response = await self._request(url, {} if asks_for_link else wanted)
+            if asks_for_link and wanted and response.status == 200:
+                response.release()
+                response = await self._request(url, wanted)
             location = response.headers.get("location")
             if response.status not in _REDIRECTS or not location:
-                return response, url
+                return response, url, count
             response.release()
             url = self._redirected(url, location)
         raise StorageError(f"Cannot fetch {self.policy.place}: it redirects in a circle. Check the URL.")
@@ -220,6 +238,32 @@ def _check_headers(given: Any) -> dict[str, str]:
         if not isinstance(value, str) or _CONTROL_CHARACTER.search(value.strip()):
             raise UsageError(f"The value of the header {name} must be a str of one line.")
     return {name: value.strip() for name, value in headers.items()}
+
+
+def redirect_guard(headers: Iterable[str]) -> aiohttp.TraceConfig | None:
+    """What stops another library's session at a redirect that would take these headers to another origin."""
+    # aiohttp itself keeps Authorization from another origin.
+    if {*_PUBLIC_HEADERS, "authorization"}.issuperset(map(str.lower, headers)):
+        return None
+    return _refusing_trace()
+
+
+@cache
+def _refusing_trace() -> aiohttp.TraceConfig:
+    """There is only one, since fsspec shares a client only among equal options."""
+
+    async def refuse(_session: Any, _context: Any, redirect: aiohttp.TraceRequestRedirectParams) -> None:
+        target = redirect.url.join(URL(redirect.response.headers.get("location", "")))
+        if target.origin() != redirect.url.origin():
+            redirect.response.close()
+            raise StorageError(
+                f"{redact(str(redirect.url))} redirects to {target.host}, which would get your headers. "
+                "Give the final URL, or download the file first."
+            )
+
+    trace = aiohttp.TraceConfig()
+    trace.on_request_redirect.append(refuse)
+    return trace
 
 
 def _proxy_from_environment(scheme: str, host_and_port: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat as modes
 from collections import defaultdict
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 from chunkstore.errors import StorageError
 from chunkstore.format.byte_ranges import Buffer
+from chunkstore.format.names import LATEST
 from chunkstore.storage import disk, platform
 from chunkstore.storage.base import (
     Files,
@@ -58,6 +60,9 @@ class LocalStorage(Storage):
         except _ABSENT:
             raise FileNotFoundError(f"There is no file {path}.") from None
         except OSError as error:
+            # On NFS, a file that is replaced between open and read is stale. Each commit replaces this.
+            if error.errno == errno.ESTALE and f"/{name}".endswith(f"/{LATEST}"):
+                raise FileNotFoundError(f"{path} was replaced while it was being read.") from None
             raise disk.failure("read", path, error) from error
 
     def put(self, name: str, data: bytes) -> None:

@@ -47,6 +47,9 @@ class PrefixedStorage(Storage):
     def put_parts(self, name: str, parts: Sequence[Buffer]) -> None:
         self.parent.put_parts(self._full(name), parts)
 
+    def offer(self, name: str, data: bytes) -> None:
+        self.parent.offer(self._full(name), data)
+
     def create(self, name: str, data: bytes) -> None:
         self.parent.create(self._full(name), data)
 

@@ -44,6 +44,10 @@ class Transient(Exception):
         self.asked_wait = asked_wait
 
 
+class Throttled(Transient):
+    """The server wants fewer requests."""
+
+
 class Unreachable(Transient):
     """No connection could be made."""
 

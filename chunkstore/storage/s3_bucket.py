@@ -18,8 +18,8 @@ import botocore.exceptions as aws
 from botocore.parsers import ResponseParserError
 
 from chunkstore.errors import StorageError, UsageError
-from chunkstore.storage import event_loop, web
-from chunkstore.storage.retries import Policy, Transient, Unreachable, asked_wait, is_transient, refusal
+from chunkstore.storage import cloud, web
+from chunkstore.storage.retries import Throttled, Transient, Unreachable, asked_wait, is_transient, refusal
 from chunkstore.storage.s3_client import Client, Presigner, check_options, client_for
 from chunkstore.storage.urls import redact
 
@@ -58,7 +58,6 @@ _PROOF_OF_ANSWER = {
 """A true answer has one of these. botocore takes a 200 whose body was lost for a success with no fields."""
 _NEED_NO_OBJECT = ("list_objects_v2", "put_object", "create_multipart_upload")
 _STREAMED_PIECE = 1 << 20
-_PAGE = 1000
 _MAX_CLIENT_CHANGES = 3
 
 
@@ -80,19 +79,18 @@ def split_url(url: str) -> tuple[str, str]:
     return bucket, key
 
 
-class Bucket(web.Site):
-    """Its names are keys. Threads and forked children may share it."""
+class Requests(cloud.Bucket):
+    """The reads and other requests of one bucket."""
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         self.name = name
         self.options = check_options(options)
-        super().__init__(Policy(f"s3://{name}", self.options))
-        self.endpoint = redact(_endpoint_of(self.options))
+        super().__init__(f"s3://{name}", redact(_endpoint_of(self.options)), self.options)
         self._client: Client | None = None
         self._needs_digests = False
 
     def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
-        return event_loop.run(self.policy.run(partial(self.call_once, operation, **arguments)))
+        return self.run(partial(self.call_once, operation, **arguments))
 
     async def call_once(self, operation: str, **arguments: Any) -> dict[str, Any]:
         send = self._upload if "Body" in arguments else self._send
@@ -108,20 +106,6 @@ class Bucket(web.Site):
             self._refuse_web_page(answer)
             raise Transient("its answer was not whole")
         return answer
-
-    def listing(self, prefix: str, first_page: int = _PAGE, **arguments: Any) -> Iterator[dict[str, Any]]:
-        arguments["MaxKeys"] = first_page
-        while True:
-            page = self.call("list_objects_v2", Prefix=prefix, **arguments)
-            yield page
-            if not page.get("IsTruncated"):
-                return
-            if not page.get("NextContinuationToken"):
-                raise StorageError(
-                    f"{self._server()} cut a listing of s3://{self.name}/{prefix} short, with no way to go "
-                    "on. Use a server that has ListObjectsV2."
-                )
-            arguments |= {"MaxKeys": _PAGE, "ContinuationToken": page["NextContinuationToken"]}
 
     @asynccontextmanager
     async def get(self, name: str, start: int, end: int | None) -> AsyncIterator[web.Reply]:
@@ -169,7 +153,7 @@ class Bucket(web.Site):
         except aws.ClientError as error:
             if _status_of(error.response) != 416:
                 raise
-            yield web.Reply(416, _headers_of(error.response), _nothing, _nothing)
+            yield web.Reply.holding(416, _headers_of(error.response), b"")
             return
         body = answer["Body"]
         try:
@@ -280,7 +264,7 @@ class Bucket(web.Site):
     ) -> Exception:
         place = f"s3://{self.name}/{key}"
         if status == 429:
-            return Transient(f"it answered {status} {code}", asked_wait(headers))
+            return Throttled(f"it answered {status} {code}", asked_wait(headers))
         if is_transient(status) or status == 409 or code in _TRANSIENT_CODES:
             return Transient(f"it answered {status} {code}")
         if code == "NoSuchBucket":
@@ -350,7 +334,3 @@ def _headers_of(answer: Mapping[str, Any]) -> Mapping[str, str]:
 
 def _code_of(answer: Mapping[str, Any]) -> str:
     return answer.get("Error", {}).get("Code") or ""
-
-
-async def _nothing() -> bytes:
-    return b""

@@ -44,6 +44,16 @@ class Reply(NamedTuple):
     def of(cls, response: aiohttp.ClientResponse) -> Reply:
         return cls(response.status, response.headers, response.read, response.content.readany)
 
+    @classmethod
+    def holding(cls, status: int, headers: Mapping[str, str], body: bytes) -> Reply:
+        """An answer whose body has been read already."""
+        pieces = [body]
+
+        async def read() -> bytes:
+            return pieces.pop() if pieces else b""
+
+        return cls(status, headers, read, read)
+
     def sent_range(self) -> tuple[int, int, int | None]:
         """The start and the end of a partial answer, and the size of the whole object if it is told."""
         match = _CONTENT_RANGE.fullmatch(self.headers.get("content-range", ""))
@@ -121,8 +131,11 @@ def redirect_refusal(status: int, place: str, location: str) -> Refusal:
 
 
 @contextmanager
-def translated(url: URL) -> Iterator[None]:
-    """Replaces aiohttp's errors, whose own messages hold the URL, which may be signed."""
+def translated(url: URL, how_to_trust: str) -> Iterator[None]:
+    """Replaces aiohttp's errors, whose own messages hold the URL, which may be signed.
+
+    `how_to_trust` ends the advice for a certificate that is not accepted.
+    """
     try:
         yield
     except aiohttp.ClientConnectorSSLError:
@@ -132,7 +145,7 @@ def translated(url: URL) -> Iterator[None]:
     except aiohttp.ClientSSLError as error:
         raise StorageError(
             f"The certificate of {url.host} was not accepted ({type(error).__name__}). "
-            "Name its authority's file with storage_options={'verify': ...}."
+            f"Name its authority's file {how_to_trust}."
         ) from None
     except aiohttp.ClientConnectorError as error:
         raise Unreachable(f"{error.host}:{error.port} says {error.os_error.strerror or 'nothing'}") from None

@@ -7,7 +7,7 @@ from itertools import chain, repeat
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage import downloads, s3
+from chunkstore.storage import cloud, downloads
 from chunkstore.storage.base import Stat
 from chunkstore.storage.resolve import files_at, resolve
 from tests.storage.mocks import SAMPLES, file_in, ranged, s3_error, serving
@@ -142,7 +142,7 @@ def test_a_listing_whose_body_is_lost_is_not_taken_for_an_empty_one(fake_s3):
 @pytest.mark.parametrize("step", range(4))
 @pytest.mark.slow
 def test_a_200_that_says_nothing_does_not_count_as_a_step_of_an_upload(fake_s3, monkeypatch, answer, step):
-    monkeypatch.setattr(s3, "_PART", 5)
+    monkeypatch.setattr(cloud, "PART", 5)
     fake_s3.rule = in_turn(*[None] * step, answer, None)
     files_at(URL).write_bytes("s3://bucket/a.tar", DIGITS)
     assert fake_s3.objects == {"a.tar": DIGITS}
@@ -150,7 +150,7 @@ def test_a_200_that_says_nothing_does_not_count_as_a_step_of_an_upload(fake_s3, 
 
 @pytest.mark.slow
 def test_an_upload_that_is_aborted_midway_says_so(fake_s3, monkeypatch):
-    monkeypatch.setattr(s3, "_PART", 5)
+    monkeypatch.setattr(cloud, "PART", 5)
     fake_s3.rule = in_turn(None, s3_error(404, "NoSuchUpload"))
     with pytest.raises(cs.StorageError, match="was aborted"):
         files_at(URL).write_bytes("s3://bucket/a.tar", DIGITS)

@@ -14,7 +14,7 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 import chunkstore as cs
 from chunkstore.storage.resolve import resolve
 from chunkstore.storage.urls import redact
-from tests.storage.mocks import SAMPLES
+from tests.storage.mocks import SAMPLES, file_in, serving
 from tests.support import NOW, build, run_python, write_shards
 
 
@@ -75,15 +75,16 @@ def test_an_emptied_object_is_reported_whatever_the_store_raises(tmp_path, regis
                 raise Exception("Request range not satisfiable, 416")
             return self.fetch(path, start, end)
 
-    register("gs", Cloud)
+    register("cloud", Cloud)
     build(tmp_path, SAMPLES)
     chunk = max((path for path in tmp_path.rglob("*") if path.is_file()), key=os.path.getsize)
     chunk.write_bytes(b"")
-    assert not cs.verify(f"gs://{tmp_path}").ok
+    assert not cs.verify(f"cloud://{tmp_path}").ok
 
 
-def test_a_container_is_no_secret(register):
-    register("abfs", OverLocalFiles)
+def test_a_container_is_no_secret(monkeypatch):
+    pytest.importorskip("adlfs")
+    monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
     url = "abfs://container@account.dfs.core.windows.net/data"
     assert str(resolve(url)) == redact(url) == url
     assert redact("abfs://me:hunter2@account/data") == "abfs://account/data"
@@ -102,6 +103,24 @@ def test_shards_and_datasets_are_read_from_a_zip(tmp_path):
     for url in (tmp_path / "imported", f"zip://data::{tmp_path}/z.zip", f"zip://::{tmp_path}/z.zip"):
         assert list(cs.open(url)) == samples
         assert len(cs.history(url)) == 1
+
+
+@pytest.mark.parametrize("header", ["X-Api-Key", "Authorization"])
+def test_the_headers_of_a_web_link_in_a_chain_follow_no_redirect(tmp_path, header):
+    with zipfile.ZipFile(tmp_path / "z.zip", "w") as archive:
+        archive.writestr("a", b"right")
+    with (
+        serving(lambda request: file_in(tmp_path, request, request.path)) as other,
+        serving(lambda request: (302, {"Location": other.url + request.path}, b"")) as site,
+    ):
+        url = f"zip://::{site.url}/z.zip"
+        options = {"http": {"headers": {header: "hunter2"}}}
+        if header == "Authorization":
+            assert resolve(url, options).read("a") == b"right"
+        else:
+            with pytest.raises(cs.StorageError, match="would get your headers"):
+                resolve(url, options).read("a")
+    assert not any("hunter2" in str(request.headers) for request in other.requests)
 
 
 @pytest.fixture

@@ -79,6 +79,49 @@ def test_a_redirect_s_target_is_kept_until_it_is_refused(hub, cdn):
         assert 0 < len(asked) == len(set(asked))
 
 
+@pytest.mark.parametrize("renames", [0, 1])
+@pytest.mark.parametrize("is_same_origin", [False, True])
+def test_a_hub_that_signs_a_link_for_the_range_is_asked_once_for_each_file(
+    tmp_path, monkeypatch, renames, is_same_origin
+):
+    def answer(request):
+        place, _, name = request.path[1:].partition("/")
+        wanted = request.headers.get("Range", "")
+        if place == "old":
+            return 307, {"Location": f"/resolve/{name}"}, b""
+        if place == "resolve":
+            asked.append(name)
+            return 302, {"Location": f"{'' if is_same_origin else cdn.url}/cdn/{name}?range={wanted}"}, b""
+        if request.query["range"] not in ("", wanted):
+            return 403, {}, b""
+        return file_in(tmp_path, request, name)
+
+    monkeypatch.setattr("chunkstore.storage.downloads._PIECE", 10_000)
+    build(tmp_path / "data", SAMPLES, chunk_size=500_000)
+    (tmp_path / "a.tar").write_bytes(SAMPLES[0]["bin"])
+    asked = []
+    with serving(answer) as cdn, serving(answer) as hub:
+        folder = f"{hub.url}/{'old' if renames else 'resolve'}"
+        ds = cs.open(f"{folder}/data", cache_dir=None)
+        asked.clear()
+        assert ds.take(range(0, 24, 2)) == SAMPLES[::2]
+        assert [ds[number] for number in range(24)] == SAMPLES
+        assert files_at(folder).read_bytes(f"{folder}/a.tar") == SAMPLES[0]["bin"]
+    assert len(asked) == len(set(asked))
+
+
+def test_a_server_that_redirects_only_some_files_is_still_asked_for_ranges():
+    def answer(request):
+        if request.path == "/moved":
+            return 302, {"Location": "/a"}, b""
+        return ranged(request, b"0123456789")
+
+    with serving(answer) as server:
+        storage = resolve(server.url)
+        assert [storage.read(name, 2, 5) for name in ("moved", "b", "c", "d")] == [b"234"] * 4
+    assert [request.path for request in server.requests if not request.headers["Range"]] == ["/b"]
+
+
 def test_all_requests_wait_when_the_server_asks_and_it_is_said():
     def answer(request):
         times.append(time.monotonic())

@@ -227,3 +227,21 @@ ds = cs.open(data)
     assert (result.returncode, result.stderr) == (0, "")
     assert (tmp_path / "out" / victim).exists()
     assert not list(tmp_path.glob("out/*.tmp"))
+
+
+@pytest.mark.parametrize("split", [None, "train"])
+def test_a_stale_handle_on_the_copy_of_the_newest_manifest_is_no_failure(tmp_path, monkeypatch, split):
+    def open_file(path, *arguments, **options):
+        if str(path).endswith(stale):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return real_open(path, *arguments, **options)
+
+    samples = SAMPLES[:3]
+    build(tmp_path, samples, split=split)
+    real_open = os.open
+    stale = "latest.msgpack"
+    monkeypatch.setattr(os, "open", open_file)
+    assert list(cs.open(tmp_path, split=split)) == samples
+    stale = ".msgpack"
+    with pytest.raises(cs.StorageError, match="Stale"):
+        cs.open(tmp_path, split=split)

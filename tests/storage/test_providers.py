@@ -9,7 +9,6 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import chunkstore as cs
-from chunkstore.storage.fsspec import FsspecStorage
 from chunkstore.storage.prefixed import child
 from chunkstore.storage.resolve import address_of, files_at, resolve
 from chunkstore.testing import StorageSuite
@@ -60,11 +59,10 @@ class TestS3(StorageSuite):
         return resolve(url)
 
 
-@pytest.mark.slow
-class TestS3ThroughFsspec(TestS3):
+class TestClouds(StorageSuite):
     @pytest.fixture
-    def storage(self, url, s3_server):
-        return FsspecStorage(url, {"endpoint_url": s3_server.endpoint})
+    def storage(self, cloud):
+        return resolve(cloud.url, cloud.options)
 
 
 class PlainFiles(LocalFileSystem):

@@ -16,8 +16,7 @@ from contextlib import contextmanager
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage import downloads
-from chunkstore.storage import s3 as s3_store
+from chunkstore.storage import cloud, downloads
 from chunkstore.storage.resolve import files_at, resolve
 from tests.support import (
     NOW,
@@ -233,7 +232,7 @@ def test_a_broken_download_from_a_web_server_goes_on(tmp_path):
 
 def test_shards_go_from_s3_to_s3_and_back_under_faults(s3_proxy, monkeypatch):
     monkeypatch.setattr(downloads, "_PIECE", 1 << 20)
-    monkeypatch.setattr(s3_store, "_PART", 5 << 20)
+    monkeypatch.setattr(cloud, "PART", 5 << 20)
     url, files, shard = s3_proxy.url, files_at(s3_proxy.url), tar_bytes(members_of(IMAGES))
     s3_proxy.configure(rate=0.1)
     files.write_bytes(f"{url}/in/a.tar", shard)

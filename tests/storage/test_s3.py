@@ -14,7 +14,7 @@ import aiohttp
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage import s3, s3_bucket
+from chunkstore.storage import cloud, s3, s3_bucket
 from chunkstore.storage.base import publishing
 from chunkstore.storage.resolve import files_at, resolve
 from tests.conftest import set_environment
@@ -188,7 +188,7 @@ def test_an_unknown_or_missing_certificate_is_named_at_once(tls_url, tmp_path):
 
 def test_objects_under_the_customer_s_key_are_read(tls_url, tls_server, monkeypatch):
     monkeypatch.setenv("AWS_CA_BUNDLE", str(tls_server.authority))
-    monkeypatch.setattr(s3, "_PART", 5 << 20)
+    monkeypatch.setattr(cloud, "PART", 5 << 20)
     key = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}
     write_and_read(tls_url, s3_additional_kwargs=key)
     files = files_at(tls_url, {"s3_additional_kwargs": key})
@@ -286,7 +286,7 @@ def test_a_bucket_with_object_lock_gets_digests(fake_s3, monkeypatch):
 
     fake_s3.rule = rule
     write_and_read(URL)
-    monkeypatch.setattr(s3, "_PART", 1000)
+    monkeypatch.setattr(cloud, "PART", 1000)
     files_at(URL).write_bytes("s3://bucket/a.tar", bytes(range(250)) * 10)
     assert fake_s3.objects["a.tar"] == bytes(range(250)) * 10
 
@@ -302,7 +302,7 @@ def test_parts_are_of_one_size_until_the_limit_is_near():
 
 @pytest.mark.parametrize("sizes", [[0, 9], [10], [3, 7, 0, 10], [4, 4, 4], [1, 35, 4], [25]])
 def test_writes_of_any_size_are_cut_into_whole_parts(fake_s3, monkeypatch, sizes):
-    monkeypatch.setattr(s3, "_PART", 10)
+    monkeypatch.setattr(cloud, "PART", 10)
     pieces = list(map(secrets.token_bytes, sizes))
     with publishing(files_at(URL).write("s3://bucket/a.tar")) as sink:
         sink.write(pieces[:1])
@@ -312,7 +312,7 @@ def test_writes_of_any_size_are_cut_into_whole_parts(fake_s3, monkeypatch, sizes
 
 
 def test_a_checksum_that_the_user_asks_for_covers_the_parts(s3_url, monkeypatch):
-    monkeypatch.setattr(s3, "_PART", 5 << 20)
+    monkeypatch.setattr(cloud, "PART", 5 << 20)
     files = files_at(s3_url, {"s3_additional_kwargs": {"ChecksumAlgorithm": "SHA256"}})
     files.write_bytes(f"{s3_url}/a.tar", bytes(6 << 20))
     assert files.stat(f"{s3_url}/a.tar").size == 6 << 20
@@ -364,7 +364,7 @@ def test_versions_outlive_a_listing_in_no_order(fake_s3):
 
 @pytest.mark.parametrize("is_reply_lost", [False, True])
 def test_an_upload_that_is_gone_counts_as_done_only_after_a_lost_reply(fake_s3, monkeypatch, is_reply_lost):
-    monkeypatch.setattr(s3, "_PART", 1000)
+    monkeypatch.setattr(cloud, "PART", 1000)
     fake_s3.objects["a.tar"] = bytes(2500)
     new = b"n" * 2500
 
