@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -96,6 +97,11 @@ class Storage(ABC):
     def __str__(self) -> str:
         """The location, for messages and to tell stores apart. It holds no secret."""
         return f"<{type(self).__name__}>"
+
+
+def has_location(storage: Storage) -> bool:
+    """Whether `str(storage)` tells it from other stores. The default names only its class."""
+    return not re.match(r"<\w+>(/|$)", str(storage))
 
 
 class UrlStorage(Storage):

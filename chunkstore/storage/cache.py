@@ -23,7 +23,7 @@ import xxhash
 from chunkstore.errors import UsageError
 from chunkstore.format.byte_ranges import Range
 from chunkstore.storage import disk, platform
-from chunkstore.storage.base import Storage
+from chunkstore.storage.base import Storage, has_location
 from chunkstore.storage.locks import Locks
 
 Fetch = Callable[[Sequence[Range]], Sequence[bytes | None]]
@@ -87,7 +87,7 @@ class DiskCache:
 
     def save(self, storage: Storage, name: str, data: bytes) -> None:
         """Keep a whole small object whose name, unlike a random one, could mean another on another server."""
-        if self.load(storage, name) == data:
+        if not has_location(storage) or self.load(storage, name) == data:
             return
         name += storage.endpoint
         self.forget(storage, [name])
@@ -95,6 +95,8 @@ class DiskCache:
             self._keep({name: self._path(storage, name)}, {(name, 0, len(data)): data}, locks)
 
     def load(self, storage: Storage, name: str) -> bytes | None:
+        if not has_location(storage):
+            return None
         path = self._path(storage, name + storage.endpoint)
         with suppress(OSError), _opened(path, os.O_RDONLY) as descriptor:
             size = max(os.fstat(descriptor).st_size - _DATA_AT, 0)

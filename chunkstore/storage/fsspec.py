@@ -84,6 +84,7 @@ class _Location:
         except (ImportError, ValueError, TypeError) as error:
             raise UsageError(f"Cannot use {redact(url)}: {redact(str(error))}") from None
         except Exception as error:
+            _raise_own_cause(error)
             raise StorageError(f"Cannot open {redact(url)}: {redact(repr(error))}. Check the URL.") from None
         _live_systems[id(self.system)] = self.system
         self.is_thread_safe = self.system.async_impl or scheme in _THREAD_SAFE
@@ -95,12 +96,19 @@ class _Location:
         try:
             with self._lock:
                 yield self.system
-        except (FileNotFoundError, FileExistsError, ChunkstoreError):
+        except (FileNotFoundError, FileExistsError, ChunkstoreError) as error:
+            _raise_own_cause(error)
             raise
         except Exception as error:
             raise StorageError(
                 f"Cannot {action} {redact(url)}: {redact(repr(error))}. Check the store."
             ) from None
+
+
+def _raise_own_cause(error: Exception) -> None:
+    """fsspec's web client reports any failure as a missing file, and so too a redirect that we refused."""
+    if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, ChunkstoreError):
+        raise error.__cause__ from None
 
 
 def _without_foreign_redirects(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -150,13 +158,17 @@ def _temporary_path(path: str) -> str:
     return folder + slash + temporary_name(name)
 
 
-def _move(system: Any, source: str, target: str) -> None:
+def _move(system: Any, source: str, target: str, size: int) -> None:
     if glob.has_magic(source) and type(system).mv is AbstractFileSystem.mv:
         # The default `mv` would take the name for a pattern.
         system.cp_file(source, target)
         system.rm_file(source)
     else:
         system.mv(source, target)
+    # Some stores rename by starting a copy, and delete its source before it has ended.
+    system.invalidate_cache()
+    if system.size(target) not in (None, size):
+        raise StorageError(f"{target} was not whole after the store had renamed it. Run it again.")
 
 
 def _make_parent(system: Any, path: str) -> None:
@@ -258,7 +270,7 @@ class FsspecStorage(UrlStorage):
             temporary = _temporary_path(path)
             _make_parent(system, path)
             system.pipe_file(temporary, data)
-            _move(system, temporary, path)
+            _move(system, temporary, path, len(data))
 
     def create(self, name: str, data: bytes) -> None:
         path = self._root + check_name(name)
@@ -398,6 +410,7 @@ class _FsspecSink(Sink):
         self._location = location
         self._url = url
         self._temporary = _temporary_path(location.path)
+        self._size = 0
         with self._writing() as system:
             _make_parent(system, location.path)
             self._file = system.open(self._temporary, "wb")
@@ -406,13 +419,15 @@ class _FsspecSink(Sink):
         return self._location.using("write", self._url)
 
     def write(self, parts: Sequence[Buffer]) -> None:
+        data = b"".join(parts)
         with self._writing():
-            self._file.write(b"".join(parts))
+            self._file.write(data)
+        self._size += len(data)
 
     def publish(self) -> None:
         with self._writing() as system:
             self._file.close()
-            _move(system, self._temporary, self._location.path)
+            _move(system, self._temporary, self._location.path, self._size)
 
     def discard(self) -> None:
         with suppress(Exception), self._writing():

@@ -15,7 +15,9 @@ from typing import Any
 
 import aiohttp
 import botocore.exceptions as aws
+from botocore.configprovider import ConfiguredEndpointProvider
 from botocore.parsers import ResponseParserError
+from botocore.session import Session
 
 from chunkstore.errors import StorageError, UsageError
 from chunkstore.storage import cloud, web
@@ -321,7 +323,17 @@ def _endpoint_of(options: Mapping[str, Any]) -> str:
         os.environ.get("AWS_ENDPOINT_URL_S3"),
         os.environ.get("AWS_ENDPOINT_URL"),
     )
-    return next(filter(None, candidates), "")
+    return next(filter(None, candidates), "") or _endpoint_of_profile(options.get("profile"))
+
+
+def _endpoint_of_profile(profile: str | None) -> str:
+    session = Session(include_builtin_handlers=False, profile=profile)
+    try:
+        provider = ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3")
+        return provider.provide() or ""
+    except aws.BotoCoreError:
+        # The first request tells what is wrong with the settings.
+        return ""
 
 
 def _status_of(answer: Mapping[str, Any]) -> int:

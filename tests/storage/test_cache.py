@@ -136,3 +136,15 @@ def test_no_lock_outlives_a_killed_process(tmp_path):
         os.kill(holder.pid, signal.SIGKILL)
     assert locks.try_lock(7)
     locks.close()
+
+
+def test_a_store_with_no_location_never_gets_another_s_cached_version():
+    class Nameless(Watched):
+        __str__ = cs.Storage.__str__
+
+    def fail(operation, name):
+        raise cs.StorageError("It is offline.")
+
+    build(Nameless(remote=True), [{"__key__": "a", "txt": b"first"}]).prefetch()
+    with pytest.raises(cs.StorageError, match="offline"):
+        cs.open(Nameless(hook=fail, remote=True), version=1)

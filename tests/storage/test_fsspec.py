@@ -82,6 +82,22 @@ def test_an_emptied_object_is_reported_whatever_the_store_raises(tmp_path, regis
     assert not cs.verify(f"cloud://{tmp_path}").ok
 
 
+def test_a_rename_that_leaves_an_empty_file_is_an_error(tmp_path, register):
+    class Pending(LocalFileSystem):
+        protocol = "pending"
+        _strip_protocol = OverLocalFiles._strip_protocol
+
+        def mv(self, source, target):
+            self.touch(target)
+            self.rm_file(source)
+
+    register("pending", Pending)
+    with pytest.raises(cs.StorageError, match="not whole"):
+        cs.export_tars(build({}, SAMPLES[:2]), f"pending://{tmp_path}/a.tar")
+    with pytest.raises(cs.StorageError, match="not whole"):
+        resolve(f"pending://{tmp_path}").put("a", b"x")
+
+
 def test_a_container_is_no_secret(monkeypatch):
     pytest.importorskip("adlfs")
     monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")

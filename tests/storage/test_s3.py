@@ -109,6 +109,18 @@ def test_an_access_point_is_named_by_its_arn(amazon):
     assert all(key.startswith("data/") for key in amazon.objects)
 
 
+def test_a_cached_version_is_not_that_of_another_profile_s_server(fake_s3, monkeypatch, tmp_path):
+    servers = {"one": fake_s3.server.url, "two": f"http://127.0.0.1:{s3_server.free_port()}"}
+    profile = "[profile {}]\nendpoint_url = {}\naws_access_key_id = a\naws_secret_access_key = b\n"
+    (tmp_path / "config").write_text("".join(profile.format(*item) for item in servers.items()))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    write_and_read(URL, profile="one")
+    cs.open(URL, storage_options={"profile": "one"}).prefetch()
+    with pytest.raises(cs.StorageError, match="Cannot reach"):
+        cs.open(URL, version=1, storage_options={"profile": "two", "retry_seconds": 0})
+
+
 def test_a_tenant_s_bucket_is_accepted(fake_s3):
     write_and_read("s3://tenant:bucket/data")
     assert {request.path.split("/")[1] for request in fake_s3.server.requests} == {"tenant:bucket"}
