@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from chunkstore.codecs.decoding import Decoder
+from chunkstore.codecs.decoding import Decode, Decoder
 from chunkstore.codecs.npy import encode_npy
 from chunkstore.codecs.values import numpy_dtype, unpack_plain
 from chunkstore.errors import DecodeError, SchemaError
@@ -18,7 +18,7 @@ from chunkstore.format.rows import Ints
 from chunkstore.read.selection import decode_value
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.tables.buffers import StoredValues, read_stored
-from chunkstore.tables.settling import text_array
+from chunkstore.tables.settling import StandIns, text_array
 
 Axes = tuple[int | None, ...]
 """The length of each axis of some arrays, or `None` where they differ."""
@@ -38,6 +38,7 @@ class ArrowColumn:
     def __init__(self, snapshot: Snapshot, field: Field) -> None:
         self.snapshot = snapshot
         self.field = field
+        self.stand_ins: StandIns = None
 
     @property
     def type(self) -> pa.DataType:
@@ -64,10 +65,14 @@ class ArrowColumn:
     def _key(self, stored: StoredValues, turn: int) -> str:
         return self.snapshot.keys(stored.position_of(turn))[0]
 
-    def _decoded(self, stored: StoredValues) -> list[Any]:
-        """The values as `Dataset.decode` gives them, and with its errors."""
+    def _general_decoder(self) -> Decode:
         decode = unpack_plain if self.field.kind == "json" else Decoder().for_field(self.field.name)
         assert decode is not None
+        return decode
+
+    def _decoded(self, stored: StoredValues) -> list[Any]:
+        """The values as `Dataset.decode` gives them, and with its errors."""
+        decode = self._general_decoder()
         values = stored.values.to_pylist()
         for turn, data in enumerate(values):
             try:
@@ -103,8 +108,8 @@ class TextColumn(ArrowColumn):
             if is_typed or not pc.any(pc.starts_with(texts, _BOM)).as_py():
                 return texts
         if is_typed:
-            return text_array(self.snapshot.columns(stored.own_positions(), [self.field])[0])
-        return text_array(self._decoded(stored))
+            return text_array(self.snapshot.columns(stored.own_positions(), [self.field])[0], self.stand_ins)
+        return text_array(self._decoded(stored), self.stand_ins)
 
 
 class LabelColumn(ArrowColumn):
@@ -243,4 +248,4 @@ class SourceColumn(ArrowColumn):
         return pa.string()
 
     def read(self, positions: Ints) -> pa.Array:
-        return text_array(self.snapshot.source_names(positions))
+        return text_array(self.snapshot.source_names(positions), self.stand_ins)

@@ -7,6 +7,7 @@ reader, msgspec, and the decoder of `Dataset.decode`, which alone reports errors
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from chunkstore.errors import DecodeError
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.snapshot import Snapshot
@@ -21,12 +23,17 @@ from chunkstore.tables.arrow_columns import ArrowColumn
 from chunkstore.tables.buffers import StoredValues
 from chunkstore.tables.forms import KeyPath, format_of
 from chunkstore.tables.json_reader import as_lines, read_objects, readable_type
-from chunkstore.tables.settling import Settled
+from chunkstore.tables.references import sql_name
+from chunkstore.tables.settling import Settled, json_text
 
 _QuickDecoder = msgspec.json.Decoder | msgspec.msgpack.Decoder
 
 _DECODED_AT_ONCE = 2048
 """So few that their objects stay in the processor's cache."""
+_ANY_OBJECT = msgspec.json.Decoder(msgspec.defstruct("AnyObject", [], gc=False))
+"""It checks an object, and keeps nothing of it."""
+_QUICK_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
+_BROKEN = object()
 
 
 class Fetched(NamedTuple):
@@ -57,8 +64,12 @@ class DocumentColumn(ArrowColumn):
 
     settles = True
 
-    def __init__(self, snapshot: Snapshot, field: Field, paths: Collection[KeyPath] = ((),)) -> None:
+    def __init__(
+        self, snapshot: Snapshot, field: Field, paths: Collection[KeyPath] = ((),), skips_broken: bool = False
+    ) -> None:
+        """If it `skips_broken`, a document that cannot be decoded is null."""
         super().__init__(snapshot, field)
+        self._skips_broken = skips_broken
         self.parts = {path: Settled() for path in sorted(paths) if not _is_inside_any(path, paths)}
         self._is_whole = () in self.parts
         self._is_json = format_of(field) == "json"
@@ -134,30 +145,76 @@ class DocumentColumn(ArrowColumn):
         if numbers is not None:
             return _nest(numbers)
         found = self.values_at_paths(fetched)
-        return _nest({path: part.add_and_convert(found[path]) for path, part in self.parts.items()})
+        return _nest(
+            {path: part.add_and_convert(found[path], self.stand_ins) for path, part in self.parts.items()}
+        )
 
     def _as_whole_numbers(self, fetched: Fetched) -> dict[KeyPath, pa.Array] | None:
-        """The commonest condition is on sizes. While every sample has them, msgspec checks their types."""
-        if self._number_decoder is None or any(part.type != pa.int64() for part in self.parts.values()):
+        if any(part.type != pa.int64() for part in self.parts.values()):
             return None
+        numbers = self.whole_numbers(fetched)
+        for path, own in (numbers or {}).items():
+            self.parts[path].add_array(own)
+        return numbers
+
+    def whole_numbers(self, fetched: Fetched) -> dict[KeyPath, pa.Array] | None:
+        """The parts, while every document has a whole number in each. The commonest condition is on sizes."""
+        if self._number_decoder is None or not len(fetched.stored.values):
+            return None
+        found: dict[KeyPath, list[Ints]] = {path: [] for path in self.parts}
         try:
-            records = _decode_all(self._number_decoder, fetched)
-            numbers = {
-                path: np.fromiter(map(_getter(path), records), np.int64, len(records)) for path in self.parts
-            }
-        except (msgspec.DecodeError, ValueError, RecursionError, TypeError, OverflowError):
+            for piece in fetched.pieces():
+                records = _decode_all(self._number_decoder, piece)
+                for path, own in found.items():
+                    own.append(np.fromiter(map(_getter(path), records), np.int64, len(records)))
+        except (*_QUICK_ERRORS, TypeError, OverflowError):
             self._number_decoder = None
             return None
-        for path, own in numbers.items():
-            self.parts[path].add_bounds(int(own.min(initial=0)), int(own.max(initial=0)))
-        return {path: pa.array(own) for path, own in numbers.items()}
+        return {path: pa.array(np.concatenate(own)) for path, own in found.items()}
+
+    def json_texts(self, fetched: Fetched) -> pa.Array | list[str]:
+        """Each document as JSON, or empty if it is broken and skipped. Objects alone come as an array."""
+        stored = fetched.stored
+        if self._is_json:
+            with suppress(*_QUICK_ERRORS):
+                _decode_all(_ANY_OBJECT, fetched)
+                return stored.values.cast(pa.string())
+        documents = zip(stored.values.to_pylist(), self._documents(stored), strict=True)
+        return [self._as_json(data, document) for data, document in documents]
+
+    def _as_json(self, data: bytes, document: Any) -> str:
+        if self._is_json:
+            with suppress(*_QUICK_ERRORS):
+                _ANY_OBJECT.decode(data)
+                return data.decode()
+        return "" if document is _BROKEN else json_text(document)
+
+    def _documents(self, stored: StoredValues) -> list[Any]:
+        """By the general decoder, which also takes NaN, a BOM and gzip."""
+        decode = self._general_decoder()
+        documents = stored.values.to_pylist()
+        for turn, data in enumerate(documents):
+            try:
+                documents[turn] = decode(data)
+            except Exception as error:
+                if not self._skips_broken:
+                    raise self._broken(self._key(stored, turn), error) from error
+                documents[turn] = _BROKEN
+        return documents
+
+    def _broken(self, key: str, error: Exception) -> DecodeError:
+        test = f"json_valid({sql_name(self.field.name)})"
+        return DecodeError(
+            f"Cannot decode field {self.field.name!r} of sample {key!r}: {error or repr(error)}. Mend the "
+            f"sample, or go on without such samples by the condition `{test}`, alone or as in "
+            f"`{test} AND ...`."
+        )
 
     def values_at_paths(self, fetched: Fetched) -> dict[KeyPath, list[Any]]:
         try:
             documents = _decode_all(self._decoder, fetched)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            # The general decoder also takes NaN, a BOM and gzip, and names the sample that is broken.
-            documents = self._decoded(fetched.stored)
+        except _QUICK_ERRORS:
+            documents = [None if own is _BROKEN else own for own in self._documents(fetched.stored)]
             return {path: [_part_at(document, path) for document in documents] for path in self.parts}
         if self._is_whole:
             return {(): documents}

@@ -175,11 +175,11 @@ def _no_column(name: str, names: list[str], remedy: str) -> UnknownKeyError:
 
 
 def _sample_keys(selection: Selection, name: str, path: Name) -> pa.ChunkedArray:
-    table = SampleTable(selection, {name: Wanted({path})})
+    table = SampleTable(selection, {name: Wanted({path})}, stand_ins=[])
     if path and not table.settles:
         raise UsageError(f"Field {name!r} holds neither JSON nor dicts, so it has no key {path[0]!r}.")
-    batches = table.map_settling(lambda batch: batch)
-    keys = pa.Table.from_batches(batches, table.schema)[name]
+    keys = table.read_all()[name]
+    table.check_keys()
     for key in path:
         keys = pc.struct_field(keys, [key])
     if table.json_text_names():

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from chunkstore.errors import UsageError
+from chunkstore.tables.engine import TABLE
+from chunkstore.tables.syntax import Node, constant_of, nodes_of
 
-TABLE = "samples"
 SOURCE = "__url__"
 
-Node = dict[str, Any]
 Name = tuple[str, ...]
 """The parts of a dotted name."""
 
-_NULL_TESTS = ("OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL")
-_NAN_TESTS = ("isnan", "isfinite", "isinf")
+NULL_TESTS = ("OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL")
+NAN_TESTS = ("isnan", "isfinite", "isinf")
 _EXTRACTIONS = ("ARRAY_EXTRACT", "STRUCT_EXTRACT")
 _ALL_COLUMNS = ("STAR", "POSITIONAL_REFERENCE", "PIVOT", "SHOW_REF")
 _TABLE_FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "json_tree")
@@ -45,13 +44,13 @@ class References:
         self.unknown: list[Name] = []
         """Names that are no field's: mistakes, but also aliases and the arguments of lambdas."""
         self.tested_for_nan: set[Name] = set()
-        self.compared: set[Name] = set()
-        """What is directly compared, or given to a function that is not one of JSON's."""
+        self.wants_all = False
+        """Whether it takes columns without naming them, as `*` does."""
         self._columns = columns
-        nodes = list(_nodes(tree))
+        nodes = list(nodes_of(tree))
         tables = [node for node, _ in nodes if node.get("type") == "BASE_TABLE"]
         self.table_count = len(tables)
-        self._table_names = {TABLE, *(table["alias"].lower() for table in tables)}
+        self.table_names = {TABLE, *(table["alias"].lower() for table in tables)}
         for node, parent in nodes:
             self._visit(node, parent)
 
@@ -68,29 +67,28 @@ class References:
             # In `txt.lower()`, the parser takes the column for the function's schema.
             qualified = node.get("qualified_name", {}).get("path") or [node["catalog"], node["schema"], ""]
             self._want(tuple(filter(None, qualified[:-1])), node)
-        name = _name_of(node)
-        if name and not _name_of(parent):
+        name = name_of(node)
+        if name and not name_of(parent):
             self._want(name, parent)
 
     def _want_all(self) -> None:
+        self.wants_all = True
         for column in self._columns:
             if column != SOURCE:
                 self._add(column, (), False)
 
     def _want(self, name: Name, parent: Node) -> None:
         readings = [name]
-        if name[0].lower() in self._table_names:
+        if name[0].lower() in self.table_names:
             readings.append(name[1:])
         is_known = False
         for reading in readings:
-            column = self._column_named(reading[0]) if reading else None
+            column = self.column_named(reading[0]) if reading else None
             if column is not None:
                 is_known = True
-                self._add(column, reading[1:], parent.get("type") in _NULL_TESTS and len(reading) == 1)
-                if parent.get("function_name") in _NAN_TESTS:
+                self._add(column, reading[1:], parent.get("type") in NULL_TESTS and len(reading) == 1)
+                if parent.get("function_name") in NAN_TESTS:
                     self.tested_for_nan.add((column, *reading[1:]))
-                if _compares(parent):
-                    self.compared.add((column, *reading[1:]))
         if not is_known and not readings[-1]:
             self._want_all()
         elif not is_known:
@@ -101,52 +99,24 @@ class References:
         wanted.paths.add(path)
         wanted.only_presence &= only_presence
 
-    def _column_named(self, name: str) -> str | None:
+    def column_named(self, name: str) -> str | None:
         if name in self._columns:
             return name
         return next((column for column in self._columns if column.lower() == name.lower()), None)
 
 
-def _compares(node: Node) -> bool:
-    if node.get("type") == "FUNCTION":
-        return not node["function_name"].startswith(("json", "->", "count"))
-    return str(node.get("type")).startswith("COMPARE_")
-
-
-def _nodes(tree: Node) -> Iterator[tuple[Node, Node]]:
-    """Each node, with the nearest one above it that has a type."""
-    waiting: list[tuple[Any, Node]] = [(tree, {})]
-    while waiting:
-        item, parent = waiting.pop()
-        if isinstance(item, list):
-            waiting += [(child, parent) for child in reversed(item)]
-        elif isinstance(item, dict):
-            if isinstance(item.get("type"), str):
-                yield item, parent
-                parent = item
-            waiting += [(child, parent) for child in reversed(item.values())]
-
-
-def _name_of(node: Node) -> Name | None:
+def name_of(node: Node) -> Name | None:
     """The name, if the node is one, such as `json.size` or `json['size']`."""
     if node.get("type") == "COLUMN_REF":
         return tuple(node["column_names"])
     if node.get("type") not in _EXTRACTIONS:
         return None
     inner, index = node["children"]
-    name = _name_of(inner)
-    key = _text_of(index)
-    if name and key:
+    name = name_of(inner)
+    key = constant_of(index)
+    if name and key and isinstance(key, str):
         return (*name, key)
     return None
-
-
-def _text_of(node: Node) -> str | None:
-    """The text of a constant, as DuckDB 2 or DuckDB 1 gives it."""
-    if node.get("literal", {}).get("kind") == "STRING":
-        return node["literal"]["text"]
-    value = node.get("value", {}).get("value")
-    return value if isinstance(value, str) else None
 
 
 def _check_table_function(name: str) -> None:

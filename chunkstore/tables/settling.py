@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-import warnings
+import re
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import chain, repeat
 from types import NoneType
@@ -13,11 +14,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from chunkstore.errors import SchemaError
+
 MAX_KEYS = 1000
 """Objects with more distinct keys than this are a mapping and not a record, so they stay JSON text."""
 _MAX_DEPTH = 24
 EXACT_IN_FLOAT = 1 << 53
 _SCALARS = {bool: pa.bool_(), str: pa.string(), bytes: pa.binary(), float: pa.float64()}
+_STAND_INS = {half: half - 0xD800 + 0x10F000 for half in range(0xD800, 0xE000)}
+"""For each half of a surrogate pair, a character of the last private plane."""
+STAND_IN = re.compile("[\U0010f000-\U0010f7ff]")
+
+StandIns = list[str] | None
+"""Where to note text that is not Unicode and has been given stand-ins. Without it, such text is refused."""
 
 
 class Settled:
@@ -26,7 +35,7 @@ class Settled:
     def __init__(self, depth: int = 0) -> None:
         self.kinds: set[type] = set()
         self.keys: dict[str, Settled] = {}
-        self._items: Settled | None = None
+        self.items: Settled | None = None
         self._least = 0
         self._most = 0
         self._depth = depth
@@ -35,7 +44,7 @@ class Settled:
     def add(self, values: list[Any]) -> None:
         self._add(values, set(map(type, values)))
 
-    def add_and_convert(self, values: list[Any]) -> pa.Array:
+    def add_and_convert(self, values: list[Any], stand_ins: StandIns = None) -> pa.Array:
         """The values, in the type that holds them and all the earlier ones."""
         kinds = set(map(type, values))
         if self.type == pa.int64() and kinds - {NoneType} == {int}:
@@ -45,15 +54,15 @@ class Settled:
                 self.add_array(array)
                 return array
         self._add(values, kinds)
-        return self._to_array(values)
+        return self.to_array(values, stand_ins)
 
     def add_array(self, array: pa.Array) -> None:
         """Add values that have `type` already. A float among them must not stand for a large integer."""
         if pa.types.is_struct(array.type):
             for inner, child in zip(self.keys.values(), array.flatten(), strict=True):
                 inner.add_array(child)
-        elif pa.types.is_list(array.type) and self._items:
-            self._items.add_array(array.flatten())
+        elif pa.types.is_list(array.type) and self.items:
+            self.items.add_array(array.flatten())
         elif pa.types.is_integer(array.type) and array.null_count < len(array):
             self.add_bounds(*pc.min_max(array).as_py().values())
 
@@ -74,8 +83,8 @@ class Settled:
         elif dict in kinds:
             self._add_objects(_only(values, dict, kinds))
         elif list in kinds:
-            self._items = self._items or Settled(self._depth + 1)
-            self._items.add(list(chain.from_iterable(_only(values, list, kinds))))
+            self.items = self.items or Settled(self._depth + 1)
+            self.items.add(list(chain.from_iterable(_only(values, list, kinds))))
 
     def _add_objects(self, objects: list[dict]) -> None:
         keys = dict.fromkeys(chain.from_iterable(objects))
@@ -87,6 +96,26 @@ class Settled:
             if key not in self.keys:
                 self.keys[key] = Settled(self._depth + 1)
             self.keys[key].add(list(map(dict.get, objects, repeat(key))))
+
+    def add_keys(self, keys: Collection[str]) -> None:
+        """Give objects at every depth these keys, with no values, where they lack them in any case."""
+        for inner in (*self.keys.values(), *filter(None, [self.items])):
+            inner.add_keys(keys)
+        if self.kinds == {dict} and not self._is_irregular:
+            known = set(map(str.lower, self.keys))
+            self.keys.update((key, Settled(self._depth + 1)) for key in keys if key.lower() not in known)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all the values are of one kind, and so are their parts."""
+        if len(self.kinds) > 1 or self.is_json_text or self.type == pa.uint64():
+            return False
+        return all(inner.is_uniform for inner in (*self.keys.values(), *filter(None, [self.items])))
+
+    @property
+    def may_round(self) -> bool:
+        """Whether it holds a whole number as a float that the next whole number would round to."""
+        return self.kinds == {int, float} and max(-self._least, self._most) >= EXACT_IN_FLOAT
 
     @property
     def is_json_text(self) -> bool:
@@ -108,8 +137,8 @@ class Settled:
             return None
         if self.keys:
             return pa.struct([(key, settled.type) for key, settled in self.keys.items()])
-        if self._items:
-            return pa.list_(self._items.type)
+        if self.items:
+            return pa.list_(self.items.type)
         return _SCALARS.get(next(iter(self.kinds)))
 
     def _integer_type(self) -> pa.DataType | None:
@@ -123,8 +152,8 @@ class Settled:
         """The keys that lead to each part that is JSON text. A list's items have the path of the list."""
         if self.is_json_text:
             return [()]
-        if self._items:
-            return self._items.json_text_paths()
+        if self.items:
+            return self.items.json_text_paths()
         return [(key, *path) for key, own in self.keys.items() for path in own.json_text_paths()]
 
     def spellings(self, path: tuple[str, ...]) -> list[tuple[str, ...]]:
@@ -134,25 +163,27 @@ class Settled:
         alike = [key for key in self.keys if key.lower() == path[0].lower()]
         return [(key, *rest) for key in alike for rest in self.keys[key].spellings(path[1:])]
 
-    def _to_array(self, values: list[Any]) -> pa.Array:
+    def to_array(self, values: list[Any], stand_ins: StandIns) -> pa.Array:
         """The values must have been added."""
         if self.is_json_text:
-            return text_array([None if value is None else json_text(value) for value in values])
+            return text_array([None if value is None else json_text(value) for value in values], stand_ins)
         if self.kinds == {str}:
-            return text_array(values)
+            return text_array(values, stand_ins)
         if not self.json_text_paths():
             try:
                 return pa.array(values, self.type)
             except UnicodeError:
                 pass  # Taken apart, the values come to `text_array`.
         is_null = pa.array([value is None for value in values], pa.bool_())
-        if self._items:
+        if self.items:
             lists = [value or () for value in values]
             offsets = pa.array(np.cumsum([0, *map(len, lists)]), pa.int32())
-            items = self._items._to_array(list(chain.from_iterable(lists)))
+            items = self.items.to_array(list(chain.from_iterable(lists)), stand_ins)
             return pa.ListArray.from_arrays(offsets, items, mask=is_null)
         objects = [value or {} for value in values]
-        children = [own._to_array([item.get(key) for item in objects]) for key, own in self.keys.items()]
+        children = [
+            own.to_array([item.get(key) for item in objects], stand_ins) for key, own in self.keys.items()
+        ]
         return pa.StructArray.from_arrays(children, list(self.keys), mask=is_null)
 
 
@@ -160,17 +191,43 @@ def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr)
 
 
-def text_array(texts: list[Any]) -> pa.Array:
-    """Half an emoji, or a name that is not UTF-8, leaves lone surrogates, which Arrow does not allow."""
+def text_array(texts: list[Any], stand_ins: StandIns) -> pa.Array:
+    """Half an emoji, or a name that is not UTF-8, leaves lone surrogates, which Arrow does not allow.
+
+    Each has a stand-in of its own, so that texts keep their lengths, and those that differ still do.
+    """
     try:
         return pa.array(texts, pa.string())
     except UnicodeError as error:
-        message = (
-            f"The text {error.args[1]!r:.80} is not valid Unicode. In a table, such characters are U+FFFD."
-        )
-        warnings.warn(message, stacklevel=2)
-    valid = [text and text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for text in texts]
-    return pa.array(valid, pa.string())
+        if stand_ins is None:
+            raise not_unicode(error.args[1]) from None
+        stand_ins[:] = stand_ins or [error.args[1]]
+    return pa.array([text and with_stand_ins(text) for text in texts], pa.string())
+
+
+def with_stand_ins(text: str) -> str:
+    return text if text.isascii() else text.translate(_STAND_INS)
+
+
+def not_unicode(text: str) -> SchemaError:
+    return SchemaError(
+        f"The text {text!r:.80} is not valid Unicode, so no table can hold it. Mend it, or leave out its "
+        "field or its sample; `where` can find that, and `to_pandas` keeps such text."
+    )
+
+
+def without_nan(array: pa.Array) -> pa.Array:
+    """Null in place of NaN, which DuckDB puts above every number: `score > 0.9` would choose it."""
+    kind = array.type
+    if pa.types.is_struct(kind):
+        children = [without_nan(array.field(place)) for place in range(kind.num_fields)]
+        return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
+    if pa.types.is_floating(kind):
+        # A minimum passes on any NaN, and takes a fifth of the time of a test of each value.
+        may_have_nan = array.null_count or np.isnan(array.to_numpy().min(initial=0))
+        if may_have_nan:
+            return pc.if_else(pc.is_nan(array), None, array)
+    return array
 
 
 def _only(values: list[Any], kind: type, kinds: set[type]) -> list[Any]:

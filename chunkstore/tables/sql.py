@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
-import warnings
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import closing, contextmanager, suppress
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import ChunkstoreError, UnknownKeyError, UsageError
@@ -20,11 +18,18 @@ from chunkstore.format.manifest import KEY, Field
 from chunkstore.format.rows import Ints
 from chunkstore.parallel import usable_cores
 from chunkstore.read.selection import Criterion, Selection, unknown_field
+from chunkstore.tables import syntax
 from chunkstore.tables.documents import DocumentColumn
-from chunkstore.tables.engine import Engine
+from chunkstore.tables.engine import TABLE, Engine
 from chunkstore.tables.forms import is_document
-from chunkstore.tables.references import SOURCE, TABLE, Name, Node, References, quoted, sql_name
-from chunkstore.tables.streams import SampleTable
+from chunkstore.tables.readings import Need
+from chunkstore.tables.references import SOURCE, Name, References, Wanted, quoted, sql_name
+from chunkstore.tables.rewriting import Rewriter
+from chunkstore.tables.settled_uses import fit_to_table
+from chunkstore.tables.settling import STAND_IN, json_text, not_unicode, with_stand_ins, without_nan
+from chunkstore.tables.streams import SampleTable, is_left_as_bytes
+from chunkstore.tables.uses import Uses
+from chunkstore.tables.verdicts import Judge
 
 _INDEX = "__index of the sample__"
 _SELECT = f"SELECT {quoted(_INDEX)} FROM {TABLE} WHERE\n"
@@ -73,23 +78,42 @@ class _Statement:
         noun: str,
     ) -> None:
         self._selection = selection
+        self._typed = sql
         self._sql = sql
+        """What is run, once the statement has been rewritten."""
         self._parameters = list(map(_as_parameter, parameters))
         self._engine = engine
         self._noun = noun
-        self._names = [KEY, *selection.snapshot.manifest.fields, SOURCE]
-        self.tree = self._parse()
-        self._references = References(self.tree, self._names)
-        named = self._references.wanted
-        wanted = {name: named[name] for name in self._names if name in named}
-        _check_cases([(name, *path) for name, own in wanted.items() for path in own.paths])
-        for field in selection.snapshot.manifest.schema:
-            if noun == "condition" and field.name in wanted and _is_float(field):
-                wanted[field.name].only_presence = False  # A NaN is there, and counts as null.
-        self._table = SampleTable(selection, wanted)
-        if noun == "condition" or not wanted:
-            self._table.index_column = _INDEX
         self._read_error: Exception | None = None
+        schema = selection.snapshot.manifest.schema
+        self._names = [KEY, *(field.name for field in schema), SOURCE]
+        self.tree = syntax.parse(engine, sql, noun)
+        self._references = References(self.tree, self._names)
+        self._documents = {
+            field.name: field
+            for field in schema
+            if is_document(field) and not is_left_as_bytes(selection, field)
+        }
+        uses = Uses(self.tree, self._references, self._documents)
+        self._table = self._table_of(self._wanted(but=self._documents))
+        self._rewriter = Rewriter(self.tree, engine, self._parameters, self._references)
+        self._uses = uses.found(lambda node: self._rewriter.type_of(node, self._table.schema, uses.nodes))
+        self._tolerant = {use.reading.field for use in self._uses if use.reading.need == Need("validity")}
+
+    def _wanted(self, but: Collection[str] = ()) -> dict[str, Wanted]:
+        named = self._references.wanted
+        wanted = {name: named[name] for name in self._names if name in named and name not in but}
+        _check_cases([(name, *path) for name, own in wanted.items() for path in own.paths])
+        for field in self._selection.snapshot.manifest.schema:
+            if self._noun == "condition" and field.name in wanted and _is_float(field):
+                wanted[field.name].only_presence = False  # A NaN is there, and counts as null.
+        return wanted
+
+    def _table_of(self, wanted: dict[str, Wanted], tolerant: Collection[str] = ()) -> SampleTable:
+        table = SampleTable(self._selection, wanted, stand_ins=[], tolerant=tolerant)
+        if self._noun == "condition" or not self._references.wanted:
+            table.index_column = _INDEX
+        return table
 
     @property
     def criterion(self) -> Criterion:
@@ -97,101 +121,87 @@ class _Statement:
         fields = tuple(field for field in schema if field.name in self._references.wanted)
         return Criterion(fields, self._selection.rows if self._references.table_count > 1 else None)
 
-    def _parse(self) -> Node:
-        try:
-            self._sql.encode()
-            reply = self._engine.run("SELECT json_serialize_sql(?::VARCHAR)", [self._sql])
-            parsed = json.loads(reply[0][0].as_py())
-        except (UnicodeError, RecursionError):
-            raise UsageError(f"The {self._noun} is not valid Unicode, or is nested too deeply.") from None
-        if parsed["error"] and parsed["error_type"] == "parser":
-            raise UsageError(f"The {self._noun} is not valid SQL: {parsed['error_message']}.")
-        if parsed["error"] or len(parsed["statements"]) != 1:
-            raise UsageError(f"The {self._noun} must be one statement that only reads, such as a SELECT.")
-        return parsed["statements"][0]["node"]
-
     def matching_indexes(self) -> Ints:
-        self._try_on_no_samples()
-        if self._references.table_count > 1:
-            self._table.settle()
-            found = [self._run(_Rescanned(self, hides_nan=True))]
-        else:
-            found = self._match_batches()
-        self._check_spellings()
-        self._warn_of_json_text()
-        return np.concatenate([np.empty(0, np.int64), *found])
-
-    def _try_on_no_samples(self) -> None:
-        """Find a mistaken name before anything is read. The first batch, if there is one, shows the rest."""
-        doubtful = set(self._references.unknown) - {(_INDEX,)}
-        if not doubtful and len(self._selection):
-            return
+        references = self._references
+        is_by_sample = references.table_count == 1 and not references.wants_all
         try:
-            self._engine.run(self._sql, self._parameters, self._table.schema.empty_table())
-        except duckdb.Error as error:
-            if not self._table.settles or self._unknown_name(error):
-                raise self._explain(error) from None
-
-    def _match_batches(self) -> list[Ints]:
-        results = self._table.map_settling(self._match_batch, self._engine.check)
-        for result in results:
-            if isinstance(result, Exception):
-                raise self._explain(result) from None
-        return results
-
-    def _match_batch(self, batch: pa.RecordBatch) -> Any:
-        """The indexes; or the error, if it may yet go away under wider types."""
-        try:
-            return self._indexes(pa.table(self._hide_nan(batch)))
-        except _ENGINE_ERRORS as error:
-            if not self._table.settles or isinstance(error, duckdb.CatalogException):
-                raise self._explain(error) from None
-            return error.with_traceback(None)
-
-    def _hide_nan(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        arrays = [self._without_nan(batch[name], (name,)) for name in batch.schema.names]
-        return pa.record_batch(arrays, schema=batch.schema)
-
-    def _without_nan(self, array: pa.Array, name: Name) -> pa.Array:
-        """DuckDB puts NaN above every number, so that `score > 0.9` would choose the scores that failed."""
-        if pa.types.is_struct(array.type):
-            children = [
-                self._without_nan(array.field(place), (*name, field.name))
-                for place, field in enumerate(array.type)
-            ]
-            return pa.StructArray.from_arrays(children, fields=list(array.type), mask=array.is_null())
-        if pa.types.is_floating(array.type) and name not in self._references.tested_for_nan:
-            # A minimum passes on any NaN, and takes a fifth of the time of a test of each value.
-            may_have_nan = array.null_count or np.isnan(array.to_numpy().min(initial=0))
-            if may_have_nan:
-                return pc.if_else(pc.is_nan(array), None, array)
-        return array
-
-    def _indexes(self, table: Any) -> Ints:
-        # A subquery becomes a join, which keeps no order.
-        return np.sort(self._engine.run(self._sql, self._parameters, table)[0].to_numpy(), kind="stable")
-
-    def _run(self, table: Any) -> Ints:
-        try:
-            return self._indexes(table)
+            if is_by_sample and not self._rewriter.shadows(self._documents):
+                found = self._judge_batches()
+            else:
+                self._settle()
+                indexes = self._engine.run(self._sql, self._parameters, _Rescanned(self, hides_nan=True))[0]
+                # A subquery becomes a join, which keeps no order.
+                found = [np.sort(indexes.to_numpy(), kind="stable")]
         except _ENGINE_ERRORS as error:
             raise self._explain(error) from None
+        return np.concatenate([np.empty(0, np.int64), *found])
+
+    def _judge_batches(self) -> list[Ints]:
+        table = self._table
+        if table.settles:
+            # The first batch shows what arrays hold, which decides where a NaN may be.
+            for span in islice(table.spans(), 1):
+                table.read(span, {})
+        uses = {self._rewriter.give_column(use, f"#{turn}"): use for turn, use in enumerate(self._uses, 1)}
+        self._rewriter.hide_nan(pa.schema([*table.schema, *((name, pa.null()) for name in uses)]), True)
+        self._sql = self._rewriter.sql(self._typed)
+        item_keys = {key for name in self._references.unknown for key in name[1:]}
+        judge = Judge(table, uses, self._sql, self._parameters, self._engine, self._tolerant, item_keys)
+        # A mistaken name is found before anything is read. The first batch, if there is one, shows the rest.
+        if self._has_doubtful_name() or not len(self._selection):
+            self._engine.run(self._sql, self._parameters, judge.empty_table())
+        found = []
+        for span in table.spans([self._documents[name] for name in judge.sources]):
+            self._engine.check()
+            found.append(judge.matching(span, self._hide_nan(table.read(span, {}))))
+        for name, source in judge.sources.items():
+            for path in sorted(source.unseen):
+                table.check_key(self._documents[name], path, self._engine.check)
+        return found
+
+    def _has_doubtful_name(self) -> bool:
+        return bool(set(self._references.unknown) - {(_INDEX,)})
+
+    def _settle(self) -> None:
+        """Give each column one type for all the samples, and fit the statement to those types."""
+        self._table = self._table_of(self._wanted(), self._tolerant)
+        if self._has_doubtful_name():
+            try:
+                self._engine.run(self._sql, self._parameters, self._table.schema.empty_table())
+            except duckdb.Error as error:
+                if not self._table.settles or self._unknown_name(error):
+                    raise
+        self._table.settle()
+        self._table.check_keys()
+        fit_to_table(self._table, self._uses, self._rewriter, self._references, self._tolerant)
+        self._rewriter.hide_nan(self._table.schema, self._noun == "condition")
+        self._sql = self._rewriter.sql(self._typed)
+
+    def _hide_nan(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        tested = {name[0] for name in self._references.tested_for_nan} | self._rewriter.columns_with_nan
+        arrays = [batch[name] if name in tested else without_nan(batch[name]) for name in batch.schema.names]
+        return pa.record_batch(arrays, schema=batch.schema)
 
     def result(self) -> pa.RecordBatchReader:
-        if self._references.unknown:
-            self._try_on_no_samples()
-        self._table.settle()
-        self._check_spellings()
         try:
+            self._settle()
             reader = self._engine.stream(self._sql, self._parameters, _Rescanned(self, hides_nan=False))
         except _ENGINE_ERRORS as error:
             raise self._explain(error) from None
-        self._warn_of_json_text()
-        return pa.RecordBatchReader.from_batches(reader.schema, self._explained(reader))
+        # `*` also gives the columns that were added for uses.
+        shown = [
+            place for place, name in enumerate(reader.schema.names) if name not in self._rewriter.columns
+        ]
+        schema = pa.schema(map(reader.schema.field, shown))
+        return pa.RecordBatchReader.from_batches(schema, self._explained(reader, shown))
 
-    def _explained(self, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    def _explained(self, reader: pa.RecordBatchReader, shown: list[int]) -> Iterator[pa.RecordBatch]:
+        stand_ins = self._table.stand_ins
         try:
-            yield from reader
+            for batch in (whole.select(shown) for whole in reader):
+                if stand_ins and STAND_IN.search(json_text([own.to_pylist() for own in batch.columns])):
+                    raise not_unicode(stand_ins[0])
+                yield batch
         except _ENGINE_ERRORS as error:
             raise self._explain(error) from None
 
@@ -207,21 +217,6 @@ class _Statement:
 
         return pa.RecordBatchReader.from_batches(self._table.schema, batches())
 
-    def _check_spellings(self) -> None:
-        """In an object that is read whole, DuckDB would take the first of `W` and `w` for either."""
-        for name, wanted in self._references.wanted.items():
-            for path in wanted.paths:
-                found = self._table.spellings(name, path)
-                if len(found) > 1:
-                    raise UsageError(
-                        f"{sql_name(*found[0])} and {sql_name(*found[1])} differ only in case, which SQL "
-                        "cannot tell apart. Name only the one key, and not the object that has both."
-                    )
-
-    def _warn_of_json_text(self) -> None:
-        for name in self._references.compared.intersection(self._table.json_text_names()):
-            warnings.warn(_json_text_note(name), stacklevel=6)
-
     def _explain(self, error: Exception) -> Exception:
         if self._read_error:
             return self._read_error
@@ -231,8 +226,7 @@ class _Statement:
         cause = str(error).partition("\n\nLINE ")[0].partition("\n\tCandidate")[0].strip().removesuffix(".")
         if isinstance(error, duckdb.PermissionException):
             return UsageError(f"The {self._noun} failed: SQL here sees no file. To bring one in, use join.")
-        notes = [_json_text_note(name) for name in self._table.json_text_names()[:1]]
-        return UsageError(" ".join([f"The {self._noun} failed. {cause}.", *notes]))
+        return UsageError(f"The {self._noun} failed. {cause}.")
 
     def _unknown_name(self, error: Exception) -> Name | None:
         for name in self._references.unknown:
@@ -256,7 +250,7 @@ class _Statement:
         if near:
             return UnknownKeyError(f"There is no column {typed!r}. Did you mean {spellings[near[0]]}?")
         error = unknown_field(typed, self._names[:-1])
-        if quoted(typed) in self._sql:
+        if quoted(typed) in self._typed:
             return UnknownKeyError(f"{error} Text goes in single quotes.")
         return error
 
@@ -264,7 +258,7 @@ class _Statement:
         keys = {}
         snapshot = self._selection.snapshot
         for field in filter(is_document, snapshot.manifest.schema):
-            column = DocumentColumn(snapshot, field)
+            column = DocumentColumn(snapshot, field, skips_broken=True)
             with suppress(ChunkstoreError):
                 column.settle(self._selection.positions(0, _SAMPLES_FOR_HINTS))
             keys.update({key.lower(): sql_name(field.name, key) for key in column.parts[()].keys})
@@ -283,23 +277,17 @@ class _Rescanned:
 
 
 def _as_parameter(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, Set):
-        return list(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return _as_parameter(value.tolist())
+    if isinstance(value, Set | list | tuple):
+        return list(map(_as_parameter, value))
+    if isinstance(value, str):
+        return with_stand_ins(value)
     return value
 
 
 def _is_float(field: Field) -> bool:
     return bool(field.dtype) and field.kind != "array" and numpy_dtype(field.dtype).kind not in "biu"
-
-
-def _json_text_note(name: Name) -> str:
-    typed = sql_name(*name)
-    return (
-        f"No one type holds all the values of {typed}, so it is JSON text, in which strings have their "
-        f"quotes. Use ({typed} ->> '$') for plain text, or TRY_CAST({typed} AS DOUBLE) for numbers."
-    )
 
 
 def _check_cases(names: list[Name]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
 from itertools import islice
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -30,8 +29,7 @@ from chunkstore.tables.arrow_columns import (
 from chunkstore.tables.documents import DocumentColumn, Fetched
 from chunkstore.tables.forms import KeyPath, format_of, is_document, is_text
 from chunkstore.tables.references import SOURCE, Wanted, sql_name
-
-T = TypeVar("T")
+from chunkstore.tables.settling import StandIns
 
 _BATCH_BYTES = 8 << 20
 _DECODED_BATCH_BYTES = 6 << 20
@@ -46,20 +44,37 @@ _settled: WeakKeyDictionary[Selection, dict[tuple[Field, ...], SampleTable]] = W
 class SampleTable:
     """Some columns of a selection's samples. It can be streamed any number of times."""
 
-    def __init__(self, selection: Selection, wanted: Mapping[str, Wanted]) -> None:
+    def __init__(
+        self,
+        selection: Selection,
+        wanted: Mapping[str, Wanted],
+        stand_ins: StandIns = None,
+        tolerant: Collection[str] = (),
+    ) -> None:
+        """The broken documents of the `tolerant` fields are null."""
+        self.stand_ins = stand_ins
+        self._tolerant = tolerant
         # With a snapshot of its own, a scan neither fills nor evicts what the dataset keeps for other reads.
         self.selection = selection.but(snapshot=selection.snapshot.for_one_pass())
-        self.columns = {name: self._column(name, own) for name, own in wanted.items()}
+        self.columns: dict[str, ArrowColumn] = {}
+        self._unsettled: list[str] = []
+        for name, own in wanted.items():
+            self.add(name, self._column(name, own))
         self.index_column: str | None = None
         """The name of one more column, if there is to be one, with each sample's index in the selection."""
-        self._is_settled = not self.settles
+
+    def add(self, name: str, column: ArrowColumn) -> None:
+        column.stand_ins = self.stand_ins
+        self.columns[name] = column
+        if column.settles:
+            self._unsettled.append(name)
 
     def _column(self, name: str, wanted: Wanted) -> ArrowColumn:
         snapshot = self.selection.snapshot
         if name == SOURCE:
             return SourceColumn(snapshot, KEY_FIELD)
         field = self.selection.stored_field(name)
-        column = _column_for(self.selection, field, wanted.paths)
+        column = _column_for(self.selection, field, wanted.paths, name in self._tolerant)
         # A document may be there and hold null.
         if wanted.only_presence and not isinstance(column, DocumentColumn):
             return PresenceColumn(snapshot, field)
@@ -77,12 +92,14 @@ class SampleTable:
             fields.append((self.index_column, pa.int64()))
         return pa.schema(fields)
 
-    def spans(self) -> Iterator[slice]:
-        """The indexes of each batch."""
+    def spans(self, documents: Collection[Field] = ()) -> Iterator[slice]:
+        """The indexes of each batch. It leaves room for these fields, which the caller decodes beside it."""
         keep_freed_memory()
         columns = self.columns.values()
         fields = [column.field for column in columns if not isinstance(column, PresenceColumn | SourceColumn)]
-        return self._spans(self.selection, fields, self.settles)
+        return self._spans(
+            self.selection, [*dict.fromkeys([*fields, *documents])], self.settles or bool(documents)
+        )
 
     @staticmethod
     def _spans(selection: Selection, fields: list[Field], decodes: bool) -> Iterator[slice]:
@@ -109,7 +126,7 @@ class SampleTable:
     def _spans_and_batches(self) -> Iterator[tuple[slice, pa.RecordBatch]]:
         documents = {name: own for name, own in self.columns.items() if isinstance(own, DocumentColumn)}
         for span, fetched in self._fetch_ahead(documents, self.spans()):
-            yield span, self._read(span, fetched)
+            yield span, self.read(span, fetched)
 
     def _fetch_ahead(
         self, columns: Mapping[str, DocumentColumn], spans: Iterator[slice]
@@ -126,7 +143,7 @@ class SampleTable:
         parses = any(column.parses_in_fetch for column in columns.values())
         yield from read_ahead(fetch, spans, enabled=parses and usable_cores() > 1)
 
-    def _read(self, span: slice, fetched: Mapping[str, Fetched]) -> pa.RecordBatch:
+    def read(self, span: slice, fetched: Mapping[str, Fetched]) -> pa.RecordBatch:
         """It reads the columns that have not been fetched."""
         positions = self.selection.positions(span.start, span.stop)
         arrays = {}
@@ -140,26 +157,22 @@ class SampleTable:
             arrays[self.index_column] = pa.array(indexes)
         return pa.record_batch(arrays)
 
-    def map_settling(
-        self, function: Callable[[pa.RecordBatch], T], before_batch: Callable[[], None] = lambda: None
-    ) -> list[T]:
-        """The function's result for each batch, under the final types, and most often in one pass.
+    def read_all(self) -> pa.Table:
+        """The whole table, most often in one pass.
 
         Types are settled as the batches go by. Those that were read under narrower ones are read again.
         """
         runs = []
         types = None
-        before_batch()
         for span, batch in self._spans_and_batches():
-            before_batch()
             # JSON text has the type of text, so the schema would not show a change from one to the other.
             own_types = (batch.schema, self.json_text_names())
             if own_types != types:
                 types = own_types
-            runs.append((span, types, function(batch)))
-        self._check_keys(before_batch)
-        self._is_settled = True
-        return [result if own is types else function(self._read(span, {})) for span, own, result in runs]
+            runs.append((span, types, batch))
+        self._unsettled = []
+        batches = [batch if own is types else self.read(span, {}) for span, own, batch in runs]
+        return pa.Table.from_batches(batches, self.schema)
 
     def json_text_names(self) -> list[KeyPath]:
         """The fields and keys whose values have no one type."""
@@ -185,34 +198,33 @@ class SampleTable:
 
     def settle(self) -> None:
         """Make the schema final, by one pass over the fields whose types depend on their values."""
-        if self._is_settled:
-            return
-        for name, column in self.columns.items():
+        for name in self._unsettled:
+            column = self.columns[name]
             if isinstance(column, DocumentColumn):
                 spans = self._spans(self.selection, [column.field], decodes=True)
                 for _, fetched in self._fetch_ahead({name: column}, spans):
                     column.settle_fetched(fetched[name])
-            elif column.settles:
+            else:
                 for positions in self._batches_of(self.selection, column.field):
                     column.settle(positions)
-        self._check_keys(lambda: None)
-        self._is_settled = True
+        self._unsettled = []
 
     def _batches_of(self, selection: Selection, field: Field) -> Iterator[Ints]:
         for span in self._spans(selection, [field], decodes=True):
             yield selection.positions(span.start, span.stop)
 
-    def _check_keys(self, before_batch: Callable[[], None]) -> None:
+    def check_keys(self) -> None:
         """Once all is settled, refuse a key that no sample has. One that only this view lacks is null."""
         for column in self.columns.values():
             if isinstance(column, DocumentColumn):
                 for path, part in column.parts.items():
                     if path and not part.kinds:
-                        self._check_key(column.field, path, before_batch)
+                        self.check_key(column.field, path)
 
-    def _check_key(self, field: Field, path: KeyPath, before_batch: Callable[[], None]) -> None:
+    def check_key(self, field: Field, path: KeyPath, before_batch: Callable[[], None] = lambda: None) -> None:
+        """Refuse a key that no sample of the dataset has."""
         snapshot = self.selection.snapshot
-        column = DocumentColumn(snapshot, field)
+        column = DocumentColumn(snapshot, field, skips_broken=True)
         known: dict[str, None] = {}
         deepest = 0
         for positions in self._batches_of(Selection.whole(snapshot), field):
@@ -238,16 +250,22 @@ class SampleTable:
         return pa.RecordBatchReader.from_batches(self.schema, self.batches())
 
 
-def _column_for(selection: Selection, field: Field, paths: Collection[KeyPath]) -> ArrowColumn:
+def is_left_as_bytes(selection: Selection, field: Field) -> bool:
+    """Whether the view decodes, but not this field."""
+    return field.kind == "bytes" and selection.decoder is not None and not selection.decoder_of(field)
+
+
+def _column_for(
+    selection: Selection, field: Field, paths: Collection[KeyPath], skips_broken: bool
+) -> ArrowColumn:
     """`paths` are the parts of its values that are wanted, if they have parts."""
     snapshot = selection.snapshot
-    is_left_as_bytes = field.kind == "bytes" and selection.decoder and not selection.decoder_of(field)
-    if is_left_as_bytes:
+    if is_left_as_bytes(selection, field):
         return ArrowColumn(snapshot, field)
     if field.dtype:
         return ArrayColumn(snapshot, field)
     if is_document(field):
-        return DocumentColumn(snapshot, field, paths)
+        return DocumentColumn(snapshot, field, paths, skips_broken)
     if is_text(field):
         return TextColumn(snapshot, field)
     if format_of(field) == "int":

@@ -117,8 +117,8 @@ def test_no_json_value_is_changed(values):
 
 
 def test_text_that_arrow_cannot_hold_is_not_changed_in_silence():
-    with pytest.warns(UserWarning, match="not valid Unicode"):
-        assert column("json", [rb'{"a": ["x\ud83d"]}']).to_pylist() == [{"a": ["x\ufffd"]}]
+    with pytest.raises(cs.SchemaError, match="not valid Unicode"):
+        column("json", [rb'{"a": ["x\ud83d"]}'])
     ds = build(cs.MemoryStorage(), [{"__key__": "latin", "txt": b"caf\xe9"}])
     with pytest.raises(cs.DecodeError, match="'latin'"):
         ds.to_arrow().read_all()

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -72,19 +71,18 @@ def read_objects(documents, arrow_type):
 
 def outcome(snapshot, paths, batches):
     column = DocumentColumn(snapshot, snapshot.manifest.fields["json"], paths)
+    column.stand_ins = []
     found = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for positions in batches:
-            try:
-                array = column.read(positions)
-            except cs.DecodeError as error:
-                found.append(str(error))
-                continue
-            array.validate(full=True)
-            # As text, NaN equals itself and -0.0 differs from 0.0.
-            found.append((array.type, repr(array.to_pylist()), column._types()))
-    return found, bool(caught)
+    for positions in batches:
+        try:
+            array = column.read(positions)
+        except cs.DecodeError as error:
+            found.append(str(error))
+            continue
+        array.validate(full=True)
+        # As text, NaN equals itself and -0.0 differs from 0.0.
+        found.append((array.type, repr(array.to_pylist()), column._types()))
+    return found, bool(column.stand_ins)
 
 
 @pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.slow)])

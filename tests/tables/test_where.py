@@ -151,22 +151,17 @@ def test_a_view_keeps_its_form_and_may_be_chosen_by_fields_that_it_does_not_show
     assert len(photos[:0].where("json.width > 1")) == 0
 
 
-def test_types_are_settled_over_all_the_samples(small_batches):
-    assert keys(documents([{"x": 1}] * 8 + [{"x": 1.25}]).where("json.x > 1")) == ["s8"]
-    assert len(documents([{"x": 1}] * 8 + [{"x": 1.25}]).where("json.x::VARCHAR = '1.0'")) == 8
+def test_a_number_keeps_its_own_type(small_batches):
+    numbers = documents([{"x": 1}] * 8 + [{"x": 1.25}])
+    assert keys(numbers.where("json.x > 1")) == ["s8"]
+    assert len(numbers.where("json.x::VARCHAR = '1'")) == 8
     assert keys(documents([{}] * 8 + [{"late": "a"}]).where("json.late = 'a'")) == ["s8"]
-    assert keys(documents([{"x": 2**63 + 1}, {"x": 2**63}]).where("json.x = ?", 2**63)) == ["s1"]
-    for late in (2**70, True, "1"):
-        with pytest.raises(cs.UsageError, match="JSON text"):
-            documents([{"x": 1}] * 8 + [{"x": late}]).where("json.x > 0")
+    for large in (2**53, 2**63, 2**70):
+        ds = documents([{"x": large + 1}, {"x": large}, {"x": 0.5}, {"x": -1}, {"x": 10**400}])
+        assert keys(ds.where("json.x = ?", large)) == ["s1"]
+        assert keys(ds.where("json.x > 0.75")) == ["s0", "s1", "s4"]
     assert keys(documents([{"x": 1}] * 8 + [{}]).where("json.x IS NULL")) == ["s8"]
     assert len(documents([{"x": None}]).where("json.x IS NULL")) == 1
-    mixed = documents([{"x": "7"}] * 8 + [{"x": 7}])
-    with pytest.warns(UserWarning, match="json.x, so it is JSON text"):
-        assert keys(mixed.where("json.x = '7'")) == ["s8"]
-    assert len(mixed.where("(json.x ->> '$') = '7'")) == 9
-    with pytest.raises(cs.UsageError, match="JSON text"):
-        mixed.where("json.x > 5")
 
 
 def test_nan_passes_no_comparison():
@@ -175,6 +170,12 @@ def test_nan_passes_no_comparison():
     assert keys(ds.where("isnan(json.x)")) == ["s0"]
     typed = build(cs.MemoryStorage(), [{"__key__": "a", "x": math.nan}, {"__key__": "b", "x": 1.0}])
     assert keys(typed.where("x > 0.9")) == ["b"]
+    assert keys(typed.where("NOT isinf(x) AND x > 0.9")) == ["b"]
+    assert keys(typed.where("isnan(x)")) == ["a"]
+    assert keys(ds.where("NOT isinf(json.x) AND json.x > 0.9")) == ["s1"]
+    assert keys(documents([{"w": 0, "h": 0}, {"w": 4, "h": 1}]).where("json.w / json.h > 2")) == ["s1"]
+    with sql.query(selection_of(typed), "SELECT x > 0.9, isnan(x) FROM samples") as result:
+        assert result.read_all().to_pydict() == {"(x > 0.9)": [None, True], "isnan(x)": [True, False]}
 
 
 @pytest.mark.parametrize(
@@ -207,16 +208,21 @@ def test_a_wrong_condition_says_what_is_wrong(photos, condition, message):
 def test_names_that_differ_only_in_case_are_not_confused():
     ds = documents([{"a": 1, "A": 2}, {"a": 2, "A": 1}])
     assert keys(ds.where("json.A = 1")) == ["s1"]
+    assert keys(ds.where("json.a < json.A")) == ["s0"]
     with pytest.raises(cs.UsageError, match="differ only in case"):
-        ds.where("json.a < json.A")
+        ds.where("json.a < (SELECT max(json.A) FROM samples)")
 
 
 @pytest.mark.parametrize("broken", [b'{"x": 1', b"", b'{"x": 1} {"x": 2}', b'{"x": {}', b'{"x": 1,}'])
 @pytest.mark.parametrize("condition", ["json.x = 1", "json.x = (SELECT max(json.x) FROM samples)"])
 def test_broken_json_names_its_sample(broken, condition):
     samples = [{"__key__": "good", "json": b'{"x": 1}'}, {"__key__": "bad", "json": broken}]
-    with pytest.raises(cs.DecodeError, match="'json' of sample 'bad'"):
-        build(cs.MemoryStorage(), samples).where(condition)
+    ds = build(cs.MemoryStorage(), samples)
+    with pytest.raises(cs.DecodeError, match=r"'json' of sample 'bad'.*json_valid\(json\) AND"):
+        ds.where(condition)
+    assert keys(ds.where(f"json_valid(json) AND {condition}")) == ["good"]
+    assert keys(ds.where("json_valid(json)").where(condition)) == ["good"]
+    assert keys(ds.where("NOT json_valid(json)")) == ["bad"]
 
 
 def test_values_as_people_save_them_are_read_as_decode_reads_them():
@@ -314,14 +320,8 @@ def test_a_nan_is_null_also_where_nothing_else_is_asked():
 def test_keys_that_differ_in_case_are_not_mixed_up_in_a_whole_object():
     ds = documents([{"W": 1, "w": 2}])
     assert keys(ds.where("json.w = 2")) == ["s0"]
-    with pytest.raises(cs.UsageError, match="differ only in case"):
-        ds.where("json.w = 2 AND json IS NOT NULL")
-
-
-@pytest.mark.parametrize("condition", ["json.m LIKE '7%'", "lower(json.m) = '7'", "json.m IN ('7')"])
-def test_json_text_that_is_taken_for_plain_text_warns(condition):
-    with pytest.warns(UserWarning, match="JSON text"):
-        documents([{"m": 5}, {"m": "7"}]).where(condition)
+    assert keys(ds.where("json.w = 2 AND json IS NOT NULL")) == ["s0"]
+    assert keys(ds.where("json.w = 2 AND json IS NOT NULL AND EXISTS (FROM samples)")) == ["s0"]
 
 
 def test_json_that_is_not_utf8_in_another_key_names_its_sample():
