@@ -12,8 +12,8 @@ import pyarrow as pa
 from chunkstore.tables import syntax
 from chunkstore.tables.engine import TABLE, Engine
 from chunkstore.tables.references import References, name_of, sql_name
-from chunkstore.tables.syntax import Node
-from chunkstore.tables.uses import Use, operands_of
+from chunkstore.tables.syntax import Node, operand_slots
+from chunkstore.tables.uses import Use
 
 _ORDERINGS = ("THAN", "THANOREQUALTO", "BETWEEN", "NOTEQUAL")
 """How the names end of the comparisons that DuckDB lets a NaN pass."""
@@ -86,7 +86,8 @@ class Rewriter:
     def give_column(self, use: Use, mark: str) -> str:
         """Put a column in the place of a use, and return its name, which ends in `mark`."""
         name = f"{sql_name(use.reading.field, *map(str, use.reading.steps))} {mark}"
-        self._replace(use.node, syntax.column(*use.table, name))
+        self._before_change(use.node)
+        syntax.replace(use.node, syntax.column(*use.table, name))
         self.columns.add(name)
         if use.reading.keeps_nan:
             self.columns_with_nan.add(name)
@@ -94,21 +95,26 @@ class Rewriter:
 
     def hide_nan(self, schema: pa.Schema, is_hidden_in_columns: bool) -> None:
         """Make each operand of a comparison null where it would be NaN."""
-        tested = self._references.tested_for_nan
+        trusts_columns = is_hidden_in_columns and not self._references.tested_for_nan
         comparisons = [node for node, _ in self._nodes if _is_ordering(node)]
-        for operand in [own for node in reversed(comparisons) for own in operands_of(node)]:
-            value = self._value_of(operand)
-            is_nan = isinstance(value, float) and math.isnan(value)
-            if not is_nan and operand["type"] in ("VALUE_CONSTANT", "VALUE_PARAMETER"):
-                continue
-            if operand["type"] == "COLUMN_REF" and is_hidden_in_columns and not tested:
-                continue
-            if self.type_of(operand, schema, []) in ("FLOAT", "DOUBLE"):
-                (call,) = syntax.parse(self._engine, "SELECT nullif(0, 'nan')", "query")["select_list"]
-                syntax.replace(syntax.arguments_of(call)[0], operand)
-                self._replace(operand, call)
+        for comparison in reversed(comparisons):
+            for holder, slot in operand_slots(comparison):
+                operand = holder[slot]
+                is_trusted = trusts_columns and operand["type"] == "COLUMN_REF"
+                if not is_trusted and self._may_be_nan(operand, schema):
+                    self._before_change(operand)
+                    (call,) = syntax.parse(self._engine, "SELECT nullif(0, 'nan')", "query")["select_list"]
+                    syntax.replace(syntax.arguments_of(call)[0], operand)
+                    holder[slot] = call
 
-    def _replace(self, node: Node, other: Node) -> None:
+    def _may_be_nan(self, node: Node, schema: pa.Schema) -> bool:
+        if node["type"] in ("VALUE_CONSTANT", "VALUE_PARAMETER"):
+            value = self._value_of(node)
+            return isinstance(value, float) and math.isnan(value)
+        return self.type_of(node, schema, []) in ("FLOAT", "DOUBLE")
+
+    def _before_change(self, node: Node) -> None:
+        """Fix the names of the columns that are computed from a node."""
         for select, _ in self._nodes:
             for item in select.get("select_list", ()):
                 if not item.get("alias") and any(own is node for own, _ in syntax.nodes_of(item)):
@@ -116,7 +122,6 @@ class Rewriter:
                     item["alias"] = (
                         item["column_names"][-1] if is_name else syntax.text_of(self._engine, item)
                     )
-        syntax.replace(node, other)
         self._is_changed = True
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from chunkstore.errors import UsageError
 from chunkstore.tables.documents import DocumentColumn
-from chunkstore.tables.readings import TYPES_OF_KIND, Need, Reading, ReadingColumn
+from chunkstore.tables.readings import SCALAR_TYPES, TYPES_OF_KIND, Need, Reading, ReadingColumn
 from chunkstore.tables.references import Name, References, sql_name
 from chunkstore.tables.rewriting import Rewriter
 from chunkstore.tables.settling import Settled
@@ -72,8 +72,10 @@ def _part_at(table: SampleTable, reading: Reading) -> Settled | None:
 def _gives(part: Settled, need: Need | None) -> bool:
     if need is None or need.kind == "presence":
         return True
-    if need.kind == "plain" or (need.or_text and part.kinds == {str}):
-        return part.kinds <= {str}
+    if need.kind == "plain":
+        return part.is_uniform and part.kinds <= SCALAR_TYPES.keys()
+    if need.or_text and part.kinds == {str}:
+        return True
     if need.kind not in TYPES_OF_KIND:
         return False
     if need.depth and part.kinds:

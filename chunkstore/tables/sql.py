@@ -29,7 +29,7 @@ from chunkstore.tables.settled_uses import fit_to_table
 from chunkstore.tables.settling import STAND_IN, json_text, not_unicode, with_stand_ins, without_nan
 from chunkstore.tables.streams import SampleTable, is_left_as_bytes
 from chunkstore.tables.uses import Uses
-from chunkstore.tables.verdicts import Judge
+from chunkstore.tables.verdicts import Judge, blank_columns
 
 _INDEX = "__index of the sample__"
 _SELECT = f"SELECT {quoted(_INDEX)} FROM {TABLE} WHERE\n"
@@ -143,7 +143,7 @@ class _Statement:
             for span in islice(table.spans(), 1):
                 table.read(span, {})
         uses = {self._rewriter.give_column(use, f"#{turn}"): use for turn, use in enumerate(self._uses, 1)}
-        self._rewriter.hide_nan(pa.schema([*table.schema, *((name, pa.null()) for name in uses)]), True)
+        self._rewriter.hide_nan(pa.schema([*table.schema, *blank_columns(uses)]), True)
         self._sql = self._rewriter.sql(self._typed)
         item_keys = {key for name in self._references.unknown for key in name[1:]}
         judge = Judge(table, uses, self._sql, self._parameters, self._engine, self._tolerant, item_keys)

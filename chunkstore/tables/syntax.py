@@ -29,6 +29,13 @@ def parse(engine: Engine, sql: str, noun: str) -> Node:
 
 
 def sql_of(engine: Engine, tree: Node) -> str:
+    tree = deepcopy(tree)
+    for node, _ in list(nodes_of(tree)):
+        if node["type"] == "VALUE_CONSTANT" and "value" in node and node["value"]["type"]["id"] == "DOUBLE":
+            # DuckDB 1 would write it as a decimal, which need not come back as the same float.
+            number = float(node["value"]["value"])
+            (cast,) = parse(engine, f"SELECT '{number}'::DOUBLE", "query")["select_list"]
+            replace(node, cast)
     parsed = {"error": False, "statements": [{"node": tree, "named_param_map": []}]}
     return engine.run("SELECT json_deserialize_sql(?::JSON)", [json.dumps(parsed)])[0][0].as_py()
 
@@ -80,6 +87,13 @@ def arguments_of(call: Node) -> list[Node]:
     if "arguments" in call:
         return [argument["expression"] for argument in call["arguments"]]
     return call.get("children", [])
+
+
+def operand_slots(comparison: Node) -> list[tuple[Any, int | str]]:
+    """Where each operand of a comparison is: what holds it, and under which key."""
+    children = comparison.get("children", [])
+    names = [name for name in ("left", "right", "input", "lower", "upper") if name in comparison]
+    return [*((children, place) for place in range(len(children))), *((comparison, name) for name in names)]
 
 
 def constant_of(node: Node) -> Any:

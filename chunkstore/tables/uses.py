@@ -7,12 +7,20 @@ The kind comes from the statement alone, and never from the samples. So `json.la
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from chunkstore.tables.readings import Kind, Need, Reading, Step
 from chunkstore.tables.references import NAN_TESTS, NULL_TESTS, Name, References
-from chunkstore.tables.syntax import Node, arguments_of, column, constant_of, function_of, nodes_of
+from chunkstore.tables.syntax import (
+    Node,
+    arguments_of,
+    column,
+    constant_of,
+    function_of,
+    nodes_of,
+    operand_slots,
+)
 
 _CHOOSERS = ("coalesce", "ifnull", "nullif", "greatest", "least")
 """Each gives one of its arguments."""
@@ -196,7 +204,7 @@ def _peers_in(node: Node) -> tuple[list[Node], bool]:
     kind = node.get("type", "")
     function = function_of(node)
     if kind.startswith("COMPARE_"):
-        return list(operands_of(node)), False
+        return [holder[slot] for holder, slot in operand_slots(node)], False
     if kind == "OPERATOR_COALESCE":
         return node["children"], True
     if kind == "CASE_EXPR":
@@ -210,13 +218,6 @@ def _peers_in(node: Node) -> tuple[list[Node], bool]:
     if function in _PICKERS and len(arguments_of(node)) == 1:
         return arguments_of(node), True
     return [], False
-
-
-def operands_of(comparison: Node) -> Iterator[Node]:
-    yield from comparison.get("children", ())
-    for name in ("left", "right", "input", "lower", "upper"):
-        if name in comparison:
-            yield comparison[name]
 
 
 def _need_in_search(node: Node, search: Node, type_of: TypeOf) -> Need | None:

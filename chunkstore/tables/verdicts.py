@@ -7,6 +7,7 @@ range of samples can be judged by itself.
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -28,11 +29,13 @@ from chunkstore.tables.readings import SCALAR_TYPES, FieldReadings, Reading, Val
 from chunkstore.tables.references import sql_name
 from chunkstore.tables.settling import Settled, text_array, without_nan
 from chunkstore.tables.streams import SampleTable
+from chunkstore.tables.syntax import function_of
 from chunkstore.tables.uses import Use
 
 _JSON_TYPES = [*SCALAR_TYPES.values(), *map(pa.list_, (pa.null(), pa.int64(), pa.string()))]
 """The types of JSON, but for objects. A use that takes none of them is a mistake in the condition."""
 _DECIMAL_BOUND = 10**38
+_OF_VECTORS = re.compile(r"list_\w*(similarity|distance|_product)|<->|<=>")
 
 
 class _Typed(NamedTuple):
@@ -81,7 +84,7 @@ class Judge:
 
     def empty_table(self) -> pa.Table:
         """The statement's table with no rows, where each use is of the type that fits anywhere."""
-        return pa.schema([*self._table.schema, *((name, pa.null()) for name in self._uses)]).empty_table()
+        return pa.schema([*self._table.schema, *blank_columns(self._uses)]).empty_table()
 
     def matching(self, span: slice, batch: pa.RecordBatch) -> Ints:
         """The indexes of the samples in a range of the view that meet it. `batch` has their other columns."""
@@ -123,6 +126,8 @@ class Judge:
             array = own.array if use.reading.keeps_nan else without_nan(own.array)
             if use.reading.need is None and not self._fits(name, use, own, kinds[use.kin]):
                 array = pa.nulls(len(array))
+            if pa.types.is_null(array.type):
+                array = pa.nulls(len(array), _blank_type(use))
             table = table.append_column(name, array)
         return self._engine.run(self._sql, self._parameters, table)[0].to_numpy()
 
@@ -158,6 +163,19 @@ class Judge:
         table = self.empty_table()
         table = table.set_column(table.schema.get_field_index(name), name, pa.array([], arrow_type))
         self._engine.run(self._sql, self._parameters, table)
+
+
+def blank_columns(uses: Mapping[str, Use]) -> list[pa.Field]:
+    """The columns of these uses, where no sample has a value."""
+    return [pa.field(name, _blank_type(use)) for name, use in uses.items()]
+
+
+def _blank_type(use: Use) -> pa.DataType:
+    """The type of null fits anywhere, but in some functions of lists."""
+    function = function_of(use.parent)
+    if _OF_VECTORS.fullmatch(function):
+        return pa.list_(pa.float64())
+    return pa.list_(pa.null()) if function == "unnest" else pa.null()
 
 
 def _mixed_list(use: Use) -> UsageError:

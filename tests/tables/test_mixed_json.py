@@ -128,6 +128,18 @@ def test_objects_in_lists_may_lack_a_key():
     condition = "len(list_filter(json.boxes, lambda box: box.w > 5)) = 0"
     assert keys(ds.where(condition)) == ["s0", "s2", "s3"]
     assert keys(ds[2:3].where(condition)) == ["s2"]
+    assert keys(ds.where("EXISTS (SELECT 1 FROM unnest(json.boxes) t(box) WHERE box.w > 5)")) == ["s1", "s4"]
+
+
+def test_functions_of_two_lists_pass_over_samples_that_lack_them():
+    ds = documents([{"a": [1, 0.5], "b": [2, 1]}, {}, {"a": "none", "b": [1]}])
+    assert keys(ds.where("list_cosine_similarity(json.a, json.b) > 0.9")) == ["s0"]
+
+
+def test_a_constant_keeps_its_value_in_a_condition_that_is_rewritten():
+    numbers = [random.Random(seed).random() for seed in range(100)]
+    ds = documents([{"x": value} for value in numbers])
+    assert len(ds.where(" OR ".join(f"json.x = {value:.17e}" for value in numbers))) == 100
 
 
 def test_json_in_a_string_is_read_by_the_functions_of_json():
@@ -141,6 +153,8 @@ def test_a_query_shows_and_counts_mixed_values_under_the_names_that_it_gives():
     assert counts == {"lang": ['"de"', '"en"', "false"], "n": [1, 2, 1]}
     assert list(query(ds, "SELECT * FROM samples s WHERE s.json.lang = 'de'")) == ["__key__", "json"]
     assert list(query(ds, "SELECT json.lang = 'de' FROM samples")) == ["(\"json\".lang = 'de')"]
+    grouped = "SELECT json.n::VARCHAR AS n FROM samples GROUP BY json.n"
+    assert query(documents([{"n": 1}] * 2), grouped) == {"n": ["1"]}
     inner = "__key__ IN (SELECT __key__ FROM samples WHERE json.lang != 'en')"
     assert keys(ds.where(inner)) == ["s3"]
 
