@@ -18,7 +18,7 @@ from benchmarks.probe import probe
 from benchmarks.results import OURS, Row, cost_row, rate_row, ratios, unzip
 from benchmarks.s3 import serve_images
 from benchmarks.workloads import KEY, Sample, Workload, key_of
-from chunkstore.storage.resolve import files_at
+from chunkstore.storage.place import Place
 
 IMPORTED = "the same shards, imported"
 CAT_TO_NOWHERE = "cat to nowhere"
@@ -135,7 +135,7 @@ def cold_take_on_s3(bench: Bench) -> Iterator[Row]:
     root = site.urls[OURS] + "-in-place"
     shards = [f"{root}/{shard.name}" for shard in workload.shards]
     for shard, url in zip(workload.shards, shards, strict=True):
-        files_at(url).write_bytes(url, shard.read_bytes())
+        Place.of(url).files().write_bytes(url, shard.read_bytes())
     probe(_index, shards, f"{root}/index", watch=False)
 
     def take(seeds: Iterator[int]) -> tuple[float, float]:

@@ -3,8 +3,8 @@
 from chunkstore.api.arrays import read_array, write_array
 from chunkstore.api.changing import create, edit, revert
 from chunkstore.api.comparing import Diff, diff
-from chunkstore.api.dataset import Dataset, _load_dataset  # noqa: F401
-from chunkstore.api.fields import FieldInfo, FieldReader, Location, _load_field  # noqa: F401
+from chunkstore.api.dataset import Dataset
+from chunkstore.api.fields import FieldInfo, FieldReader, Location
 from chunkstore.api.opening import VersionInfo, delete_view, history, open, saved_views, splits
 from chunkstore.api.writer import JoinReport, Writer
 from chunkstore.errors import (
@@ -22,6 +22,9 @@ from chunkstore.errors import (
     UnsupportedFormatError,
     UsageError,
 )
+from chunkstore.ingest.driver import ImportReport
+from chunkstore.ingest.folders import import_folder
+from chunkstore.ingest.tars import import_tars
 from chunkstore.loading.loader import Loader
 from chunkstore.loading.mix_loading import load_mix
 from chunkstore.loading.mixes import Mix, mix
@@ -33,8 +36,6 @@ from chunkstore.transfer.deriving import DeriveReport, derive
 from chunkstore.transfer.exporting.export import export_tars
 from chunkstore.transfer.exporting.feed import ShardWriter
 from chunkstore.transfer.exporting.series import ExportReport
-from chunkstore.transfer.folders import import_folder
-from chunkstore.transfer.importing import ImportReport, import_tars
 from chunkstore.transfer.restore import RestoreReport, restore_tars
 from chunkstore.upkeep.compact import CompactReport, compact
 from chunkstore.upkeep.gc import GcReport, gc

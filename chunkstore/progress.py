@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,6 +14,12 @@ if TYPE_CHECKING:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_of(errors: Sequence[str]) -> str:
+    """The warning for what `on_error` has left out."""
+    more = f" The report's errors list {len(errors) - 1:,} more." if len(errors) > 1 else ""
+    return errors[0] + more
 
 
 def size_text(nbytes: float) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import chunkstore as cs
+from chunkstore.storage.place import Place
 
 ROOT = Path(__file__).resolve().parent.parent
 NOW = timedelta(0)
@@ -111,6 +112,10 @@ def exact(value):
 def run_python(code, *arguments, **options):
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=ROOT, **options)
+
+
+def files_at(url, options=None):
+    return Place.of(url, options).files()
 
 
 def stored_bytes(folder):

@@ -15,9 +15,10 @@ import chunkstore as cs
 from tests.support import ROOT
 
 LAYERS = [
-    {"errors", "checks", "threads", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs", "parallel"},
-    {"read"}, {"write"}, {"commit"}, {"upkeep"}, {"tables"}, {"display"}, {"api"}, {"tar"}, {"transfer"},
-    {"repair"}, {"loading"}, {"__init__", "dataset"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
+    {"errors", "checks", "threads", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs"},
+    {"read"}, {"write"}, {"commit"}, {"jobs"}, {"upkeep"}, {"tables"}, {"display"}, {"api"}, {"tar"},
+    {"ingest"}, {"transfer"}, {"repair"},
+    {"loading"}, {"__init__"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
 ]  # fmt: skip
 BELOW_TAR = {"errors", "checks", "progress", "format", "storage"}
 """All that the code for tars may know: no dataset."""

@@ -25,6 +25,7 @@ import zstandard
 
 import chunkstore as cs
 from chunkstore.format import column_encoder, index_map, records, tables
+from chunkstore.format.imported import ShardFacts
 from chunkstore.read.compiled import LocalReader
 from chunkstore.storage.memory import MemoryStorage
 from chunkstore.tar import headers, scanner
@@ -119,7 +120,7 @@ def _objects() -> dict[str, bytes]:
     with (
         _without_checksums(),
         patch("chunkstore.format.names.new_id", lambda: next(ids)),
-        patch("chunkstore.transfer.unpacking.details_of", lambda *_: {}),
+        patch("chunkstore.ingest.unpacking.facts_of", lambda *_: ShardFacts()),
         patch("time.time", lambda: 1.0),
         patch.object(thresholds, "INLINE_ROW_RUNS", 1),
     ):

@@ -11,7 +11,6 @@ import numpy as np
 import xxhash
 
 from chunkstore.api.fields import FieldInfo, FieldReader, describe_field
-from chunkstore.api.pickles import PlainValues, from_plain_values, to_plain_values
 from chunkstore.codecs.decoding import AllowPickle, Audio, Decode, Decoder
 from chunkstore.commit import saved_views
 from chunkstore.errors import UsageError
@@ -65,7 +64,7 @@ class Dataset:
         self._local_length = len(selection) if self._local else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_dataset, (to_plain_values(self._selection),)
+        return Dataset, (self._selection,)
 
     def _but(self, **changes: Any) -> Dataset:
         return Dataset(self._selection.but(**changes))
@@ -302,7 +301,7 @@ class Dataset:
         manifest = newest(storage) if version is None else read_version(storage, check_version(version))
         if manifest is None:
             raise not_found(storage, None)
-        remember(storage, manifest, self._selection.snapshot.cache)
+        remember(storage, manifest, self._selection.snapshot.options.cache)
         return self._selection.snapshot.of_version(manifest)
 
     def prefetch(self, ids: Ids | None = None) -> None:
@@ -354,14 +353,6 @@ def _verdict(predicate: Callable[[Sample], Any], sample: Sample) -> bool:
         # The error keeps its type, which callers may be catching.
         error.add_note(f"The predicate of filter raised this for sample {key!r}.")
         raise
-
-
-def _load_dataset(values: PlainValues) -> Dataset:
-    return Dataset(from_plain_values(values))
-
-
-# Pickles name it as `chunkstore._load_dataset`, wherever it is defined.
-_load_dataset.__module__ = "chunkstore"
 
 
 def identity_of(ds: Dataset) -> dict[str, Any]:

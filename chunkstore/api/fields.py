@@ -9,7 +9,6 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from chunkstore.api.pickles import PlainValues, from_plain_values, to_plain_values
 from chunkstore.codecs.extensions import FORMATS, split_extension
 from chunkstore.codecs.npy import HEADER_PROBE, NpyHeader, parse_header
 from chunkstore.codecs.values import numpy_dtype
@@ -96,7 +95,7 @@ class FieldReader:
             self._gatherer = Gatherer(view.snapshot, field)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_field, (to_plain_values(self._selection), self._field.name)
+        return FieldReader, (self._selection, self._field)
 
     def __len__(self) -> int:
         return len(self._selection)
@@ -304,12 +303,3 @@ def _is_worth_gathering(field: Field) -> bool:
 
 def _array_type(array: np.ndarray) -> str:
     return f"{array.dtype}{list(array.shape)}"
-
-
-def _load_field(values: PlainValues, name: str) -> FieldReader:
-    selection = from_plain_values(values)
-    return FieldReader(selection, selection.stored_field(name))
-
-
-# Pickles name it as `chunkstore._load_field`, wherever it is defined.
-_load_field.__module__ = "chunkstore"

@@ -16,6 +16,7 @@ from chunkstore.format.records import Damage
 from chunkstore.format.views import SavedView
 from chunkstore.read import versions
 from chunkstore.read.fetching import corruption
+from chunkstore.read.options import ReadOptions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import TarAccess
@@ -67,7 +68,9 @@ def open(
         raise
     manifest = versions.require_dataset(root, split, found)
     versions.remember(storage, manifest, cache)
-    whole = Selection.whole(Snapshot(storage, manifest, cache, memory_map, access=access))
+    whole = Selection.whole(
+        Snapshot(storage, manifest, ReadOptions(cache=cache, memory_map=memory_map, tars=access))
+    )
     if saved is None:
         return Dataset(whole)
     try:

@@ -21,6 +21,7 @@ from chunkstore.format.manifest import KEY, Manifest
 from chunkstore.format.names import NO_ID
 from chunkstore.read import by_id, lookup
 from chunkstore.read.matching import carry_over
+from chunkstore.read.options import ReadOptions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import OWN_STORE, TarAccess
@@ -78,7 +79,7 @@ class Writer:
         check_choice("on_duplicate", on_duplicate, ("error", "keep"))
         self._root = root
         self._split = split
-        self._access = access
+        self._options = ReadOptions(tars=access)
         self._layout = layout
         self._encoders = encoders
         self._unique = on_duplicate == "error"
@@ -104,7 +105,7 @@ class Writer:
         self._reads: list[Read] = []
         self._transaction = Transaction(self._root, self._split)
         kept = base if mode == "edit" else None
-        whole = Selection.whole(Snapshot(self._transaction.storage, kept or _NO_DATASET, access=self._access))
+        whole = Selection.whole(Snapshot(self._transaction.storage, kept or _NO_DATASET, self._options))
         self._staging = Staging(
             base=whole,
             origin=whole if origin is None else origin,

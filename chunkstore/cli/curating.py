@@ -16,7 +16,7 @@ from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import say, say_json, say_table, write
 from chunkstore.display.text import plain
 from chunkstore.progress import counted, size_text
-from chunkstore.storage.resolve import check_url, files_at
+from chunkstore.storage.grant import Grant
 from chunkstore.storage.urls import redact
 from chunkstore.tables.extra import require_sql
 
@@ -57,7 +57,7 @@ def query(
             else:
                 _say_rows(result.schema.names, rows)
         return
-    files = files_at(check_url(parquet, storage_options), storage_options)
+    files = Grant.beside(url, storage_options).place(parquet).files()
     if files.stat(parquet) and not overwrite:
         raise cs.DatasetExistsError(f"{redact(parquet)} exists. Pass --overwrite to replace it.")
     with run_query(selection_of(ds), sql) as result:

@@ -12,13 +12,14 @@ from chunkstore.cli import options as flags
 from chunkstore.cli.choosing import IdsFile, Where, chosen_of_each
 from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
 from chunkstore.cli.output import pace, say, say_json
+from chunkstore.ingest.shards import SHARD_NAME
+from chunkstore.ingest.trees import holds_images
 from chunkstore.progress import counted
-from chunkstore.storage.place import Grant, Place
-from chunkstore.storage.resolve import Options, files_at
+from chunkstore.storage.grant import Grant
+from chunkstore.storage.paths import name_of
+from chunkstore.storage.place import Place
+from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import redact
-from chunkstore.transfer.paths import name_of
-from chunkstore.transfer.shards import SHARD_NAME
-from chunkstore.transfer.trees import holds_images
 
 
 class OnShardError(StrEnum):
@@ -152,7 +153,7 @@ def import_(
 
 def _check_destination(url: str, options: Options) -> None:
     """A shell glob with no destination after it would make the last shard the destination."""
-    if SHARD_NAME.fullmatch(name_of(url)) and not files_at(url, options).children(url):
+    if SHARD_NAME.fullmatch(name_of(url)) and not Place.of(url, options).files().children(url):
         raise cs.UsageError(f"The last argument is where the dataset goes, but {redact(url)} names a shard.")
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 import chunkstore as cs
-from chunkstore.storage.place import Grant
+from chunkstore.storage.grant import Grant
 
 _AMOUNT = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e[0-9]{1,2})?) ?([a-z]*)")
 _BYTES = {"": 1, "b": 1} | {

@@ -22,7 +22,7 @@ from chunkstore.display.media import named_media_type
 from chunkstore.display.previews import read_previews
 from chunkstore.display.text import FieldRow, field_rows, plain, printable, shortened
 from chunkstore.progress import counted, size_text
-from chunkstore.transfer.paths import shared_folder
+from chunkstore.storage.paths import shared_folder
 from chunkstore.viewer.attachments import attachment_of
 
 DEFAULT_PORT = 8765

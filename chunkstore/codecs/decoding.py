@@ -32,10 +32,6 @@ _TOO_DEEP = "its lists and dicts are nested too deeply; the limit is about 1,000
 class Decoder:
     """The options of `Dataset.decode`. It pickles if the functions in `decoders` do."""
 
-    # A decoder from an old pickle has neither of these.
-    upright: bool = False
-    audio: Audio = "auto"
-
     def __init__(
         self,
         image: str | None = "array",

@@ -30,8 +30,8 @@ from chunkstore.format.manifest import (
 from chunkstore.format.records import Blob, Damage, damage
 from chunkstore.format.rows import Ints, RowMap
 from chunkstore.format.segment import Layer, Segment
-from chunkstore.read.fetching import ONE_PASS_MEMORY
 from chunkstore.read.matching import positions_from
+from chunkstore.read.options import ONE_PASS
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage
@@ -56,7 +56,7 @@ def apply(
     """
     storage = uploader.storage
     start = _starting_point(change, parent, commit, storage)
-    current = Snapshot(storage, start, memory=ONE_PASS_MEMORY)
+    current = Snapshot(storage, start, ONE_PASS)
     if change.mode == "edit" and parent and parent.version > change.base_version and not parent.is_vacant:
         conflicts.check_dataset(change, current)
     manifest = _Application(change, current, uploader).result()

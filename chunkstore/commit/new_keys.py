@@ -14,8 +14,9 @@ from chunkstore.commit.conflicts import conflict
 from chunkstore.format.key_runs import Hashes, Run, first_hash, hash_keys
 from chunkstore.format.manifest import KEY_FIELD, Manifest
 from chunkstore.format.names import decode_text
-from chunkstore.read.fetching import ONE_PASS_MEMORY, Fetcher
+from chunkstore.read.fetching import Fetcher
 from chunkstore.read.key_index import Entries, MemoryRun, read_between
+from chunkstore.read.options import ONE_PASS
 from chunkstore.read.passes import as_array
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage
@@ -119,7 +120,7 @@ class _Search(NamedTuple):
 
 
 def _search(task: _Search) -> Repeats:
-    snapshot = Snapshot(task.storage, task.manifest, memory=ONE_PASS_MEMORY)
+    snapshot = Snapshot(task.storage, task.manifest, ONE_PASS)
     hashes, _ = snapshot.run(read_between, [task.new], task.low, task.high)
     hashes.sort()
     if not task.first_number:
@@ -134,7 +135,7 @@ def _search(task: _Search) -> Repeats:
 
 def _find_among_landed(storage: Storage, manifest: Manifest, landed: range) -> Iterable[Repeats]:
     """The further repeats that come of the rows which other writers have put just before the new ones."""
-    snapshot = Snapshot(storage, manifest, memory=ONE_PASS_MEMORY)
+    snapshot = Snapshot(storage, manifest, ONE_PASS)
     for window in windows_of(landed):
         positions = snapshot.positions_of(as_array(window))
         (keys,) = snapshot.columns(positions[positions >= 0], [KEY_FIELD], raw=True)

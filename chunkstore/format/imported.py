@@ -1,14 +1,45 @@
 """The list of imported shards that stands beside a segment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgpack
+import msgspec
 
 from chunkstore.format.names import decode_text, encode_text
 from chunkstore.format.records import Blob, Count, Record, damage, decode, encode
 from chunkstore.format.segment import Segment
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardFacts:
+    """What an import has recorded of a shard."""
+
+    origin: bytes = b""
+    """A hash of its location."""
+    size: int | None = None
+    stamp: str = ""
+    rules: list[Any] = field(default_factory=list)
+    """The options that decided its samples."""
+    damaged: str = ""
+    """The `on_error` that was applied to it."""
+    digest: bytes = b""
+    plain_size: int = 0
+    compression: str | None = None
+    """These three describe the tar, if it was whole."""
+    location: bytes = b""
+    """Where it was indexed in place."""
+    in_place: bool = False
+    """Whether values stayed there."""
+    partial: bool = False
+    """Whether a copy took only some of its samples or fields."""
+
+    def to_map(self) -> dict[str, Any]:
+        always = {"origin", "size", "stamp", "rules"}
+        if self.digest:
+            always |= {"plain_size", "compression"}
+        return {name: value for name, value in vars(self).items() if value or name in always}
 
 
 @dataclass(frozen=True)
@@ -23,8 +54,7 @@ class Source:
     """The version that imported it. A writer leaves it 0, which stands for the segment's own."""
     residue: tuple[Blob, ...] | None
     """What is left of the tar without its values; `None` once compaction has dropped it."""
-    details: dict[str, Any]
-    """The importer's own facts about it."""
+    facts: ShardFacts
 
 
 class _Stored(Record, frozen=True):
@@ -38,7 +68,7 @@ class _Stored(Record, frozen=True):
 
 def encode_sources(sources: Sequence[Source]) -> bytes:
     def store(source: Source) -> _Stored:
-        details = msgpack.packb(source.details, unicode_errors="surrogateescape")
+        details = msgpack.packb(source.facts.to_map(), unicode_errors="surrogateescape")
         return _Stored(
             encode_text(source.name), source.start, source.rows, source.version, source.residue, details
         )
@@ -51,10 +81,11 @@ def decode_sources(data: bytes, segment: Segment, name: str) -> list[Source]:
     for stored in decode(data, list[_Stored], name):
         try:
             details = msgpack.unpackb(stored.details, unicode_errors="surrogateescape")
-        except (ValueError, TypeError, OverflowError):
-            details = None
-        if not isinstance(details, dict) or stored.start + stored.rows > segment.span:
+            facts = msgspec.convert(details, ShardFacts)
+        except (ValueError, TypeError, OverflowError, msgspec.ValidationError):
+            facts = None
+        if facts is None or stored.start + stored.rows > segment.span:
             raise damage(name, "holds a malformed list of shards")
-        source = Source(decode_text(stored.name), stored.start, stored.rows, 0, stored.residue, details)
+        source = Source(decode_text(stored.name), stored.start, stored.rows, 0, stored.residue, facts)
         sources.append(replace(source, version=stored.version or segment.version))
     return sources

@@ -13,19 +13,18 @@ import xxhash
 from chunkstore.api import opening
 from chunkstore.api.dataset import Dataset, identity_of, selection_of
 from chunkstore.errors import ChunkstoreError, DatasetNotFoundError, ShardError, StorageError, UsageError
+from chunkstore.ingest.pipes import PIPE
+from chunkstore.ingest.shards import STDIN, find_shards
+from chunkstore.ingest.tars import import_tars
 from chunkstore.loading.mix_file import MAX_BYTES, Entry, parse_mix_file
 from chunkstore.loading.mixes import Mix, warn_of_unseen
 from chunkstore.loading.sources import MixSource
-from chunkstore.storage import disk
+from chunkstore.storage import disk, paths
 from chunkstore.storage.cache import default_cache_dir
+from chunkstore.storage.grant import Grant
 from chunkstore.storage.locks import Locks
-from chunkstore.storage.place import Grant
 from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import local_path, redact, scheme_of
-from chunkstore.transfer import paths
-from chunkstore.transfer.importing import import_tars
-from chunkstore.transfer.pipes import PIPE
-from chunkstore.transfer.shards import STDIN, find_shards
 
 
 def load_mix(
@@ -181,5 +180,5 @@ def _open_cached_import(
             ds = opening.open(folder)
     finally:
         locks.close()
-    digests = (source.details["digest"] for source, _ in selection_of(ds).snapshot.sources())
+    digests = (source.facts.digest for source, _ in selection_of(ds).snapshot.sources())
     return ds, {"shards": xxhash.xxh3_64_hexdigest(b"".join(digests))}

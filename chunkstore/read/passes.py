@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +11,7 @@ from chunkstore.errors import CorruptionError
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.threads import ordered_map
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -79,37 +76,5 @@ def cut_batches(snapshot: Snapshot, rows: Positions, fields: Sequence[Field]) ->
 
 
 def read_ahead(read: Callable[[T], R], items: Iterable[T], enabled: bool) -> Iterator[R]:
-    """`map(read, items)`, with the next few under way in threads if `enabled`.
-
-    It goes on without them in a forked child, or once the main thread has ended, and may read an item again.
-    """
-    items = iter(items)
-    if enabled:
-        left = yield from _read_in_threads(read, items)
-        yield from map(read, left)
-    yield from map(read, items)
-
-
-def _read_in_threads(read: Callable[[T], R], items: Iterator[T]) -> Generator[R, None, Iterable[T]]:
-    """It returns the items that it has taken, and whose results it has not given."""
-    owner = os.getpid()
-    pool = ThreadPoolExecutor(_AHEAD, "chunkstore-read")
-    taken: deque[T] = deque()
-    pending: deque[Future[R]] = deque()
-    try:
-        while os.getpid() == owner:
-            for item in islice(items, _AHEAD + 1 - len(pending)):
-                taken.append(item)
-                try:
-                    pending.append(pool.submit(read, item))
-                except RuntimeError:
-                    return taken
-            if not pending:
-                break
-            taken.popleft()
-            yield pending.popleft().result()
-        return taken
-    finally:
-        # A child may have copied the pool's locks while they were held.
-        if os.getpid() == owner:
-            pool.shutdown(wait=False, cancel_futures=True)
+    """`map(read, items)`, with the next few under way in threads if `enabled`."""
+    return ordered_map(read, items, _AHEAD if enabled else 0, _AHEAD + 1)

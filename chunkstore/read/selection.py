@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkstore.checks import suggest
 from chunkstore.codecs.decoding import Decode, Decoder
 from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
@@ -33,9 +33,9 @@ def unknown_field(name: object, known: Sequence[str]) -> UnknownKeyError:
     lower = str(name).lower()
     if lower != name and lower in known:
         return UnknownKeyError(f"There is no field {name!r}. An import lower-cases fields: use {lower!r}.")
-    near = get_close_matches(str(name), known, 1)
+    near = suggest(name, known)
     if near:
-        return UnknownKeyError(f"There is no field {name!r}. Did you mean {near[0]!r}?")
+        return UnknownKeyError(f"There is no field {name!r}. Did you mean {near!r}?")
     listed = ", ".join(map(repr, known[:_LISTED_FIELDS])) or "none"
     if len(known) > _LISTED_FIELDS:
         listed += ", ..."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,19 +20,17 @@ from chunkstore.format.manifest import (
     TARS_IN_PLACE,
     Field,
     Manifest,
-    decode_manifest,
-    encode_manifest,
 )
-from chunkstore.format.names import manifest_name
 from chunkstore.format.records import Blob, Damage, damage
 from chunkstore.format.rows import Entry, Ints, Position
 from chunkstore.format.segment import Tar
 from chunkstore.read.catalog import Catalog
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.compiled import FORM, LocalReader
-from chunkstore.read.fetching import INDEX_MEMORY, ONE_PASS_MEMORY, Fetcher, corruption
+from chunkstore.read.fetching import ONE_PASS_MEMORY, Fetcher, corruption
 from chunkstore.read.key_index import KeyIndex
 from chunkstore.read.mapped import why_field_is_unmapped, why_unmapped
+from chunkstore.read.options import DEFAULT, ReadOptions
 from chunkstore.read.plans import Plan, Where, read_blob, scatter, together, within
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.tar_files import TarFiles
@@ -39,9 +38,7 @@ from chunkstore.read.tar_locations import OWN_STORE, TarAccess
 from chunkstore.read.typed import convert_all
 from chunkstore.read.versions import reopen
 from chunkstore.storage.base import Storage
-from chunkstore.storage.cache import DiskCache
-from chunkstore.storage.place import Place
-from chunkstore.storage.resolve import address_of
+from chunkstore.storage.resolve import place_of
 
 Part = tuple[ColumnReader, Where, Ints]
 """A column, the places that it has values for, and their entries."""
@@ -66,27 +63,16 @@ class Snapshot:
     as soon as the last reference to it goes. It pickles as a reference to its version.
     """
 
-    def __init__(
-        self,
-        storage: Storage,
-        manifest: Manifest,
-        cache: DiskCache | None = None,
-        memory_map: bool = True,
-        memory: int = INDEX_MEMORY,
-        access: TarAccess = OWN_STORE,
-    ) -> None:
+    def __init__(self, storage: Storage, manifest: Manifest, options: ReadOptions = DEFAULT) -> None:
         self.storage = storage
         self.manifest = manifest
-        self.cache = cache
-        self.memory_map = memory_map
-        self._memory = memory
+        self.options = options
         self._length = manifest.samples
         self._packed_attrs: bytes | Blob = manifest.attrs
-        self.access = access
         tars = None
         if TARS_IN_PLACE in manifest.reader_features:
-            tars = TarFiles(storage, access, manifest.commit)
-        self.fetcher = Fetcher(storage, cache, memory_map, memory, tars)
+            tars = TarFiles(storage, options.tars, manifest.commit)
+        self.fetcher = Fetcher(storage, options.cache, options.memory_map, options.memory, tars)
         self.run = self.fetcher.run
         try:
             self.catalog = Catalog(manifest, self.fetcher)
@@ -116,12 +102,12 @@ class Snapshot:
 
     def of_version(self, manifest: Manifest) -> Snapshot:
         """Another version of the dataset, read in the same way."""
-        return Snapshot(self.storage, manifest, self.cache, self.memory_map, self._memory, self.access)
+        return Snapshot(self.storage, manifest, self.options)
 
     def for_one_pass(self, cached: bool = True, memory: int = ONE_PASS_MEMORY) -> Snapshot:
         """The same version, keeping little of what it has read; without `cached`, nothing on disk either."""
-        cache = self.cache if cached else None
-        return Snapshot(self.storage, self.manifest, cache, self.memory_map, memory, self.access)
+        cache = self.options.cache if cached else None
+        return Snapshot(self.storage, self.manifest, replace(self.options, cache=cache, memory=memory))
 
     def columns_in_tars(self) -> Iterator[tuple[Field, Tar, int]]:
         """Each column that is in a tar: its field, the tar, and its bytes, those of dead values too."""
@@ -153,25 +139,10 @@ class Snapshot:
 
     def __reduce__(self) -> tuple[Any, ...]:
         manifest = self.manifest
-        return _restore, (
-            self.storage,
-            manifest.version,
-            manifest.commit,
-            self.cache,
-            self.memory_map,
-            self._memory,
-            self.access,
-            encode_manifest(manifest) if self.needs_secrets else None,
-        )
-
-    @property
-    def needs_secrets(self) -> bool:
-        """Whether it was opened with credentials, which a pickle leaves out."""
-        address = address_of(self.storage)
-        places = [Place(self.access.root or "", self.access.options or {})]
-        if address:
-            places.append(Place(*address[:2]))
-        return any(place.holds_secrets for place in places)
+        home = place_of(self.storage)
+        needs_secrets = self.options.tars.holds_secrets or (home is not None and home[0].holds_secrets)
+        spare = manifest if needs_secrets else None
+        return _restore, (self.storage, manifest.version, manifest.commit, self.options, spare)
 
     def __len__(self) -> int:
         return self._length
@@ -314,6 +285,11 @@ class Snapshot:
         return out
 
 
+def uncached(storage: Storage, manifest: Manifest, tars: TarAccess = OWN_STORE) -> Snapshot:
+    """A version that is read once, from the store itself, with no file mapped."""
+    return Snapshot(storage, manifest, ReadOptions(memory_map=False, memory=ONE_PASS_MEMORY, tars=tars))
+
+
 def _names_at(sources: list[Source], numbers: Ints) -> Iterator[str | None]:
     """The name of the source that has each of these row numbers, which count from the segment's base."""
     owners = np.searchsorted([source.start for source in sources], numbers, "right") - 1
@@ -323,20 +299,13 @@ def _names_at(sources: list[Source], numbers: Ints) -> Iterator[str | None]:
 
 
 def _restore(
-    storage: Storage,
-    version: int,
-    commit: bytes,
-    cache: DiskCache | None,
-    memory_map: bool,
-    memory: int,
-    access: TarAccess = OWN_STORE,
-    own_manifest: bytes | None = None,
+    storage: Storage, version: int, commit: bytes, options: ReadOptions, spare: Manifest | None
 ) -> Snapshot:
     try:
-        manifest = reopen(storage, version, commit, cache)
+        manifest = reopen(storage, version, commit, options.cache)
     except (StorageError, DatasetNotFoundError):
-        if own_manifest is None:
+        if spare is None:
             raise
         # A checkpoint that holds a dataset must load where its credentials are not known. A read will fail.
-        manifest = decode_manifest(own_manifest, manifest_name(version))  # type: ignore[assignment]
-    return Snapshot(storage, manifest, cache, memory_map, memory, access)
+        manifest = spare
+    return Snapshot(storage, manifest, options)

@@ -9,14 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from chunkstore.errors import UsageError
 from chunkstore.storage.base import Storage
 from chunkstore.storage.confidential import reduce_confidentially
-from chunkstore.storage.place import Grant, Place
-from chunkstore.storage.resolve import Options, address_of, check_url
-from chunkstore.storage.urls import check_name, local_path, redact, scheme_of
+from chunkstore.storage.grant import Grant
+from chunkstore.storage.place import Address, Place
+from chunkstore.storage.resolve import Options, place_of
+from chunkstore.storage.urls import check_name, local_path, scheme_of
 
 ROOTS_VARIABLE = "CHUNKSTORE_SOURCE_ROOTS"
 
@@ -30,10 +31,12 @@ class TarAccess:
 
     @classmethod
     def of(cls, root: str | os.PathLike[str] | None, options: Options) -> TarAccess:
-        text = check_url("." if root is None else root, options)
-        if root is None:
-            return cls(None, options)
-        return cls(local_path(text) or text, options)
+        place = Place.of("." if root is None else root, options)
+        return cls(None if root is None else place.url, options)
+
+    @property
+    def holds_secrets(self) -> bool:
+        return Place(self.root or "", self.options or {}).holds_secrets
 
     def __reduce__(self) -> tuple[Any, ...]:
         build = partial(_access_of, has_options=self.options is not None)
@@ -45,54 +48,6 @@ def _access_of(root: str, options: Options, has_options: bool) -> TarAccess:
 
 
 OWN_STORE = TarAccess()
-
-
-class Address(NamedTuple):
-    """A file or a folder, with no credentials, no quoting, and `/` between its parts."""
-
-    store: str
-    """A bucket or a host, as a URL; or empty for this machine."""
-    path: str
-
-    @classmethod
-    def of(cls, url: str) -> Address:
-        path = local_path(url)
-        if path is not None:
-            return cls("", path.replace(os.sep, "/"))
-        address = cls.parse(redact(url))
-        if scheme_of(url) in ("http", "https"):
-            return cls(address.store, unquote(address.path, errors="surrogateescape"))
-        return address
-
-    @classmethod
-    def parse(cls, text: str) -> Address:
-        """From a URL, or from what `str` makes of an address."""
-        scheme = scheme_of(text)
-        if not scheme:
-            return cls("", text)
-        rest = text.partition("://")[2]
-        host, _, path = rest.partition("/")
-        if scheme in ("s3", "s3a"):
-            from chunkstore.storage.s3_bucket import split_url
-
-            scheme = "s3"
-            host, path = split_url(text)
-        elif scheme == "memory":
-            host = ""
-            path = rest
-        return cls(f"{scheme}://{host}", "/" + path.strip("/"))
-
-    def __str__(self) -> str:
-        return (
-            self.store + self.path.removeprefix("/") if self.store.endswith("/") else self.store + self.path
-        )
-
-    def name_in(self, folder: Address) -> str | None:
-        """Its name inside the folder, if it is there."""
-        prefix = folder.path.rstrip("/") + "/"
-        if self.store == folder.store and self.path.startswith(prefix):
-            return self.path.removeprefix(prefix)
-        return None
 
 
 class Candidate(NamedTuple):
@@ -107,27 +62,25 @@ class Candidate(NamedTuple):
 
 def home_of(storage: Storage) -> Address | None:
     """Where a dataset is, if a relative path can lead from there."""
-    address = address_of(storage)
-    if address is None:
-        return Address.of(str(storage)) if str(storage).startswith("memory://") else None
-    url, _, prefix = address
-    if local_path(url) is not None:
-        return Address.of(os.path.realpath(os.path.join(url, prefix)))
-    if "::" in url:
+    home = place_of(storage)
+    if home is None:
+        return Address.parse(str(storage)) if str(storage).startswith("memory://") else None
+    place, prefix = home
+    if not place.scheme:
+        return Place(os.path.join(place.url, prefix)).real_address
+    if "::" in place.url:
         return None
-    store, path = Address.of(url)
+    store, path = place.address
     return Address(store, posixpath.normpath(posixpath.join(path, prefix)))
 
 
 def location_of(place: Place, storage: Storage) -> str:
     """What a dataset in `storage` records of a tar: a relative path within its own store, else a URL."""
-    url = place.url
-    path = local_path(url)
-    if path is not None:
+    if not place.scheme:
         # ".." must lead to the same folder when it is taken literally.
-        folder, name = os.path.split(path)
-        url = os.path.join(os.path.realpath(folder), name)
-    tar = Address.of(url)
+        folder, name = os.path.split(place.url)
+        place = Place(os.path.join(os.path.realpath(folder), name))
+    tar = place.address
     home = home_of(storage)
     if home is None or home.store != tar.store:
         return str(tar)
@@ -138,12 +91,6 @@ def location_of(place: Place, storage: Storage) -> str:
     if place.storage().endpoint != storage.endpoint:
         return str(tar)
     return posixpath.relpath(tar.path, home.path)
-
-
-def real_address(url: str) -> Address:
-    """The same for every way to name a local file."""
-    path = local_path(url)
-    return Address.of(url if path is None else os.path.realpath(path))
 
 
 def is_relative(location: str) -> bool:
@@ -196,12 +143,12 @@ class TarLocator:
         recorded = self.address(location)
         found = set()
         if recorded:
-            found.add(recorded if recorded.store else real_address(recorded.path))
+            found.add(recorded if recorded.store else Place.of(recorded.path).real_address)
         for storage, name in self._allowed(location, recorded):
             if storage is None:
-                found.add(real_address(name))
+                found.add(Place.of(name).real_address)
             else:
-                store, folder = Address.of(str(storage))
+                store, folder = Place.of(str(storage)).address
                 found.add(Address(store, posixpath.join(folder, name)))
         return found
 
@@ -222,7 +169,7 @@ class TarLocator:
             yield from self._as_recorded(prefix, address)
 
     def _as_recorded(self, root: str, address: Address | None) -> Iterator[Candidate]:
-        name = address and address.name_in(real_address(root))
+        name = address and address.name_in(Place.of(root).real_address)
         if name:
             yield from self._inside(root, name)
 
@@ -242,25 +189,25 @@ class TarLocator:
     def _own_root(self) -> str:
         """The dataset's bucket or host, with whatever credentials its own URL has."""
         assert self._home
-        address = address_of(self._storage)
-        if address is None or self._home.store.startswith("s3:"):
+        home = place_of(self._storage)
+        if home is None or self._home.store.startswith("s3:"):
             return self._home.store
-        url = urlsplit(address[0])
+        url = urlsplit(home[0].url)
         query = "?" + url.query if url.query else ""
         return f"{url.scheme}://{url.netloc}/{query}"
 
     def _place_of(self, root: str) -> Place:
         """The tars' options are for the roots that the caller named, and the dataset's for its own bucket."""
-        store = Address.of(root).store
+        store = Place.of(root).address.store
         named = _listed_roots() if self._access.root is None else [self._access.root]
-        is_for_tars = not named or any(Address.of(other).store == store for other in named)
+        is_for_tars = not named or any(Place.of(other).address.store == store for other in named)
         if self._access.options is not None and is_for_tars:
             grant = Grant(self._access.options)
             # The caller's list says whose they are, and not the root that the dataset leads to first.
             for other in named:
                 grant.place(other)
             return grant.place(root)
-        address = address_of(self._storage)
-        if address and self._home and store == self._home.store:
-            return Grant.beside(self._storage, address[1]).place(root)
+        home = place_of(self._storage)
+        if home and self._home and store == self._home.store:
+            return Grant.beside(self._storage, home[0].options).place(root)
         return Place.of(root)

@@ -20,14 +20,14 @@ from chunkstore.format.segment import Column, Layer
 from chunkstore.progress import counted
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.segments import SegmentReader
-from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.snapshot import Snapshot, uncached
 from chunkstore.read.tar_locations import TarAccess
 from chunkstore.repair.gate import Gate
 from chunkstore.repair.proofs import completes_blocks
 from chunkstore.repair.steps import kept_snapshots
 from chunkstore.storage.base import Storage
 from chunkstore.upkeep.compact import fields_by_id, rewrite_pack
-from chunkstore.upkeep.verify import Inspection, entries_in_block, uncached
+from chunkstore.upkeep.verify import Inspection, entries_in_block
 from chunkstore.write.folder_writer import FolderWriter
 from chunkstore.write.pending import SegmentEdit
 from chunkstore.write.schema import blank

@@ -13,13 +13,14 @@ from chunkstore.format.index_map import IndexPage
 from chunkstore.format.manifest import Header, Manifest
 from chunkstore.format.views import decode_view
 from chunkstore.read import versions
+from chunkstore.read.snapshot import uncached
 from chunkstore.repair import manifests
 from chunkstore.repair.blocks import Chunks, PlacedColumn
 from chunkstore.repair.gate import Gate, read_if_there
 from chunkstore.repair.proofs import Claims
 from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.upkeep.inventory import Inventory
-from chunkstore.upkeep.verify import Inspection, uncached
+from chunkstore.upkeep.verify import Inspection
 
 _OBJECTS_TRIED = 64
 _MIXTURES_TRIED = 256

@@ -18,11 +18,11 @@ from chunkstore.format.manifest import (
     encode_manifest,
 )
 from chunkstore.read import versions
+from chunkstore.read.snapshot import uncached
 from chunkstore.repair.gate import Gate
 from chunkstore.storage.base import Storage
 from chunkstore.upkeep import audit, traces
 from chunkstore.upkeep.inventory import Inventory
-from chunkstore.upkeep.verify import uncached
 from chunkstore.write.schema import add_totals
 
 

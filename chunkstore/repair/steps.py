@@ -19,13 +19,12 @@ from chunkstore.format.manifest import (
 from chunkstore.format.rows import Ints
 from chunkstore.progress import counted
 from chunkstore.read import versions
-from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.snapshot import Snapshot, uncached
 from chunkstore.read.tar_locations import OWN_STORE, TarAccess
 from chunkstore.repair.gate import Gate
 from chunkstore.repair.proofs import holds_table
 from chunkstore.storage.base import Storage
 from chunkstore.upkeep import audit
-from chunkstore.upkeep.verify import uncached
 from chunkstore.write.key_merging import index_anew, windows_of
 from chunkstore.write.stored_values import values_in_rows
 

@@ -20,19 +20,19 @@ from chunkstore.format.imported import Source
 from chunkstore.format.index_map import IndexPage
 from chunkstore.format.manifest import KEY_FIELD, Manifest
 from chunkstore.format.names import encode_text
-from chunkstore.read.snapshot import Snapshot
+from chunkstore.ingest.sample_ids import IdSource
+from chunkstore.ingest.shard_streams import digest_of
+from chunkstore.ingest.shards import Shard, plain_name
+from chunkstore.ingest.unpacking import Rules, ShardUnit
+from chunkstore.jobs.job import Destination, Job
+from chunkstore.jobs.runner import Runner
+from chunkstore.read.snapshot import Snapshot, uncached
 from chunkstore.repair.blocks import PlacedColumn
 from chunkstore.repair.steps import kept_snapshots
 from chunkstore.storage.base import Storage
 from chunkstore.storage.local import LocalStorage
-from chunkstore.transfer.jobs import Assembly, Workers
-from chunkstore.transfer.sample_ids import IdSource
-from chunkstore.transfer.shard_streams import digest_of
-from chunkstore.transfer.shards import Shard, plain_name
-from chunkstore.transfer.unpacking import Rules, UnpackTask, unpack
 from chunkstore.upkeep.compact import fields_by_id
-from chunkstore.upkeep.verify import entries_in_block, uncached
-from chunkstore.write.layout import Layout
+from chunkstore.upkeep.verify import entries_in_block
 
 
 class Originals:
@@ -57,9 +57,9 @@ class Originals:
         """The tars of its name; then those with its content under another, which takes reading them."""
         namesakes = self._by_name.get(plain_name(source.name.rpartition("/")[2]), [])
         yield from namesakes
-        size = source.details.get("size")
-        digest = source.details.get("digest")
-        if isinstance(size, int) and digest:
+        size = source.facts.size
+        digest = source.facts.digest
+        if size and digest:
             for shard in self._by_size.get(size, ()):
                 if shard not in namesakes and self._digest(shard) == digest:
                     yield shard
@@ -129,7 +129,7 @@ class Originals:
                 with suppress(ShardError, SchemaError):
                     snapshot = self._unpack(shard, source)
                     ((found, _),) = snapshot.sources()
-                    if source.details.get("digest") in (None, found.details.get("digest")):
+                    if source.facts.digest in (b"", found.facts.digest):
                         self._open = source, snapshot
                         break
         return self._open[1]
@@ -138,12 +138,11 @@ class Originals:
         self.close()
         self._folder = tempfile.TemporaryDirectory(prefix="chunkstore-")
         storage = LocalStorage(Path(self._folder.name))
-        rules = _rules_of(source)
-        with Assembly(storage, None, 1, ()) as assembly:
-            task = UnpackTask([shard], rules, Layout(), assembly.folder)
-            assembly.add(0, unpack(task, lambda amount: None))
-            change = Change(operation="import", base=None, duplicates="ignore")
-            return uncached(storage, assembly.commit(change, Workers(1, None, False)))
+        change = Change(operation="import", base=None, duplicates="ignore")
+        job = Job(Destination.of(storage, None), [ShardUnit(shard, _rules_of(source))], change, request=())
+        Runner(1, None, False, single_writer=True).finish([job])
+        assert job.committed
+        return uncached(storage, job.committed)
 
     def close(self) -> None:
         if self._folder:
@@ -152,9 +151,7 @@ class Originals:
 
 def _rules_of(source: Source) -> Rules:
     """Those that give the shard's samples as its import did, with all their fields and no prefix."""
-    recorded = source.details.get("rules")
-    if not isinstance(recorded, list):
-        recorded = []
+    recorded = source.facts.rules
     id_from = None
     if len(recorded) > 3:
         with suppress(UsageError):

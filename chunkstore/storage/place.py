@@ -1,4 +1,4 @@
-"""Locations, and the rule for which of them get which options."""
+"""`Place`: a location that has been parsed once, with its own options."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
-from urllib.parse import urlsplit
+from importlib import import_module
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from chunkstore.errors import UsageError
+from chunkstore.storage import memory
 from chunkstore.storage.base import Files, Storage
 from chunkstore.storage.confidential import holds_secrets, reduce_confidentially
-from chunkstore.storage.resolve import Options, Url, address_of, check_url, files_at, resolve
+from chunkstore.storage.local import LocalFiles, LocalStorage
+from chunkstore.storage.prefixed import child
 from chunkstore.storage.urls import local_path, redact, scheme_of
 
-_CLOUDS = {
+CLOUDS = {
     "s3": "s3",
     "s3a": "s3",
     "gs": "gs",
@@ -26,9 +29,49 @@ _CLOUDS = {
     "hf": "hf",
 }
 """In these schemes the options choose the server, and the URL only a bucket on it."""
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_STORES = {"s3": "S3", "s3a": "S3", "http": "Http", "https": "Http"}
+"""The schemes that have a module of their own. fsspec serves the others."""
 _LINKS = re.compile(r"::(?![^\[]*\])")
 """What joins the links of a chain, and is not inside the brackets of an IPv6 address."""
-_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+class Address(NamedTuple):
+    """A place as a dataset may record it: with no credentials, no quoting, and `/` between its parts."""
+
+    store: str
+    """A bucket or a host, as a URL; or empty for this machine."""
+    path: str
+
+    @classmethod
+    def parse(cls, text: str) -> Address:
+        """The reverse of `str`."""
+        scheme = scheme_of(text)
+        if not scheme:
+            return cls("", text)
+        rest = text.partition("://")[2]
+        host, _, path = rest.partition("/")
+        if CLOUDS.get(scheme) == "s3":
+            from chunkstore.storage.s3_bucket import split_url
+
+            scheme = "s3"
+            host, path = split_url(text)
+        elif scheme == "memory":
+            host = ""
+            path = rest
+        return cls(f"{scheme}://{host}", "/" + path.strip("/"))
+
+    def __str__(self) -> str:
+        if self.store.endswith("/"):
+            return self.store + self.path.removeprefix("/")
+        return self.store + self.path
+
+    def name_in(self, folder: Address) -> str | None:
+        """Its name inside the folder, if it is there."""
+        prefix = folder.path.rstrip("/") + "/"
+        if self.store == folder.store and self.path.startswith(prefix):
+            return self.path.removeprefix(prefix)
+        return None
 
 
 @dataclass(frozen=True)
@@ -44,9 +87,22 @@ class Place:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
-    def of(cls, url: object, options: Options = None) -> Place:
+    def of(cls, url: object, options: Mapping[str, Any] | None = None) -> Place:
         """Check what a caller typed."""
-        text = check_url(url, options)
+        if not isinstance(url, str | os.PathLike):
+            raise UsageError(f"A location must be a path, a URL or a Storage, not {type(url).__name__}.")
+        if options is not None and not isinstance(options, Mapping):
+            raise UsageError(f"storage_options must be a dict, not {type(options).__name__}.")
+        text = os.fsdecode(url)
+        if not text:
+            raise UsageError("The location is empty. Give a path or a URL; '.' is the current folder.")
+        # On Windows, a pathlib.Path also turns the slashes round.
+        scheme, _, rest = text.replace(os.sep, "/").partition(":/")
+        if scheme in ("s3", "gs", "az", "http", "https", "memory") and not rest.startswith("/"):
+            raise UsageError(
+                f"{redact(f'{scheme}://{rest}')} has lost a slash, as URLs do in a pathlib.Path. "
+                f"Pass it as a str that starts with {scheme}://."
+            )
         return cls(local_path(text) or text, dict(options or {}))
 
     def __str__(self) -> str:
@@ -59,12 +115,31 @@ class Place:
         return reduce_confidentially(Place, self.url, self.options)
 
     @property
+    def scheme(self) -> str:
+        """In lower case, with any fsspec chain in front of it. A path has none."""
+        return scheme_of(self.url)
+
+    @property
+    def address(self) -> Address:
+        if not self.scheme:
+            return Address("", self.url.replace(os.sep, "/"))
+        address = Address.parse(str(self))
+        if self.scheme in _DEFAULT_PORTS:
+            return address._replace(path=unquote(address.path, errors="surrogateescape"))
+        return address
+
+    @property
+    def real_address(self) -> Address:
+        """The same for every way to name a local file."""
+        return self.address if self.scheme else Place(os.path.realpath(self.url)).address
+
+    @property
     def service(self) -> str:
         """Who receives the options. It is the same for two places only if that is. A path has none."""
-        scheme = scheme_of(self.url)
-        if scheme in ("", "file", "local", "memory"):
+        scheme = self.scheme
+        if scheme in ("", "memory"):
             return ""
-        if scheme in _CLOUDS or scheme in _DEFAULT_PORTS:
+        if scheme in CLOUDS or scheme in _DEFAULT_PORTS:
             return _service_of_link(self.url)
         # An fsspec chain, such as zip://a.tar::s3://bucket/shards.zip, reads from its last link.
         *outer, last = _LINKS.split(self.url)
@@ -75,12 +150,22 @@ class Place:
         return str(self) != self.url or holds_secrets(self.options)
 
     def storage(self) -> Storage:
-        """The objects under it."""
-        return resolve(self.url, self.options)
+        """The objects under it. Nothing is created, and a store of our own makes no request."""
+        if not self.scheme:
+            return LocalStorage(self.url)
+        if self.scheme == "memory":
+            folder = self.address.path.strip("/")
+            return child(memory.SHARED, folder + "/" if folder else "")
+        return self._remote("Storage")(self.url, dict(self.options))
 
     def files(self) -> Files:
         """What serves the file there, and the others of its service."""
-        return files_at(self.url, self.options)
+        return self._remote("Files")(dict(self.options)) if self.scheme else LocalFiles()
+
+    def _remote(self, role: str) -> Any:
+        """A remote store is slow to import, so that waits until it is used."""
+        kind = _STORES.get(self.scheme, "Fsspec")
+        return getattr(import_module(f"chunkstore.storage.{kind.lower()}"), kind + role)
 
 
 def _service_of_link(url: str) -> str:
@@ -93,68 +178,9 @@ def _service_of_link(url: str) -> str:
     except ValueError:
         host = redact(url).partition("://")[2]
     user, _, host = host.lower().rpartition("@")
-    if scheme not in _CLOUDS:
+    if scheme not in CLOUDS:
         return f"{scheme}://{host.removesuffix(_DEFAULT_PORTS.get(scheme, ''))}"
     # In abfs://container@account.dfs.core.windows.net, the URL does choose the server.
-    if user and _CLOUDS[scheme] == "az":
+    if user and CLOUDS[scheme] == "az":
         return f"az://{host}"
-    return _CLOUDS[scheme]
-
-
-class Grant:
-    """Options, and the one service that may be given them. Every expanded location of a job passes here.
-
-    Options that came with a remote dataset, list or mix file are for its service, and other places get none.
-    Options that came with no such place are for the first service that would be sent a secret from them.
-    """
-
-    def __init__(self, options: Options) -> None:
-        check_url(".", options)
-        self._options = dict(options or {})
-        self._service: str | None = None
-        self._is_settled = False
-        """Whether a place of another service gets no options, and is not refused as ambiguous."""
-
-    @classmethod
-    def beside(cls, url: Url, options: Options, own_options: Options | Grant = None) -> Grant:
-        """For a job's other places: their `own_options`, or else the `options` of the dataset at `url`."""
-        if isinstance(own_options, Grant):
-            return own_options
-        if own_options is not None:
-            return cls(own_options)
-        grant = cls(options)
-        if isinstance(url, Storage):
-            address = address_of(url)
-            url = address[0] if address else "."
-        if isinstance(url, str | os.PathLike):
-            grant._service = Place.of(url).service or None
-            grant._is_settled = grant._service is not None
-        return grant
-
-    def place(self, url: object) -> Place:
-        """The location, with the options if they are for its service."""
-        place = Place.of(url)
-        service = place.service
-        if not service or not self._options:
-            return place
-        # A remote file may name a bucket, whose server the options choose, but not a server.
-        may_be_chosen = self._service is None and service in _CLOUDS.values()
-        if service != self._service and self._is_settled and not may_be_chosen:
-            return place
-        if service != self._service and self._would_send_secrets(service):
-            if self._service is not None:
-                raise UsageError(
-                    f"The options hold credentials, and it is not clear whether those are for "
-                    f"{self._service} or for {service}. Take the files of each store in a call of its own."
-                )
-            self._service = service
-        return Place(place.url, self._options)
-
-    def settle(self) -> None:
-        """Keep the options from any further service. What a remote file names must not choose one."""
-        self._is_settled = True
-
-    def _would_send_secrets(self, service: str) -> bool:
-        if service.startswith(("http://", "https://")):
-            return bool(self._options.get("headers"))
-        return holds_secrets(self._options)
+    return CLOUDS[scheme]

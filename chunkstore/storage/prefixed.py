@@ -23,9 +23,6 @@ class PrefixedStorage(Storage):
     `f"{storage}"`, as in a message, is the dataset's location with the split's name.
     """
 
-    split: str | None = None
-    """A pickle may lack it."""
-
     def __init__(self, parent: Storage, prefix: str, split: str | None = None) -> None:
         self.parent = parent
         self.prefix = prefix

@@ -16,7 +16,6 @@ from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import ChunkstoreError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY, Field
 from chunkstore.format.rows import Ints
-from chunkstore.parallel import usable_cores
 from chunkstore.read.selection import Criterion, Selection, unknown_field
 from chunkstore.tables import syntax
 from chunkstore.tables.documents import DocumentColumn
@@ -30,6 +29,7 @@ from chunkstore.tables.settling import STAND_IN, json_text, not_unicode, with_st
 from chunkstore.tables.streams import SampleTable, is_left_as_bytes
 from chunkstore.tables.uses import Uses
 from chunkstore.tables.verdicts import Judge, blank_columns
+from chunkstore.threads import usable_cores
 
 _INDEX = "__index of the sample__"
 _SELECT = f"SELECT {quoted(_INDEX)} FROM {TABLE} WHERE\n"

@@ -13,7 +13,6 @@ import pyarrow as pa
 from chunkstore.errors import UnknownKeyError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Ints
-from chunkstore.parallel import usable_cores
 from chunkstore.read.passes import cut_by_size, read_ahead
 from chunkstore.read.selection import Selection
 from chunkstore.storage.mapping import keep_freed_memory
@@ -30,6 +29,7 @@ from chunkstore.tables.documents import DocumentColumn, Fetched
 from chunkstore.tables.forms import KeyPath, format_of, is_document, is_text
 from chunkstore.tables.references import SOURCE, Wanted, sql_name
 from chunkstore.tables.settling import StandIns
+from chunkstore.threads import usable_cores
 
 _BATCH_BYTES = 8 << 20
 _DECODED_BATCH_BYTES = 6 << 20

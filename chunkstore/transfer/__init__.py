@@ -1,1 +1,1 @@
-"""WebDataset tar shards in and out."""
+"""Makes datasets and files of a dataset: copy, derive, export and restore."""

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,42 +13,32 @@ from msgspec.structs import replace
 from chunkstore.api.dataset import Dataset, identity_of, selection_of, title_of
 from chunkstore.checks import check_choice
 from chunkstore.commit.change import Change, check_message
-from chunkstore.commit.transaction import Transaction, check_writable, find_destination
-from chunkstore.errors import DatasetExistsError, SchemaError, UsageError
+from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.imported import Source
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.records import decode, encode
 from chunkstore.format.residue import unpack_frames
-from chunkstore.parallel import Report
+from chunkstore.ingest.driver import ImportReport, report_of
+from chunkstore.ingest.shards import plain_name
+from chunkstore.jobs.job import Destination, Job
+from chunkstore.jobs.receipts import Outcome
+from chunkstore.jobs.runner import Runner
+from chunkstore.jobs.tasks import Report
+from chunkstore.jobs.units import Unit, weight_of
 from chunkstore.read.passes import Positions, as_array, cut_batches
 from chunkstore.read.plans import read_blob
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.resolve import Options, Url
 from chunkstore.transfer.attrs import merged_attrs
-from chunkstore.transfer.importing import ImportReport
-from chunkstore.transfer.jobs import Assembly, Receipt, ReceiptFolder, Workers, fingerprint_of
-from chunkstore.transfer.shards import plain_name
 from chunkstore.write import thresholds
 from chunkstore.write.layout import CompressionOption, Layout
 from chunkstore.write.schema import blank, check_attrs, type_of_field
 from chunkstore.write.segment_writer import SegmentWriter
 from chunkstore.write.stored_values import copy_field
 
-_LEAST_TASK_BYTES = 32 << 20
-
-
-class _Piece(NamedTuple):
-    """Consecutive samples of one view, which become one segment."""
-
-    snapshot: Snapshot
-    positions: Positions
-    fields: Sequence[tuple[Field, Field]]
-    """Each as it is stored, and as it is to be."""
-    shards: Sequence[Source]
-    """Those that it has samples of, with `start` counted from its own."""
-    fingerprint: bytes
-    nbytes: int
+_PIECE_BYTES = 32 << 20
+_PIECE_ROWS = 1 << 16
 
 
 def copy(
@@ -77,24 +66,15 @@ def copy(
     """
     views = _check_datasets(datasets)
     check_choice("on_duplicate", on_duplicate, ("error", "keep"))
-    crew = Workers(workers, executor, progress)
-    root = crew.destination(url, storage_options)
+    runner = Runner(workers, executor, progress, single_writer)
+    destination = Destination.of(runner.root_at(url, storage_options), split)
     for view in views:
-        crew.check_reach(selection_of(view).snapshot.storage)
-    storage, base = find_destination(root, split)
-    given_attrs = check_attrs(attrs or {})
-    job = fingerprint_of(("copy", list(map(identity_of, views)), chunk_size, compression, given_attrs))
-    if base and any(done.fingerprint == job and done.is_intact for done in base.jobs):
-        return ImportReport(samples=sum(map(len, views)), unchanged=True)
-    if base and not append:
-        raise DatasetExistsError(
-            f"There is a dataset at {storage} already. Pass append=True to add to it, or copy to "
-            "another place."
-        )
-    existing = Snapshot(storage, base) if base else None
+        runner.check_reach(selection_of(view).snapshot.storage)
+    base = destination.base if append else None
+    existing = Snapshot(destination.storage, base) if base else None
     layout = _layout_for(Layout.of(chunk_size, compression), base, selection_of(views[0]).snapshot.manifest)
     fields = _merge_fields(views, base, layout)
-    old_attrs = {} if existing is None else existing.attrs
+    given_attrs = check_attrs(attrs or {})
     change = Change(
         operation="copy",
         message=check_message(message),
@@ -102,27 +82,18 @@ def copy(
         mode="edit" if append else "create",
         layout=layout,
         fields=list(fields.values()),
-        old_attrs=old_attrs,
+        old_attrs={} if existing is None else existing.attrs,
         attrs=merged_attrs(existing, views, given_attrs),
-        job=job,
         duplicates="refuse" if on_duplicate == "error" else "count",
     )
-    check_writable(root, single_writer)
-    pieces = list(_cut(views, fields, existing, crew))
-    with Assembly(root, split, len(pieces), ("copy", layout, change.fields)) as assembly:
-        resumed = assembly.resume(lambda index: pieces[index].fingerprint)
-        left = assembly.unfinished_inputs()
-        tasks = [(pieces[index], layout, assembly.folder) for index in left]
-        for finished, receipt in crew.run("copy", _write, tasks, sum(pieces[index].nbytes for index in left)):
-            assembly.add(left[finished], [receipt])
-        assembly.commit(change, crew)
-    return ImportReport(
-        samples=sum(map(len, views)),
-        shards=sum(decode(receipt.notes, int, "a receipt") for receipt in assembly.receipts),
-        duplicates=assembly.transaction.repeats.samples,
-        nbytes=sum(field.nbytes for draft in assembly.drafts for field in draft.fields),
-        resumed=resumed,
+    pieces = list(_cut(views, fields, existing))
+    request = ("copy", list(map(identity_of, views)), chunk_size, compression, given_attrs)
+    job = Job(
+        destination, pieces, change, request, [shard.name for piece in pieces for shard in piece.shards]
     )
+    runner.finish(runner.unfinished([job]))
+    whole_shards = sum(decode(outcome.facts, int, "a receipt") for outcome in job.outcomes)
+    return report_of([job], samples=sum(map(len, views)), shards=whole_shards, splits={})
 
 
 def _check_datasets(given: Any) -> list[Dataset]:
@@ -171,25 +142,21 @@ def _merge_fields(views: list[Dataset], base: Manifest | None, layout: Layout) -
     return fields
 
 
-def _cut(
-    views: list[Dataset], fields: dict[str, Field], existing: Snapshot | None, workers: Workers
-) -> Iterator[_Piece]:
-    total = sum(view.nbytes for view in views)
-    target = min(max(total // workers.least_tasks + 1, _LEAST_TASK_BYTES), thresholds.SEGMENT_BYTES)
+def _cut(views: list[Dataset], fields: dict[str, Field], existing: Snapshot | None) -> Iterator[_Piece]:
     taken = set()
     if existing is not None:
         taken = {plain_name(source.name) for source, _ in existing.sources()}
+    most_bytes = min(_PIECE_BYTES, thresholds.SEGMENT_BYTES)
+    most_rows = min(_PIECE_ROWS, thresholds.SEGMENT_ROWS)
     for number, view in enumerate(views):
         selection = selection_of(view)
         snapshot = selection.snapshot.for_one_pass(cached=False)
         pairs = [(field, fields[field.name]) for field in selection.fields]
         shards = [_with_free_name(shard, taken) for shard in _shards_in(selection)]
-        identity = identity_of(view)
-        count_of_pieces = max(-(-view.nbytes // target), -(-len(view) // thresholds.SEGMENT_ROWS), 1)
+        count_of_pieces = max(-(-view.nbytes // most_bytes), -(-len(view) // most_rows), 1)
         for start, stop, own in _stretches(len(view), -(-len(view) // count_of_pieces), shards):
-            fingerprint = fingerprint_of((number, identity, start, stop, [shard.name for shard in own]))
             nbytes = view.nbytes * (stop - start) // len(view)
-            yield _Piece(snapshot, selection.rows[start:stop], pairs, own, fingerprint, nbytes)
+            yield _Piece((number, start, stop), snapshot, selection.rows[start:stop], pairs, own, nbytes)
 
 
 def _stretches(length: int, step: int, shards: list[Source]) -> Iterator[tuple[int, int, list[Source]]]:
@@ -223,12 +190,10 @@ def _shards_in(selection: Selection) -> list[Source]:
             own = _stretch_of(selection, positions)
         if not own:
             continue
-        details = {key: value for key, value in source.details.items() if key not in ("in_place", "location")}
-        residue = source.residue
-        if len(own) < source.rows:
-            details["partial"] = True
-            residue = None
-        found.append(Source(source.name, own.start, len(own), 0, residue, details))
+        is_whole = len(own) == source.rows
+        is_partial = source.facts.partial or not is_whole
+        facts = dataclasses.replace(source.facts, location=b"", in_place=False, partial=is_partial)
+        found.append(Source(source.name, own.start, len(own), 0, source.residue if is_whole else None, facts))
     return sorted(found, key=lambda source: source.start)
 
 
@@ -267,23 +232,47 @@ def _with_free_name(shard: Source, taken: set[str]) -> Source:
     return dataclasses.replace(shard, name=name)
 
 
-def _write(task: tuple[_Piece, Layout, ReceiptFolder], report: Report) -> Receipt:
-    piece, layout, receipts = task
-    # The pieces of a view share a snapshot, which would keep all that they have read.
-    snapshot = piece.snapshot.for_one_pass(cached=False)
-    with Transaction(receipts.storage) as transaction:
-        writer = SegmentWriter(transaction.uploader, layout)
-        with closing(writer.folder):
-            for batch in cut_batches(snapshot, piece.positions, [KEY_FIELD]):
-                (keys,) = snapshot.columns(batch, [KEY_FIELD], raw=True)
-                writer.add_keys(keys)
-            for stored, new in piece.fields:
-                copy_field(snapshot, piece.positions, stored, writer.column(new), report)
-            left_out = {field.stored_name for field in snapshot.manifest.schema}
-            left_out -= {stored.stored_name for stored, _ in piece.fields}
-            writer.sources += [_copy_shard(snapshot, shard, left_out, writer) for shard in piece.shards]
-            whole_shards = sum(shard.residue is not None for shard in writer.sources)
-            return receipts.file(transaction, [piece.fingerprint], [writer.finish()], encode(whole_shards))
+@dataclasses.dataclass(frozen=True)
+class _Piece(Unit):
+    """Consecutive samples of one view. The `facts` of its outcome count the shards that came whole."""
+
+    place: tuple[int, int, int]
+    """The view's number, and the indexes where the piece starts and stops."""
+    snapshot: Snapshot
+    positions: Positions
+    fields: Sequence[tuple[Field, Field]]
+    """Each as it is stored, and as it is to be."""
+    shards: Sequence[Source]
+    """Those that it has samples of, with `start` counted from its own."""
+    nbytes: int
+
+    @property
+    def identity(self) -> object:
+        return self.place
+
+    @property
+    def amount(self) -> int:
+        return self.nbytes
+
+    @property
+    def weight(self) -> int:
+        return weight_of(len(self.positions), self.nbytes)
+
+    def write(self, writer: SegmentWriter, report: Report) -> Outcome:
+        # The pieces of a view share a snapshot, which would keep all that they have read.
+        snapshot = self.snapshot.for_one_pass(cached=False)
+        rows = range(writer.rows, writer.rows + len(self.positions))
+        for batch in cut_batches(snapshot, self.positions, [KEY_FIELD]):
+            (keys,) = snapshot.columns(batch, [KEY_FIELD], raw=True)
+            writer.add_keys(keys)
+        nbytes = 0
+        for stored, new in self.fields:
+            nbytes += copy_field(snapshot, self.positions, stored, writer.column(new), report, rows)
+        left_out = {field.stored_name for field in snapshot.manifest.schema}
+        left_out -= {stored.stored_name for stored, _ in self.fields}
+        shards = [_copy_shard(snapshot, shard, left_out, writer) for shard in self.shards]
+        writer.sources += [dataclasses.replace(shard, start=rows.start + shard.start) for shard in shards]
+        return Outcome(len(rows), nbytes, facts=encode(sum(shard.residue is not None for shard in shards)))
 
 
 def _copy_shard(snapshot: Snapshot, shard: Source, left_out: set[bytes], writer: SegmentWriter) -> Source:
@@ -294,6 +283,7 @@ def _copy_shard(snapshot: Snapshot, shard: Source, left_out: set[bytes], writer:
         for blob in shard.residue:
             frames = unpack_frames(snapshot.run(read_blob, blob), blob.name)
             if any(left_out.intersection(frame.fields) for frame in frames):
-                return dataclasses.replace(shard, residue=None, details=shard.details | {"partial": True})
+                facts = dataclasses.replace(shard.facts, partial=True)
+                return dataclasses.replace(shard, residue=None, facts=facts)
     blobs = [writer.folder.add_blob(snapshot.run(read_blob, blob)) for blob in shard.residue]
     return dataclasses.replace(shard, residue=tuple(blobs))

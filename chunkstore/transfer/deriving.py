@@ -25,13 +25,13 @@ from chunkstore.errors import ConflictError, SchemaError, StorageError, UsageErr
 from chunkstore.format.manifest import Field, Manifest
 from chunkstore.format.names import NO_ID
 from chunkstore.format.rows import Ints
-from chunkstore.parallel import Report
+from chunkstore.jobs.tasks import Report
+from chunkstore.jobs.workers import Workers
 from chunkstore.read.by_id import in_order_of, is_pandas
 from chunkstore.read.matching import WINDOW, same_samples
 from chunkstore.read.selection import Sample, Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.versions import open_newest, read_header
-from chunkstore.transfer.jobs import Workers
 from chunkstore.write.differences import changed_since, successor_of
 from chunkstore.write.intake import Intake, as_column
 from chunkstore.write.layout import Layout

@@ -11,10 +11,11 @@ from chunkstore.format import names
 from chunkstore.format.manifest import TARS_IN_PLACE, Manifest
 from chunkstore.format.names import decode_text
 from chunkstore.read import versions
-from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.snapshot import Snapshot, uncached
 from chunkstore.read.tar_files import OPENED_IN_PLACE
-from chunkstore.read.tar_locations import Address, TarLocator, real_address
+from chunkstore.read.tar_locations import TarLocator
 from chunkstore.storage.base import Storage
+from chunkstore.storage.place import Address, Place
 from chunkstore.storage.prefixed import PrefixedStorage
 
 
@@ -23,7 +24,7 @@ def own_tars_among(snapshot: Snapshot, urls: Iterable[str]) -> list[str]:
     own = _all_addresses(snapshot)
     if not own:
         return []
-    return [url for url in urls if real_address(url) in own]
+    return [url for url in urls if Place.of(url).real_address in own]
 
 
 class OwnTars:
@@ -40,9 +41,9 @@ class OwnTars:
                 # A dataset that has been removed needs its tars no more.
                 manifest, _ = versions.last_readable(storage)
                 if manifest:
-                    self._addresses |= _all_addresses(Snapshot(storage, manifest, None, False, access=access))
+                    self._addresses |= _all_addresses(uncached(storage, manifest, access))
                 self._seen[key] = OPENED_IN_PLACE[key].commit
-        return [url for url in urls if real_address(url) in self._addresses]
+        return [url for url in urls if Place.of(url).real_address in self._addresses]
 
 
 def _all_addresses(snapshot: Snapshot) -> set[Address]:
@@ -53,9 +54,7 @@ def _all_addresses(snapshot: Snapshot) -> set[Address]:
             with suppress(ChunkstoreError):
                 for manifest in _fullest_versions(storage):
                     if manifest.commit != snapshot.manifest.commit:
-                        own.update(
-                            _addresses(Snapshot(storage, manifest, None, False, access=snapshot.access))
-                        )
+                        own.update(_addresses(uncached(storage, manifest, snapshot.options.tars)))
     return own
 
 
@@ -91,7 +90,7 @@ def _keeps_shards(manifest: Manifest, later: Manifest) -> bool:
 
 
 def _addresses(snapshot: Snapshot) -> Iterator[Address]:
-    locator = TarLocator(snapshot.storage, snapshot.access)
+    locator = TarLocator(snapshot.storage, snapshot.options.tars)
     for location in set(_locations(snapshot)):
         yield from locator.all_addresses(location)
 
@@ -101,6 +100,5 @@ def _locations(snapshot: Snapshot) -> Iterator[str]:
         yield from (tar.location for tar in reader.segment.tars)
         with suppress(CorruptionError):
             for source in snapshot.run(reader.sources):
-                location = source.details.get("location")
-                if isinstance(location, bytes):
-                    yield decode_text(location)
+                if source.facts.location:
+                    yield decode_text(source.facts.location)

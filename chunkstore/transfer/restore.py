@@ -22,22 +22,24 @@ from chunkstore.format.manifest import Field
 from chunkstore.format.names import decode_text
 from chunkstore.format.records import Damage, damage
 from chunkstore.format.residue import Frame, unpack_frames
-from chunkstore.parallel import Report
+from chunkstore.ingest.shards import plain_name
+from chunkstore.jobs.tasks import Report
+from chunkstore.jobs.workers import Workers
 from chunkstore.read.fetching import corruption
 from chunkstore.read.passes import as_array, read_ahead
 from chunkstore.read.plans import read_blob, scatter
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage import paths
 from chunkstore.storage.base import Files, publishing
-from chunkstore.storage.resolve import Options, check_url, files_at
+from chunkstore.storage.place import Place
+from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import check_name, redact
 from chunkstore.tar.headers import BLOCK
 from chunkstore.tar.stream import TarStream
-from chunkstore.transfer import paths, renames
-from chunkstore.transfer.jobs import Workers
+from chunkstore.transfer import renames
 from chunkstore.transfer.own_tars import own_tars_among
 from chunkstore.transfer.renames import Naming
-from chunkstore.transfer.shards import plain_name
 
 _ZEROS = bytes(BLOCK)
 _JOIN_BELOW = 16 << 10
@@ -64,7 +66,7 @@ class _RestoreTask(NamedTuple):
     first: int
     url: str
     overwrite: bool
-    options: Options
+    folder: Place
     is_own_tar: bool = False
     """Whether the dataset has indexed that very file in place."""
 
@@ -87,7 +89,7 @@ def restore_tars(
     if not isinstance(ds, Dataset):
         raise UsageError(f"restore_tars takes a Dataset from chunkstore.open, not a {type(ds).__name__}.")
     selection = selection_of(ds)
-    root = paths.absolute(check_url(folder, storage_options))
+    root = Place.of(folder, storage_options)
     pool = Workers(workers, executor, progress)
     pool.check_reach(selection.snapshot.storage)
     snapshot = selection.snapshot.for_one_pass()
@@ -98,18 +100,16 @@ def restore_tars(
         if source.residue is None or not is_whole:
             refused.append(source)
         else:
-            url = paths.join(root, _file_name(source, snapshot))
-            tasks.append(
-                _RestoreTask(snapshot, fields, source, positions.start, url, overwrite, storage_options)
-            )
+            url = paths.join(root.url, _file_name(source, snapshot))
+            tasks.append(_RestoreTask(snapshot, fields, source, positions.start, url, overwrite, root))
     if not tasks and not refused:
         raise UsageError(
             f"No sample of {title_of(ds)} was imported from a shard. export_tars writes new ones."
         )
     own_tars = set(own_tars_among(snapshot, (task.url for task in tasks)))
     tasks = [task._replace(is_own_tar=task.url in own_tars) for task in tasks]
-    files_at(root, storage_options).remove_leftovers([task.url for task in tasks])
-    nbytes = sum(_size(task.source) for task in tasks)
+    root.files().remove_leftovers([task.url for task in tasks])
+    nbytes = sum(task.source.facts.plain_size for task in tasks)
     done = dict(pool.run("restore", _restore, tasks, nbytes))
     refused += [task.source for index, task in enumerate(tasks) if not done[index]]
     if refused:
@@ -119,23 +119,18 @@ def restore_tars(
 
 def _file_name(source: Source, snapshot: Snapshot) -> str:
     """The name comes from the dataset, so it is not trusted to stay in the folder."""
-    name = plain_name(source.name) if source.details.get("compression") else source.name
+    name = plain_name(source.name) if source.facts.compression else source.name
     try:
         return check_name(name)
     except UsageError:
         raise corruption(snapshot.storage, damage("a list of shards", f"holds the name {name!r}")) from None
 
 
-def _size(source: Source) -> int:
-    size = source.details.get("plain_size")
-    return size if isinstance(size, int) else 0
-
-
 def _wanted(selection: Selection) -> Iterator[tuple[Source, range, bool]]:
     """Each shard of the selection, with its positions, and whether the selection has all its samples."""
     rows = None if selection.is_whole else np.unique(as_array(selection.rows))
     for source, positions in selection.snapshot.sources():
-        if not source.rows and "damaged" in source.details:
+        if not source.rows and source.facts.damaged:
             continue
         if rows is None:
             yield source, positions, len(positions) == source.rows
@@ -148,9 +143,9 @@ def _wanted(selection: Selection) -> Iterator[tuple[Source, range, bool]]:
 def _refusal(refused: list[Source], done: int, version: int) -> ChunkstoreError:
     source = refused[0]
     remedy = ""
-    if "damaged" in source.details:
+    if source.facts.damaged:
         cause = "it was damaged, and only salvaged"
-    elif "partial" in source.details:
+    elif source.facts.partial:
         cause = "the copy that brought it here had only a part of it"
     elif source.residue is None and source.version == version:
         cause = "fields= left some of its values out"
@@ -177,13 +172,13 @@ def _check_own_tar(task: _RestoreTask, files: Files) -> None:
 
 def _restore(task: _RestoreTask, report: Report) -> bool:
     """Returns false if the shard's values have changed."""
-    files = files_at(task.url, task.options)
+    files = task.folder.files()
     if task.is_own_tar and files.stat(task.url):
         _check_own_tar(task, files)
-        report(_size(task.source))
+        report(task.source.facts.plain_size)
         return True
     if not task.overwrite and _is_restored(task, files):
-        report(_size(task.source))
+        report(task.source.facts.plain_size)
         return True
     reported = _Progress(report)
     if _write(task, files, task.fields, reported):
@@ -222,7 +217,7 @@ def _write(task: _RestoreTask, files: Files, naming: Naming, progress: _Progress
                     sink.write(parts)
                     written += sum(map(len, parts))
                     progress.reach(written)
-            if digest.digest() != task.source.details.get("digest"):
+            if digest.digest() != task.source.facts.digest:
                 raise _Changed
     except _Changed:
         return False
@@ -243,7 +238,7 @@ def _naming_after_renames(task: _RestoreTask) -> Naming | None:
             for part in chain.from_iterable(_rebuild(task, frame, naming, values)):
                 digest.update(part)
     for naming, digest in zip(namings, digests, strict=True):
-        if digest.digest() == task.source.details.get("digest"):
+        if digest.digest() == task.source.facts.digest:
             return naming
     return None
 
@@ -253,11 +248,11 @@ def _is_restored(task: _RestoreTask, files: Files) -> bool:
     stat = files.stat(task.url)
     if stat is None:
         return False
-    if stat.size == _size(task.source):
+    if stat.size == task.source.facts.plain_size:
         with closing(files.read(task.url, stat)) as reader:
             stream = TarStream(reader.readinto)
             stream.drain()
-        if stream.digest() == task.source.details.get("digest"):
+        if stream.digest() == task.source.facts.digest:
             return True
     raise DatasetExistsError(
         f"{redact(task.url)} exists, and is not this shard. Pass overwrite=True, or use another folder."

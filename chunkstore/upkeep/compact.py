@@ -19,7 +19,7 @@ from chunkstore.format.rows import RowMap
 from chunkstore.format.segment import PAGE_BITS, Layer, Segment
 from chunkstore.progress import counted, size_text, track
 from chunkstore.read.columns import ColumnReader
-from chunkstore.read.fetching import ONE_PASS_MEMORY
+from chunkstore.read.options import ONE_PASS
 from chunkstore.read.plans import read_blob
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
@@ -74,7 +74,7 @@ def compact(
     storage, base = open_newest(url, split, storage_options)
     base.check_writable()
     try:
-        return _compact(Snapshot(storage, base, memory=ONE_PASS_MEMORY), single_writer, progress)
+        return _compact(Snapshot(storage, base, ONE_PASS), single_writer, progress)
     except CorruptionError as error:
         check_base_is_kept(storage, base, newest(storage), error)
         raise

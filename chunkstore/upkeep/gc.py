@@ -16,7 +16,7 @@ from chunkstore.errors import CorruptionError, StorageError, UsageError
 from chunkstore.format import names
 from chunkstore.format.manifest import Fence, Header, Manifest, encode_tombstone
 from chunkstore.read import versions
-from chunkstore.read.fetching import ONE_PASS_MEMORY
+from chunkstore.read.options import ONE_PASS
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.prefixed import child
@@ -156,7 +156,7 @@ def _deleted_samples(storage: Storage, last: Manifest | None) -> int:
     if last is None:
         return 0
     try:
-        catalog = Snapshot(storage, last, memory=ONE_PASS_MEMORY).catalog
+        catalog = Snapshot(storage, last, ONE_PASS).catalog
         return sum(reader.segment.rows - reader.segment.live for reader in catalog)
     except CorruptionError as error:
         check_base_is_kept(storage, last, versions.last_commit(storage), error)
@@ -227,7 +227,7 @@ class _Sweep:
     def _spare(self, header: Header) -> None:
         if isinstance(header, Manifest):
             try:
-                self._inventory.add(Snapshot(self._storage, header, memory=ONE_PASS_MEMORY))
+                self._inventory.add(Snapshot(self._storage, header, ONE_PASS))
             except CorruptionError as error:
                 check_base_is_kept(self._storage, header, versions.last_commit(self._storage), error)
                 raise

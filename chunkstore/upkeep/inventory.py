@@ -13,9 +13,8 @@ from chunkstore.format.records import Blob
 from chunkstore.format.segment import Segment
 from chunkstore.format.tables import Table
 from chunkstore.read import versions
-from chunkstore.read.fetching import ONE_PASS_MEMORY
 from chunkstore.read.segments import SegmentReader
-from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.snapshot import Snapshot, uncached
 from chunkstore.storage.base import Storage
 
 
@@ -58,7 +57,7 @@ class Inventory:
                 if isinstance(header, CorruptionError):
                     raise header
                 if isinstance(header, Manifest):
-                    self.add(Snapshot(storage, header, None, False, ONE_PASS_MEMORY))
+                    self.add(uncached(storage, header))
 
     def add(self, snapshot: Snapshot) -> None:
         manifest = snapshot.manifest

@@ -24,11 +24,10 @@ from chunkstore.format.views import decode_view
 from chunkstore.progress import counted, track
 from chunkstore.read import versions
 from chunkstore.read.columns import ColumnReader
-from chunkstore.read.fetching import ONE_PASS_MEMORY
 from chunkstore.read.passes import Positions, cut_batches, cut_by_size, read_ahead
 from chunkstore.read.plans import read_blob
 from chunkstore.read.segments import SegmentReader
-from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.snapshot import Snapshot, uncached
 from chunkstore.read.tar_locations import OWN_STORE, TarAccess
 from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options, Url, resolve
@@ -108,11 +107,6 @@ def _find_version(
     storage = versions.split_storage(root, split)
     versions.require_dataset(root, split, versions.last_readable(storage)[0])
     return storage, versions.read_version(storage, versions.check_version(version))
-
-
-def uncached(storage: Storage, manifest: Manifest, access: TarAccess = OWN_STORE) -> Snapshot:
-    """A version that is read from the store itself, and checked on every read."""
-    return Snapshot(storage, manifest, None, False, ONE_PASS_MEMORY, access)
 
 
 def inspect(

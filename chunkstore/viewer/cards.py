@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from chunkstore.display.text import printable, shortened, shortened_id
 from chunkstore.display.thumbnails import holds_pixels
 from chunkstore.errors import CorruptionError
 from chunkstore.format.manifest import Field
+from chunkstore.threads import Pool
 from chunkstore.viewer.details import THREADS, class_name, links_to
 from chunkstore.viewer.filters import equality_condition
 from chunkstore.viewer.words import CAPTION_WORDS, captions_in
@@ -52,7 +52,7 @@ class Chosen(NamedTuple):
 def cards(ds: Dataset, indexes: range, chosen: Chosen) -> list[dict[str, Any]]:
     selection = selection_of(ds)
     roles = _card_fields(selection.fields, chosen)
-    with ThreadPoolExecutor(THREADS) as pool:
+    with Pool(THREADS) as pool:
         keys = pool.submit(read_ids, selection, indexes)
         reads = {
             (role, field.name): pool.submit(_read_column, ds, role, field, indexes)

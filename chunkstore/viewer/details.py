@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import string
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
@@ -28,6 +27,7 @@ from chunkstore.display.thumbnails import may_be_stretched
 from chunkstore.errors import UnknownKeyError
 from chunkstore.progress import size_text
 from chunkstore.read.selection import Selection
+from chunkstore.threads import ordered_map
 from chunkstore.viewer.pictures import RecentPictures
 
 THREADS = 8
@@ -86,11 +86,10 @@ def _no_such_id(ds: Dataset, key: str) -> UnknownKeyError:
 
 def describe_sample(ds: Dataset, index: int, pictures: RecentPictures) -> dict[str, Any]:
     selection = selection_of(ds)
-    with ThreadPoolExecutor(THREADS) as pool:
-        fields = pool.map(partial(_describe, ds, index, pictures), range(len(selection.fields)))
-        (key,) = read_ids(selection, [index])
-        (link,) = links_to(selection, [index], [key])
-        return {"position": index, "id": shown_id(key), "link": link, "fields": list(filter(None, fields))}
+    fields = ordered_map(partial(_describe, ds, index, pictures), range(len(selection.fields)), THREADS)
+    (key,) = read_ids(selection, [index])
+    (link,) = links_to(selection, [index], [key])
+    return {"position": index, "id": shown_id(key), "link": link, "fields": list(filter(None, fields))}
 
 
 def _describe(ds: Dataset, index: int, pictures: RecentPictures, number: int) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ import math
 import re
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from chunkstore.format.manifest import KEY
 from chunkstore.read.selection import Selection
 from chunkstore.tables.extra import require_sql
 from chunkstore.tables.references import sql_name
+from chunkstore.threads import Pool
 from chunkstore.viewer.words import with_words
 
 MAX_LENGTH = 4000
@@ -73,7 +74,7 @@ def _meeting(selection: Selection, condition: str, is_abandoned: Callable[[], bo
     from chunkstore.tables.sandbox import Sandbox
     from chunkstore.tables.sql import where
 
-    with Sandbox() as sandbox, ThreadPoolExecutor(1) as pool:
+    with Sandbox() as sandbox, Pool(1) as pool:
         found = pool.submit(where, selection, condition, (), sandbox)
         while not wait([found], _POLL_SECONDS).done:
             if is_abandoned():

@@ -64,8 +64,9 @@ def copy_field(
     column: ColumnWriter,
     advance: Callable[[int], None],
     rows: Positions | None = None,
-) -> None:
-    """Give these rows of the column, or its first ones, the values at these positions, in bounded memory."""
+) -> int:
+    """Give these rows of the column, or its first ones, the values at the positions. Returns their size."""
+    nbytes = 0
     left = range(len(positions)) if rows is None else rows
 
     def read(batch: Ints) -> _Batch:
@@ -89,4 +90,6 @@ def copy_field(
         else:
             column.add(own, batch.values, batch.sizes, batch.shapes)
         left = left[batch.samples :]
+        nbytes += int(batch.sizes.sum())
         advance(int(batch.sizes.sum()))
+    return nbytes

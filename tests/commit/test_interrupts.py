@@ -46,7 +46,7 @@ def every_line(lines):
     """Each line where it first runs and where it last does, and every step of the code that owns objects."""
     first = {line: step for step, line in reversed(list(enumerate(lines)))}
     last = {line: step for step, line in enumerate(lines)}
-    owners = ("transaction.py", "uploads.py", "writer.py", "jobs.py", "gc.py")
+    owners = ("transaction.py", "uploads.py", "writer.py", "job.py", "runner.py", "units.py", "gc.py")
     always = {step for step, (path, _) in enumerate(lines) if os.path.basename(path) in owners}
     return sorted({*first.values(), *last.values(), *always})
 

@@ -14,6 +14,7 @@ import chunkstore as cs
 from chunkstore.api.dataset import selection_of
 from chunkstore.format import key_runs
 from chunkstore.read.compiled import LocalReader
+from chunkstore.read.options import ReadOptions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.write import thresholds
@@ -163,7 +164,9 @@ def test_a_dataset_pickles_as_a_reference_and_a_copy_opens(folder, tmp_path):
 
 def test_threads_share_a_reader_that_keeps_forgetting(folder):
     snapshot = selection_of(cs.open(folder)).snapshot
-    ds = cs.Dataset(Selection.whole(Snapshot(snapshot.storage, snapshot.manifest, memory=400_000)))
+    ds = cs.Dataset(
+        Selection.whole(Snapshot(snapshot.storage, snapshot.manifest, ReadOptions(memory=400_000)))
+    )
     order = random.Random(0).sample(range(9000), 1500)
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda n: ds[n] if n % 2 else ds[f"{n:06d}"], order))

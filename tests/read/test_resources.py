@@ -12,6 +12,7 @@ import pytest
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
 from chunkstore.read import coldness, compiled, fetching
+from chunkstore.read.options import ReadOptions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage import mapping
@@ -78,7 +79,7 @@ def test_close_gives_back_files_and_memory_and_a_later_read_works(segments):
 
 def test_a_full_index_cache_evicts_in_part_and_frees_what_it_evicts(segments):
     whole = selection_of(cs.open(segments)).snapshot
-    small = Snapshot(whole.storage, whole.manifest, memory=1 << 20)
+    small = Snapshot(whole.storage, whole.manifest, ReadOptions(memory=1 << 20))
     ds = cs.Dataset(Selection.whole(small))
     counts = []
     for position in random.Random(0).choices(range(2000), k=400):

@@ -9,9 +9,9 @@ import pytest
 import chunkstore as cs
 from chunkstore.storage import cloud, downloads
 from chunkstore.storage.base import Stat
-from chunkstore.storage.resolve import files_at, resolve
+from chunkstore.storage.resolve import resolve
 from tests.storage.mocks import SAMPLES, file_in, ranged, s3_error, serving
-from tests.support import build
+from tests.support import build, files_at
 
 URL = "s3://bucket/data"
 DIGITS = b"0123456789"

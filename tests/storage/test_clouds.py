@@ -13,10 +13,10 @@ import pytest
 import chunkstore as cs
 from chunkstore.storage import cloud as clouds
 from chunkstore.storage.base import publishing
-from chunkstore.storage.resolve import files_at, resolve
+from chunkstore.storage.resolve import resolve
 from tests.storage.google_mock import QUANTUM
 from tests.storage.mocks import ODD_NAMES, SAMPLES, serving
-from tests.support import NOW, make_samples, run_python, write_image_shards
+from tests.support import NOW, files_at, make_samples, run_python, write_image_shards
 from tools import azure_server
 from tools.s3_server import free_port
 

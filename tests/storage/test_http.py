@@ -7,10 +7,10 @@ from email.utils import formatdate
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage.resolve import files_at, resolve
+from chunkstore.storage.resolve import resolve
 from chunkstore.storage.retries import asked_wait
 from tests.storage.mocks import SAMPLES, file_in, ranged, serving
-from tests.support import build
+from tests.support import build, files_at
 from tools.s3_server import free_port
 
 SIGNATURE = "sig=a%27b%2Fc%7E%3d&name=x+y%20z"

@@ -12,13 +12,13 @@ import psutil
 import pytest
 
 import chunkstore as cs
-from chunkstore.parallel import run_tasks
+from chunkstore.ingest.pipes import CommandInput
+from chunkstore.jobs.tasks import run_tasks
 from chunkstore.storage import platform
-from chunkstore.storage.resolve import files_at, resolve
+from chunkstore.storage.resolve import resolve
 from chunkstore.storage.urls import local_path
-from chunkstore.transfer.pipes import CommandInput
 from tests.storage.mocks import SAMPLES
-from tests.support import NOW, ROOT, Watched, build, run_python, write_shards, write_tar
+from tests.support import NOW, ROOT, Watched, build, files_at, run_python, write_shards, write_tar
 
 
 def failing(number):
@@ -98,7 +98,7 @@ def test_a_large_import_and_export_use_several_processes(tmp_path):
 def test_workers_end_with_a_killed_parent():
     code = """
 import os, time
-from chunkstore.parallel import run_tasks
+from chunkstore.jobs.tasks import run_tasks
 def work(task, report):
     if task:
         return os.getpid()

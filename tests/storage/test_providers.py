@@ -9,11 +9,12 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import chunkstore as cs
+from chunkstore.storage.place import Place
 from chunkstore.storage.prefixed import child
-from chunkstore.storage.resolve import address_of, files_at, resolve
+from chunkstore.storage.resolve import place_of, resolve
 from chunkstore.testing import StorageSuite
 from tests.storage.mocks import ODD_NAMES, SAMPLES, file_in, serving
-from tests.support import NOW, build, write_shards
+from tests.support import NOW, build, files_at, write_shards
 
 
 class TestLocal(StorageSuite):
@@ -153,5 +154,6 @@ def test_a_store_s_address_leads_back_to_it(tmp_path):
     options = {"retry_seconds": 3}
     for url in (str(tmp_path), "s3://bucket/a", "http://127.0.0.1:9/a?token=1"):
         storage = child(child(resolve(url, options), "b/"), "c/")
-        assert address_of(storage) == (url, options if "://" in url else {}, "b/c/")
-    assert address_of(resolve("memory://a")) is address_of(resolve({})) is None
+        assert place_of(storage) == (Place.of(url), "b/c/")
+        assert place_of(storage)[0].options == (options if "://" in url else {})
+    assert place_of(resolve("memory://a")) is place_of(resolve({})) is None

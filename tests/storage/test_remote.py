@@ -17,10 +17,11 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.storage import cloud, downloads
-from chunkstore.storage.resolve import files_at, resolve
+from chunkstore.storage.resolve import resolve
 from tests.support import (
     NOW,
     build,
+    files_at,
     make_samples,
     members_of,
     run_python,

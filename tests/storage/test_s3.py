@@ -16,10 +16,10 @@ import pytest
 import chunkstore as cs
 from chunkstore.storage import cloud, s3, s3_bucket
 from chunkstore.storage.base import publishing
-from chunkstore.storage.resolve import files_at, resolve
+from chunkstore.storage.resolve import resolve
 from tests.conftest import set_environment
 from tests.storage.mocks import SAMPLES, s3_error, serving
-from tests.support import NOW, build
+from tests.support import NOW, build, files_at
 from tools import s3_server
 
 URL = "s3://bucket/data"

@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage.resolve import files_at
-from tests.support import Watched, build, exact
+from tests.support import Watched, build, exact, files_at
 
 
 @pytest.fixture

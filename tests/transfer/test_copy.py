@@ -91,15 +91,15 @@ def test_a_copy_is_refused_where_it_would_lose_or_mix_something():
 @pytest.mark.usefixtures("tiny_thresholds")
 def test_the_same_call_finishes_an_interrupted_copy(monkeypatch):
     ds, store, written = build(cs.MemoryStorage(), make_samples(60)), cs.MemoryStorage(), []
-    write = copying._write
+    write = copying._Piece.write
 
-    def stopping(task, report):
-        written.append(task[0].positions)
+    def stopping(piece, writer, report):
+        written.append(piece.positions)
         if len(written) == 3:
             raise KeyboardInterrupt
-        return write(task, report)
+        return write(piece, writer, report)
 
-    monkeypatch.setattr(copying, "_write", stopping)
+    monkeypatch.setattr(copying._Piece, "write", stopping)
     with pytest.raises(KeyboardInterrupt):
         cs.copy(ds, store, workers=1)
     assert cs.copy(ds, store, workers=1).resumed == 2

@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 import chunkstore as cs
 from chunkstore.cli.app import app
-from chunkstore.storage.place import Grant, Place
+from chunkstore.storage.grant import Grant
+from chunkstore.storage.place import Place
 from tests.storage.mocks import file_in, serving
 from tests.support import run_python, write_image_shards
 

@@ -8,8 +8,8 @@ import time
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage.resolve import files_at, resolve
-from tests.support import run_python, write_image_shards
+from chunkstore.storage.resolve import resolve
+from tests.support import files_at, run_python, write_image_shards
 
 distributed = pytest.importorskip("distributed")
 

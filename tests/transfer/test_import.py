@@ -13,7 +13,8 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.format import key_runs
-from chunkstore.transfer import jobs, unpacking
+from chunkstore.ingest import unpacking
+from chunkstore.jobs import units, workers
 from chunkstore.write import key_merging, thresholds
 from tests.support import (
     NOW,
@@ -172,7 +173,7 @@ def test_an_interrupted_import_redoes_only_unfinished_work(tmp_path, monkeypatch
         return opener(shard, *arguments)
 
     monkeypatch.setattr(unpacking, "open_shard", open_shard)
-    monkeypatch.setattr(unpacking, "_RECEIPT_SECONDS", 0)
+    monkeypatch.setattr(units, "_RECEIPT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         cs.import_tars(paths, url, workers=1, append=True)
     if meanwhile == "gc":
@@ -198,7 +199,7 @@ def test_the_same_import_may_run_twice_at_once(shards):
 
 def test_worker_processes_need_no_main_guard(shards, tmp_path):
     (tmp_path / "script.py").write_text(
-        "import chunkstore\nfrom chunkstore.transfer import importing\nimporting._PROCESSES_FROM = 0\n"
+        "import chunkstore\nfrom chunkstore.ingest import tars\ntars._PROCESSES_FROM = 0\n"
         f"print(chunkstore.import_tars({str(tmp_path / 'in')!r}, {str(tmp_path / 'data')!r}, "
         "workers=3).samples)"
     )
@@ -221,7 +222,7 @@ class PicklingPool(ThreadPoolExecutor):
 def test_a_big_key_index_is_built_in_parts_and_rounds(tmp_path, monkeypatch):
     for module, name, value in (
         (key_runs, "BUCKET_ENTRIES", 16), (key_runs, "PART_BUCKETS", 4), (thresholds, "KEY_FAN_IN", 3),
-        (thresholds, "DRAFT_KEYS", 10), (jobs, "_CLUSTER_TASKS", 10),
+        (thresholds, "DRAFT_KEYS", 10), (workers, "_CLUSTER_TASKS", 10),
         (thresholds, "KEYS_IN_MEMORY", 400),
     ):  # fmt: skip
         monkeypatch.setattr(module, name, value)

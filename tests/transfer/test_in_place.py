@@ -15,11 +15,12 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.format import names
+from chunkstore.ingest import unpacking
+from chunkstore.jobs import units
 from chunkstore.read import tar_files
-from chunkstore.storage.resolve import files_at, resolve
-from chunkstore.transfer import unpacking
+from chunkstore.storage.resolve import resolve
 from tests.storage.mocks import file_in, serving
-from tests.support import NOW, ROOT, exact, members_of, stored_bytes, write_image_shards, write_tar
+from tests.support import NOW, ROOT, exact, files_at, members_of, stored_bytes, write_image_shards, write_tar
 from tests.transfer.test_members import PUBLIC
 
 
@@ -156,7 +157,7 @@ def test_new_shards_are_appended_and_an_interrupted_run_goes_on(shards, monkeypa
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(unpacking, "open_shard", open_shard)
-        patch.setattr(unpacking, "_RECEIPT_SECONDS", 0)
+        patch.setattr(units, "_RECEIPT_SECONDS", 0)
         cs.import_tars("tars", "index", in_place=True, append=True, workers=1)
     report = cs.import_tars("tars", "index", in_place=True, append=True)
     assert (report.samples, report.resumed, report.source_root) == (40, 1, None)

@@ -15,10 +15,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chunkstore as cs
-from chunkstore.storage.resolve import files_at
+from chunkstore.ingest import unpacking
 from chunkstore.tar import scanner
-from chunkstore.transfer import unpacking
-from tests.support import make_samples, members_of, needs_gnu_tar, read_with_webdataset, run_python, tar_bytes
+from tests.support import (
+    files_at,
+    make_samples,
+    members_of,
+    needs_gnu_tar,
+    read_with_webdataset,
+    run_python,
+    tar_bytes,
+)
 
 COMPRESSORS = {
     "plain": bytes,

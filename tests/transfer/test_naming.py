@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 import chunkstore as cs
-from chunkstore.storage.resolve import files_at
-from chunkstore.transfer import paths, patterns
-from tests.support import write_tar
+from chunkstore.storage import paths, patterns
+from tests.support import files_at, write_tar
 
 
 @pytest.fixture(autouse=True)

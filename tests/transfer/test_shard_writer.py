@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import chunkstore as cs
-from chunkstore.transfer import paths
+from chunkstore.storage import paths
 from chunkstore.transfer.exporting.targets import Targets
 from tests.support import build, make_samples, read_with_webdataset, run_python, stored_bytes, write_shards
 

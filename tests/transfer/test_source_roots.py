@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import chunkstore as cs
+from chunkstore.ingest import unpacking
 from chunkstore.read import tar_files
-from chunkstore.transfer import unpacking
 from tests.storage.mocks import file_in, serving
 from tests.support import members_of, stored_bytes, write_image_shards, write_tar
 

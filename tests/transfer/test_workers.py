@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chunkstore.errors import ChunkstoreError, ShardError, UsageError
-from chunkstore.parallel import run_tasks
+from chunkstore.jobs.tasks import run_tasks
+from chunkstore.jobs.workers import Workers
 
 MODES = [{"workers": 1}, {"workers": 3}, {"workers": 2, "processes": True}]
 
@@ -71,7 +72,7 @@ def test_tasks_that_do_not_pickle_run_on_threads():
 
 def test_the_callers_executor_runs_even_one_task_and_stays_open():
     with ThreadPoolExecutor(1, "theirs") as executor:
-        [(_, name)] = run_tasks(lambda *_: threading.current_thread().name, [0], executor=executor)
+        [(_, name)] = run_tasks(lambda *_: threading.current_thread().name, [0], 1, executor)
         assert name.startswith("theirs")
         assert executor.submit(int, "3").result() == 3
 
@@ -79,4 +80,4 @@ def test_the_callers_executor_runs_even_one_task_and_stays_open():
 @pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1.5}, {"workers": True}, {"executor": "x"}])
 def test_wrong_arguments_are_refused(options):
     with pytest.raises(UsageError):
-        list(run_tasks(print, [0], **options))
+        list(Workers(**{"workers": 1, "executor": None, "progress": False} | options).map(print, [0]))

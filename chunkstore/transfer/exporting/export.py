@@ -13,6 +13,7 @@ from typing import Any, Literal
 from chunkstore.api.dataset import Dataset, identity_of, selection_of
 from chunkstore.checks import check_seed
 from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
+from chunkstore.jobs.workers import Workers
 from chunkstore.permutation import derive_key
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
@@ -25,7 +26,6 @@ from chunkstore.transfer.exporting.members import (
 from chunkstore.transfer.exporting.series import MAX_COUNT, MAX_SIZE, Cutter, ExportReport, ShardSeries
 from chunkstore.transfer.exporting.stored import ExportOrder, ExportTask, sample_sizes, write_shard
 from chunkstore.transfer.exporting.targets import Targets
-from chunkstore.transfer.jobs import Workers
 
 _PROCESSES_FROM = 1_000_000
 """Members, from which the time that processes take to start is repaid."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 import xxhash
 
 from chunkstore.errors import StorageError
-from chunkstore.transfer import paths
+from chunkstore.storage import paths
 from chunkstore.transfer.exporting.members import Written
 from chunkstore.transfer.exporting.targets import Targets
 

@@ -16,18 +16,18 @@ import numpy as np
 from chunkstore.checks import check_choice
 from chunkstore.errors import DatasetExistsError, UsageError
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage import paths
 from chunkstore.storage.base import publishing
 from chunkstore.storage.urls import redact
-from chunkstore.transfer import paths
 from chunkstore.transfer.exporting.members import (
     Style,
     Written,
     is_compressed,
 )
+from chunkstore.transfer.exporting.sidecars import SIDECARS, IndexedShard
 from chunkstore.transfer.exporting.sinks import Comparison
 from chunkstore.transfer.exporting.targets import Targets
 from chunkstore.transfer.own_tars import OwnTars, own_tars_among
-from chunkstore.transfer.sidecars import SIDECARS, IndexedShard
 
 MAX_COUNT = 100_000
 MAX_SIZE = 3e9

@@ -17,7 +17,7 @@ from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import CorruptionError, SchemaError
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.rows import Ints
-from chunkstore.parallel import Report
+from chunkstore.jobs.tasks import Report
 from chunkstore.permutation import permute
 from chunkstore.read.passes import Positions, as_array, cut_by_size, pick_rows, read_ahead
 from chunkstore.read.snapshot import Snapshot

@@ -9,13 +9,14 @@ from functools import cached_property
 from typing import Any
 
 from chunkstore.errors import UsageError
+from chunkstore.ingest.pipes import PIPE, CommandInput
+from chunkstore.storage import paths
 from chunkstore.storage.base import Files, Sink
-from chunkstore.storage.resolve import Options, check_url, files_at
+from chunkstore.storage.place import Place
+from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import redact, scheme_of
-from chunkstore.transfer import paths
 from chunkstore.transfer.exporting.members import Style, TarWriter
 from chunkstore.transfer.exporting.sinks import Comparison, NewFile, StandardOutput, taken
-from chunkstore.transfer.pipes import PIPE, CommandInput
 
 STDOUT = "-"
 
@@ -27,8 +28,8 @@ class Targets:
     """The shards that a pattern names. It pickles, so that a worker can open one."""
 
     def __init__(self, pattern: str | os.PathLike[str], options: Options, overwrite: bool) -> None:
-        self._pattern = check_url(pattern, options)
-        self._options = options
+        self._place = Place.of(pattern, options)
+        self._pattern = os.fsdecode(pattern)
         self.overwrite = overwrite
         self._listings: dict[str, dict[str, bool]] = {}
         self.is_standard_output = pattern == STDOUT
@@ -55,7 +56,7 @@ class Targets:
 
     @cached_property
     def files(self) -> Files:
-        return files_at(self._pattern, self._options)
+        return self._place.files()
 
     def path(self, number: int) -> str:
         """As the caller would write it."""
@@ -67,7 +68,7 @@ class Targets:
         path = self.path(number)
         if self.is_piped:
             return path
-        return paths.absolute(paths.join(self._start, path) if self._start else path)
+        return Place.of(paths.join(self._start, path) if self._start else path).url
 
     def label(self, number: int) -> str:
         """For messages. A command may hold a secret, so it is not shown."""

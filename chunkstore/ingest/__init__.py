@@ -1,0 +1,1 @@
+"""Takes data in: one reader for each format, on the driver that they share."""

@@ -1,0 +1,82 @@
+"""What all imports share: the change that they commit, and their report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from chunkstore.commit.change import Change, check_message
+from chunkstore.format.names import decode_text
+from chunkstore.jobs.job import Destination, Job
+from chunkstore.read.snapshot import Snapshot
+from chunkstore.write.layout import CompressionOption, Layout
+from chunkstore.write.schema import check_attrs
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportReport:
+    """What an import or a copy added, and what it left out."""
+
+    samples: int = 0
+    """The samples that were added; or, if `unchanged`, those that the same shards gave before."""
+    shards: int = 0
+    """The shards that those samples came from."""
+    skipped: int = 0
+    """Members that are not samples: folders, litter, and links that lead nowhere."""
+    duplicates: int = 0
+    """New samples with the id of an earlier one."""
+    errors: list[str] = field(default_factory=list)
+    """Each shard that was left out, wholly or in part, and why."""
+    nbytes: int = 0
+    """The size of what was read: the plain tars, or the files of a folder."""
+    unchanged: bool = False
+    """Whether the dataset had all of it already."""
+    resumed: int = 0
+    """The shards, or other units of work, that an interrupted call had finished."""
+    splits: dict[str, int] = field(default_factory=dict)
+    """The samples of each split, if there are splits."""
+    layout: str | None = None
+    """How `import_folder` read the tree: one of the values of its `layout`."""
+    source_root: str | None = None
+    """What to pass to `open`, where shards that were indexed in place are outside the dataset's own store."""
+    notes: list[str] = field(default_factory=list)
+    """What else is good to know, such as files beside the sources that were not asked for."""
+
+
+def report_of(jobs: Sequence[Job], **more: Any) -> ImportReport:
+    """What the jobs have added. `more` are the items that only their reader knows."""
+    outcomes = [outcome for job in jobs for outcome in job.outcomes]
+    samples = {job.destination.split: sum(outcome.samples for outcome in job.outcomes) for job in jobs}
+    report = ImportReport(
+        samples=sum(samples.values()),
+        skipped=sum(outcome.skipped for outcome in outcomes),
+        duplicates=sum(job.transaction.repeats.samples for job in jobs),
+        errors=[decode_text(error) for outcome in outcomes for error in outcome.errors],
+        nbytes=sum(outcome.nbytes for outcome in outcomes),
+        unchanged=not any(job.committed for job in jobs),
+        resumed=sum(job.resumed for job in jobs),
+        splits={name: count for name, count in samples.items() if name is not None},
+    )
+    return replace(report, **more)
+
+
+def import_change(
+    message: str, chunk_size: int | None, compression: CompressionOption, attrs: Mapping[str, Any] | None
+) -> Change:
+    """What any import commits, with the caller's options checked, and as yet no base and no samples."""
+    return Change(
+        operation="import",
+        message=check_message(message),
+        base=None,
+        layout=Layout.of(chunk_size, compression),
+        attrs=check_attrs({} if attrs is None else attrs),
+    )
+
+
+def on_top_of(destination: Destination, change: Change) -> Change:
+    """An import's change, for a destination that may have samples and attrs already."""
+    base = destination.base
+    old_attrs = Snapshot(destination.storage, base).attrs if base else {}
+    layout = change.layout.for_dataset(base)
+    return replace(change, base=base, layout=layout, old_attrs=old_attrs, attrs=old_attrs | change.attrs)

@@ -1,0 +1,155 @@
+"""`import_folder`: writes the samples of a tree of images, and commits them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from chunkstore.checks import check_seed
+from chunkstore.codecs.values import ValueType
+from chunkstore.errors import ShardError
+from chunkstore.format.names import encode_text
+from chunkstore.ingest.driver import ImportReport, import_change, report_of
+from chunkstore.ingest.trees import LABEL, TreeLayout, TreeSample, read_tree
+from chunkstore.jobs.job import Destination, Job
+from chunkstore.jobs.receipts import Outcome
+from chunkstore.jobs.runner import Runner
+from chunkstore.jobs.tasks import Report
+from chunkstore.jobs.units import Unit
+from chunkstore.permutation import derive_key, permute
+from chunkstore.storage.base import Files
+from chunkstore.storage.grant import Grant
+from chunkstore.storage.place import Place
+from chunkstore.storage.resolve import Options, Url
+from chunkstore.storage.urls import redact
+from chunkstore.threads import ordered_map
+from chunkstore.write.layout import CompressionOption
+from chunkstore.write.segment_writer import SegmentWriter
+
+_RUN = 128
+_USUAL_IMAGE = 128 << 10
+"""A listing does not tell sizes, so work is shared out as if each image had this."""
+_REQUESTS_AT_ONCE = 8
+
+
+def import_folder(
+    root: str | PathLike[str],
+    url: Url,
+    *,
+    layout: TreeLayout | None = None,
+    shuffle_seed: int | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    chunk_size: int | None = None,
+    compression: CompressionOption = None,
+    attrs: Mapping[str, Any] | None = None,
+    message: str = "",
+    single_writer: bool = False,
+    progress: bool | None = None,
+    storage_options: Options = None,
+    source_options: Options = None,
+) -> ImportReport:
+    """Import a tree of images. A file named after an image, such as its caption, is a field of its sample.
+
+    `layout` says what the folders stand for: "classes", "splits/classes", "classes/splits", "splits" or
+    "flat". Without it one is chosen, unless another would fit too; the report names it.
+    `cls` is the index among the sorted class folders, whose names go in `attrs["classes"]`.
+    """
+    runner = Runner(workers, executor, progress, single_writer)
+    store = runner.root_at(url, storage_options)
+    change = import_change(message, chunk_size, compression, attrs)
+    change = replace(change, mode="create", layout=change.layout.for_dataset(None))
+    seed = check_seed(shuffle_seed)
+    folder = Grant.beside(store, storage_options, source_options).place(root)
+    tree = read_tree(folder, layout)
+    for loss in tree.losses:
+        warnings.warn(loss, stacklevel=2)
+    if tree.classes:
+        change.attrs["classes"] = tree.classes
+    jobs = [
+        Job(
+            Destination.of(store, split),
+            _runs(folder, samples, seed),
+            replace(change),
+            ("folder", change.attrs),
+        )
+        for split, samples in tree.splits.items()
+    ]
+    runner.finish(runner.unfinished(jobs), unit="images")
+    return report_of(
+        jobs,
+        samples=sum(map(len, tree.splits.values())),
+        splits={split: len(samples) for split, samples in tree.splits.items() if split is not None},
+        skipped=tree.skipped,
+        layout=tree.layout,
+        notes=tree.notes,
+    )
+
+
+def _runs(folder: Place, samples: list[TreeSample], seed: int | None) -> list[_ImageRun]:
+    if seed is not None:
+        order = permute(np.arange(len(samples)), len(samples), derive_key("folder", seed))
+        samples = [samples[index] for index in order.tolist()]
+    return [_ImageRun(folder, samples[start : start + _RUN]) for start in range(0, len(samples), _RUN)]
+
+
+@dataclass(frozen=True)
+class _ImageRun(Unit):
+    """Consecutive samples of a tree."""
+
+    folder: Place
+    samples: Sequence[TreeSample]
+
+    @property
+    def identity(self) -> object:
+        return self.samples
+
+    @property
+    def weight(self) -> int:
+        return _USUAL_IMAGE * len(self.samples)
+
+    @property
+    def amount(self) -> int:
+        return len(self.samples)
+
+    def stamp(self) -> object:
+        files = self.folder.files()
+        urls = [url for sample in self.samples for url in sample.urls.values()]
+        stats = list(ordered_map(files.stat, urls, _REQUESTS_AT_ONCE if files.remote else 0))
+        return stats if all(stat and stat.stamp for stat in stats) else None
+
+    def write(self, writer: SegmentWriter, report: Report) -> Outcome:
+        files = self.folder.files()
+        nbytes = 0
+        contents = ordered_map(partial(_read, files), self.samples, _REQUESTS_AT_ONCE if files.remote else 0)
+        with closing(contents):
+            for sample, values in zip(self.samples, contents, strict=True):
+                row = writer.add_key(encode_text(sample.key))
+                for name, data in values.items():
+                    writer.named_column(name).add_one(row, data, None)
+                    nbytes += len(data)
+                if sample.label is not None:
+                    labels = writer.named_column(LABEL, ValueType("int", "int64"))
+                    labels.add_one(row, sample.label.to_bytes(8, "little"), None)
+                report(1)
+        return Outcome(len(self.samples), nbytes)
+
+
+def _read(files: Files, sample: TreeSample) -> dict[str, bytes]:
+    values = {}
+    for name, url in sample.urls.items():
+        try:
+            values[name] = files.read_bytes(url)
+        except FileNotFoundError:
+            raise ShardError(
+                f"{redact(url)} has gone, or is a link that leads nowhere. Mend or remove it."
+            ) from None
+    return values

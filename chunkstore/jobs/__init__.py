@@ -1,0 +1,1 @@
+"""Runs long jobs: their tasks, their receipts and their one commit."""

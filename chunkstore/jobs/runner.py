@@ -1,0 +1,112 @@
+"""`Runner`: plans, resumes, runs and commits every job that makes segments."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
+
+from chunkstore.commit.transaction import check_writable
+from chunkstore.errors import DatasetExistsError
+from chunkstore.jobs.job import Job
+from chunkstore.jobs.units import Unit, UnitTask, write_units
+from chunkstore.jobs.workers import Workers
+from chunkstore.storage.base import Storage
+from chunkstore.storage.resolve import Options, Url, resolve
+from chunkstore.write import thresholds
+
+
+class Runner(Workers):
+    """The workers of a call that writes a dataset, and the one loop that they go through."""
+
+    def __init__(
+        self, workers: int | None, executor: Executor | None, progress: bool | None, single_writer: bool
+    ) -> None:
+        super().__init__(workers, executor, progress)
+        self._single_writer = single_writer
+
+    def root_at(self, url: Url, options: Options) -> Storage:
+        """The store that they are to write to."""
+        root = resolve(url, options)
+        self.check_reach(root)
+        return root
+
+    def unfinished(self, jobs: Sequence[Job]) -> list[Job]:
+        """Those that an earlier call has not committed. One that is to create a dataset must find none."""
+        left = [job for job in jobs if not job.is_finished()]
+        for job in left:
+            if job.destination.base and job.change.mode == "create":
+                remedy = "Write to another place."
+                if job.change.operation != "import":
+                    remedy = "Pass append=True to add to it, or write to another place."
+                raise DatasetExistsError(f"There is a dataset at {job.destination.storage} already. {remedy}")
+        return left
+
+    def finish(
+        self,
+        jobs: Sequence[Job],
+        *,
+        unit: str = "bytes",
+        processes: bool = False,
+        check: Callable[[], None] | None = None,
+    ) -> None:
+        """Do what is left of the jobs, and commit each.
+
+        Leaving early removes the segments that have no stored receipt, and keeps the others for the next run.
+
+        Args:
+            jobs: One for each split.
+            unit: What the units' reports count, for the progress bar.
+            processes: Whether local workers may be processes, and not threads.
+            check: Called when all have their outcomes. It may refuse, and then none is committed.
+        """
+        if not jobs:
+            return
+        root = jobs[0].destination.root
+        check_writable(root, self._single_writer)
+        with ExitStack() as stack:
+            for job in jobs:
+                stack.enter_context(job.transaction)
+                job.resume()
+            self._fill_gaps(jobs, unit, processes and not root.in_process)
+            if check:
+                check()
+            for job in jobs:
+                job.commit(self)
+
+    def _fill_gaps(self, jobs: Sequence[Job], unit: str, processes: bool) -> None:
+        gaps = [(job, gap) for job in jobs for gap in job.gaps()]
+        left = [job.units[index] for job, gap in gaps for index in gap]
+        target = _task_weight(left, self.least_tasks)
+        tasks = []
+        starts = []
+        for job, gap in gaps:
+            first = gap.start
+            for units in in_groups(job.units[gap.start : gap.stop], target):
+                tasks.append(UnitTask(units, job.change.layout, job.folder))
+                starts.append((job, first))
+                first += len(units)
+        amounts = [one.amount for one in left]
+        total = None if None in amounts else sum(filter(None, amounts))
+        for index, receipts in self.run(jobs[0].change.operation, write_units, tasks, total, unit, processes):
+            job, first = starts[index]
+            job.add(first, receipts)
+
+
+def _task_weight(units: Sequence[Unit], workers: int) -> float:
+    """A share of the work that is about a segment at most, and gives each worker equally many."""
+    total = sum(unit.weight for unit in units)
+    tasks_each = max(-(-total // (thresholds.SEGMENT_BYTES * workers)), 1)
+    return max(total / (tasks_each * workers), 1)
+
+
+def in_groups(units: Sequence[Unit], target: float) -> Iterable[list[Unit]]:
+    """Consecutive units, in groups of about the target's weight."""
+    groups = defaultdict(list)
+    before = 0
+    for unit in units:
+        middle = before + unit.weight / 2
+        groups[middle // target].append(unit)
+        before += unit.weight
+    return groups.values()
