@@ -2,8 +2,7 @@
 
 import shlex
 import time
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -13,39 +12,13 @@ from chunkstore.cli.choosing import IdsFile, Where, chosen_of_each
 from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
 from chunkstore.cli.output import pace, say, say_json
 from chunkstore.ingest.shards import SHARD_NAME
-from chunkstore.ingest.trees import holds_images
+from chunkstore.ingest.trees import TreeLayout, holds_images
 from chunkstore.progress import counted
 from chunkstore.storage.grant import Grant
 from chunkstore.storage.paths import name_of
 from chunkstore.storage.place import Place
 from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import redact
-
-
-class OnShardError(StrEnum):
-    raise_ = "raise"
-    skip = "skip"
-    salvage = "salvage"
-
-
-class OnDuplicate(StrEnum):
-    keep = "keep"
-    error = "error"
-    prefix = "prefix"
-
-
-class OnCopiedDuplicate(StrEnum):
-    error = "error"
-    keep = "keep"
-
-
-class FolderLayout(StrEnum):
-    classes = "classes"
-    splits_classes = "splits/classes"
-    classes_splits = "classes/splits"
-    splits = "splits"
-    flat = "flat"
-
 
 Append = Annotated[bool, Option("--append", help="Add to a dataset that exists.")]
 Attrs = Annotated[list[str] | None, flags.pairs_option(help="Metadata to keep with the dataset.")]
@@ -71,10 +44,12 @@ def import_(
     split: Annotated[str | None, Option(metavar="NAME", help="Import into this split.")] = None,
     fields: flags.Fields = None,
     on_error: Annotated[
-        OnShardError | None, Option(help="What to do with a bad shard. [default: raise]")
+        Literal["raise", "skip", "salvage"] | None,
+        Option(help="What to do with a bad shard. [default: raise]"),
     ] = None,
     on_duplicate: Annotated[
-        OnDuplicate | None, Option(help="What to do with a repeated id. [default: keep]")
+        Literal["keep", "error", "prefix"] | None,
+        Option(help="What to do with a repeated id. [default: keep]"),
     ] = None,
     key_split: flags.KeySplitFlag = None,
     id_from: Annotated[
@@ -88,7 +63,7 @@ def import_(
         ),
     ] = None,
     layout: Annotated[
-        FolderLayout | None,
+        TreeLayout | None,
         Option(help="What the folders of images stand for, from the top. [default: look]"),
     ] = None,
     shuffle_seed: Annotated[
@@ -122,12 +97,12 @@ def import_(
         append=append,
         split=split,
         fields=flags.listed(fields),
-        on_error=on_error and on_error.value,
-        on_duplicate=on_duplicate and on_duplicate.value,
+        on_error=on_error,
+        on_duplicate=on_duplicate,
         key_split=key_split and key_split.value,
         id_from=id_from,
     )
-    for_images = flags.given(shuffle_seed=shuffle_seed, layout=layout and layout.value)
+    for_images = flags.given(shuffle_seed=shuffle_seed, layout=layout)
     _check_destination(url, shared.get("storage_options"))
     if class_folders is None:
         grant = Grant.beside(url, shared.get("storage_options"), source_options)
@@ -208,7 +183,7 @@ def copy(
     fields: flags.Fields = None,
     append: Append = False,
     on_duplicate: Annotated[
-        OnCopiedDuplicate | None, Option(help="What to do with a repeated id. [default: error]")
+        Literal["error", "keep"] | None, Option(help="What to do with a repeated id. [default: error]")
     ] = None,
     chunk_size: ChunkSize = None,
     compression: CompressionFlag = None,
@@ -232,7 +207,7 @@ def copy(
     grant = Grant(storage_options)
     writing_options = flags.given(
         append=append,
-        on_duplicate=on_duplicate and on_duplicate.value,
+        on_duplicate=on_duplicate,
         chunk_size=chunk_size,
         compression=_compression(flags.listed(compression)),
         attrs=flags.pairs(attr, "--attr"),

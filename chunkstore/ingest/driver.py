@@ -16,32 +16,40 @@ from chunkstore.write.schema import check_attrs
 
 @dataclass(frozen=True, kw_only=True)
 class ImportReport:
-    """What an import or a copy added, and what it left out."""
+    """What an import or a copy added, and what it left out.
+
+    Attributes:
+        samples: The samples that were added; or, if `unchanged`, those that the same sources gave before.
+        shards: The files that those samples came from.
+        skipped: Members that are not samples: folders, litter, and links that lead nowhere.
+        duplicates: New samples with the id of an earlier one.
+        errors: Each file that was left out, wholly or in part, and why.
+        nbytes: The size of what was read: the plain tars, or the files of a folder.
+        unchanged: Whether the dataset had all of it already.
+        resumed: The shards, or other units of work, that an interrupted call had finished.
+        splits: The samples of each split, if there are splits.
+        layout: How `import_folder` read the tree: one of the values of its `layout`.
+        source_root: What to pass to `open`, if shards were indexed in place outside the dataset's own store.
+        notes: What else is good to know, such as files beside the sources that were not asked for.
+
+    Example:
+        >>> report = cs.import_tars("shards", "imported")
+        >>> report.shards, report.errors, report.unchanged
+        (2, [], False)
+    """
 
     samples: int = 0
-    """The samples that were added; or, if `unchanged`, those that the same shards gave before."""
     shards: int = 0
-    """The shards that those samples came from."""
     skipped: int = 0
-    """Members that are not samples: folders, litter, and links that lead nowhere."""
     duplicates: int = 0
-    """New samples with the id of an earlier one."""
     errors: list[str] = field(default_factory=list)
-    """Each shard that was left out, wholly or in part, and why."""
     nbytes: int = 0
-    """The size of what was read: the plain tars, or the files of a folder."""
     unchanged: bool = False
-    """Whether the dataset had all of it already."""
     resumed: int = 0
-    """The shards, or other units of work, that an interrupted call had finished."""
     splits: dict[str, int] = field(default_factory=dict)
-    """The samples of each split, if there are splits."""
     layout: str | None = None
-    """How `import_folder` read the tree: one of the values of its `layout`."""
     source_root: str | None = None
-    """What to pass to `open`, where shards that were indexed in place are outside the dataset's own store."""
     notes: list[str] = field(default_factory=list)
-    """What else is good to know, such as files beside the sources that were not asked for."""
 
 
 def report_of(jobs: Sequence[Job], **more: Any) -> ImportReport:

@@ -59,9 +59,32 @@ def import_folder(
 ) -> ImportReport:
     """Import a tree of images. A file named after an image, such as its caption, is a field of its sample.
 
-    `layout` says what the folders stand for: "classes", "splits/classes", "classes/splits", "splits" or
-    "flat". Without it one is chosen, unless another would fit too; the report names it.
     `cls` is the index among the sorted class folders, whose names go in `attrs["classes"]`.
+
+    Args:
+        root: The folder, as a path or a URL.
+        url: Where the dataset goes.
+        layout: What the folders stand for: "classes", "splits/classes", "classes/splits", "splits" or "flat".
+            By default one is chosen, unless another would fit too; the report names it.
+        shuffle_seed: Store the samples in a shuffled order, and not class by class.
+        workers: How many work at once. By default, one for each usable core.
+        executor: Does the work in place of local workers, such as Dask's `client.get_executor()`.
+        chunk_size: The size of the stored chunks, in bytes.
+        compression: "zstd" for every field, or a dict by field.
+        attrs: Plain values to keep with the dataset.
+        message: A note for the log.
+        single_writer: Promise that nobody else is writing, which allows a store with no exclusive create.
+        progress: Whether to show a bar. By default, only in a terminal.
+        storage_options: For the dataset's store.
+        source_options: For the folder's store. By default `storage_options`, if those may go there.
+
+    Example:
+        >>> import os, PIL.Image
+        >>> for name in ("cat", "dog"):
+        ...     os.makedirs(f"pets/{name}")
+        ...     PIL.Image.new("RGB", (8, 8)).save(f"pets/{name}/1.jpg")
+        >>> cs.import_folder("pets", "imported").layout
+        'classes'
     """
     runner = Runner(workers, executor, progress, single_writer)
     store = runner.root_at(url, storage_options)

@@ -25,7 +25,7 @@ from chunkstore.format.names import decode_text, is_collectable, split_folder_of
 from chunkstore.ingest.driver import ImportReport, import_change, on_top_of, report_of
 from chunkstore.ingest.earlier_shards import EarlierShards
 from chunkstore.ingest.sample_ids import IdSource
-from chunkstore.ingest.shards import STDIN, Found, Shard, Sources, find_shards, plain_name
+from chunkstore.ingest.shards import STDIN, Found, Shard, find_shards, plain_name
 from chunkstore.ingest.unpacking import Rules, ShardUnit, cannot_stay
 from chunkstore.jobs.job import Destination, Job
 from chunkstore.jobs.receipts import Outcome
@@ -35,6 +35,7 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import home_of
 from chunkstore.storage.base import Storage
 from chunkstore.storage.grant import Grant
+from chunkstore.storage.listing import Sources
 from chunkstore.storage.paths import shared_folder
 from chunkstore.storage.resolve import Options, Url
 from chunkstore.storage.urls import redact
@@ -71,13 +72,32 @@ def import_tars(
     """Import WebDataset shards as one version, or as one for each split.
 
     The same call again finishes an interrupted import, and does nothing after a finished one.
-    `source_options` are for the shards' store; by default they are `storage_options`, unless those are
-    for a dataset in another store. `key_split` is "first" by default, unless the ids seem to hold dots.
 
-    With `in_place`, large values stay in the shards, which must then be kept, and only their places and
-    checksums are stored. Ids and small fields are copied.
+    Args:
+        sources: Paths, URLs, patterns, folders, a file that lists shards, "pipe:COMMAND", or "-".
+        url: Where the dataset goes.
+        in_place: Leave large values in the shards, which must then be kept, and store only their places.
+        workers: How many work at once. By default, one for each usable core.
+        executor: Does the work in place of local workers, such as Dask's `client.get_executor()`.
+        append: Add to a dataset that exists. Shards that it has already are passed over.
+        on_error: Whether a bad shard is an error, is left out, or gives the samples before its damage.
+        on_duplicate: Whether a repeated id is kept, is an error, or ids get the shard's name as a prefix.
+        key_split: Which dot of a member's name ends its id. "first" by default, unless ids have dots.
+        id_from: A field or a JSON key, such as "json.uid", that gives each id in place of the members' name.
+        fields: Import only these.
+        chunk_size: The size of the stored chunks, in bytes.
+        compression: "zstd" for every field, or a dict by field.
+        attrs: Plain values to keep with the dataset.
+        split: Import into this split. A folder of folders of shards gives a split for each.
+        message: A note for the log.
+        single_writer: Promise that nobody else is writing, which allows a store with no exclusive create.
+        progress: Whether to show a bar. By default, only in a terminal.
+        storage_options: For the dataset's store.
+        source_options: For the shards' store. By default `storage_options`, if those may go there.
 
-    `id_from` takes each id from a field or a JSON key, such as `"json.uid"`, in place of the members' name.
+    Example:
+        >>> cs.import_tars("shards/photos-{000000..000001}.tar", "imported").shards
+        2
     """
     check_choice("on_error", on_error, ("raise", "skip", "salvage"))
     check_choice("on_duplicate", on_duplicate, ("keep", "error", "prefix"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
@@ -12,13 +11,12 @@ from chunkstore.checks import check_choice
 from chunkstore.errors import ShardError, UsageError
 from chunkstore.format.limits import RESERVED_FIELDS
 from chunkstore.ingest.pipes import PIPE
-from chunkstore.ingest.shards import SHARD_NAME, STDIN, refuse_dataset
+from chunkstore.ingest.shards import SHARD_NAME, STDIN
 from chunkstore.storage import paths
-from chunkstore.storage.base import Files
 from chunkstore.storage.grant import Grant
+from chunkstore.storage.listing import Steps, refuse_dataset, walk
 from chunkstore.storage.place import Place
 from chunkstore.storage.urls import redact
-from chunkstore.tar.samples import is_system_name
 
 TreeLayout = Literal["classes", "splits/classes", "classes/splits", "splits", "flat"]
 """What the folders stand for, from the top down. Deeper folders are only a part of the id."""
@@ -55,11 +53,7 @@ _ANNOTATION_WORDS = {
 """Such a folder usually holds a second picture of each sample."""
 _SHARD_NUMBER = re.compile(r"0000[0-9]+")
 """img2dataset names its folders so."""
-_MAX_DEPTH = 32
 _NAMED_IN_A_NOTE = 5
-
-_Path = tuple[str, ...]
-"""The names that lead from the root to a file or a folder."""
 
 
 class TreeSample(NamedTuple):
@@ -93,7 +87,7 @@ def holds_images(root: str, grant: Grant) -> bool:
     if any(map(SHARD_NAME.fullmatch, files.children(root))):
         return False
     has_image_at_top = False
-    for path, is_folder in _walk(files, root):
+    for path, is_folder in walk(files.children, root):
         if is_folder:
             continue
         if SHARD_NAME.fullmatch(path[-1]):
@@ -110,17 +104,17 @@ def read_tree(folder: Place, layout: TreeLayout | None) -> Tree:
     if layout is not None:
         check_choice("layout", layout, TREE_LAYOUTS)
     root = folder.url
-    entries = list(_walk(folder.files(), root))
+    entries = list(walk(folder.files().children, root))
     folders = [path for path, is_folder in entries if is_folder]
     images = [path for path, is_folder in entries if not is_folder and _is_image(path)]
     others = [path for path, is_folder in entries if not is_folder and not _is_image(path)]
     if not images:
-        refuse_dataset(folder.files(), root)
+        refuse_dataset(folder.files().children, root)
         raise ShardError(
             f"{redact(root)} holds no images, such as 1.jpg, cat/1.jpg or train/cat/1.jpg. Check the path."
         )
 
-    wrapper: _Path = ()
+    wrapper: Steps = ()
     is_chosen = layout is None
     is_certain = True
     if layout is None:
@@ -143,21 +137,7 @@ def read_tree(folder: Place, layout: TreeLayout | None) -> Tree:
     return tree
 
 
-def _walk(files: Files, folder: str, path: _Path = ()) -> Iterator[tuple[_Path, bool]]:
-    """Each entry and whether it is a folder, in order, but for hidden ones."""
-    if len(path) > _MAX_DEPTH:
-        raise ShardError(
-            f"{redact(folder)} is nested too deeply. Remove the link that leads back to its own folder."
-        )
-    for name, is_folder in sorted(files.children(folder).items()):
-        if name.startswith(".") or is_system_name(name):
-            continue
-        yield (*path, name), is_folder
-        if is_folder:
-            yield from _walk(files, paths.join(folder, name), (*path, name))
-
-
-def _is_image(path: _Path) -> bool:
+def _is_image(path: Steps) -> bool:
     stem, _, extension = path[-1].rpartition(".")
     return bool(stem) and extension.lower() in _IMAGES
 
@@ -195,7 +175,7 @@ def _is_unlikely_class(name: str) -> bool:
     return _is_split(name.removesuffix("A").removesuffix("B"))
 
 
-def _wrapper_of(images: list[_Path]) -> _Path:
+def _wrapper_of(images: list[Steps]) -> Steps:
     """The folders that hold all the images and are neither a split nor a class, as unpacking leaves them."""
     depth = 0
     while all(len(path) > depth + 1 for path in images):
@@ -210,7 +190,7 @@ def _wrapper_of(images: list[_Path]) -> _Path:
     return images[0][:depth]
 
 
-def _choose_layout(images: list[_Path]) -> tuple[TreeLayout, bool]:
+def _choose_layout(images: list[Steps]) -> tuple[TreeLayout, bool]:
     """The likeliest layout, and whether it is the only sensible one."""
     tops = {path[0] for path in images if len(path) > 1}
     loose = sum(len(path) == 1 for path in images)
@@ -242,23 +222,23 @@ def _choose_layout(images: list[_Path]) -> tuple[TreeLayout, bool]:
     return "classes", len(tops) > 1 and all(map(_is_container, seconds))
 
 
-def _doubt(tree: Tree, places: dict[_Path, _Place], unplaced: list[_Path], is_certain: bool) -> str | None:
+def _doubt(tree: Tree, places: dict[Steps, _Place], unplaced: list[Steps], is_certain: bool) -> str | None:
     """Why the layout that was chosen may not be the one that is meant."""
     if unplaced:
         return f"that leaves out {_some(unplaced)}"
-    unlikely: list[_Path] = [(name,) for name in tree.classes if _is_unlikely_class(name)]
+    unlikely: list[Steps] = [(name,) for name in tree.classes if _is_unlikely_class(name)]
     if unlikely:
         return f"that makes a class of {_some(unlikely)}"
     # `test/unknown`, or `val/Cat` beside `train/cat`, takes a label and may shift the others.
     labelled = {(place.split, place.class_folder[-1]) for place in places.values() if place.class_folder}
     trained = {name for split, name in labelled if split and "train" in split.lower()}
-    untrained: list[_Path] = [(split, name) for split, name in labelled if split and name not in trained]
+    untrained: list[Steps] = [(split, name) for split, name in labelled if split and name not in trained]
     if trained and untrained:
         return f"that makes a class of {_some(sorted(untrained))}, which no training image has"
     return None if is_certain else "another layout fits too"
 
 
-def _ambiguous(root: str, wrapper: _Path, layout: TreeLayout, doubt: str) -> UsageError:
+def _ambiguous(root: str, wrapper: Steps, layout: TreeLayout, doubt: str) -> UsageError:
     example = "/".join([*wrapper, _EXAMPLES[layout]])
     others = ", ".join(repr(other) for other in TREE_LAYOUTS if other != layout)
     start = f"import {redact(paths.join(root, *wrapper))} itself and " if wrapper else ""
@@ -275,13 +255,13 @@ class _Place(NamedTuple):
     """Where a layout puts one image."""
 
     split: str | None
-    class_folder: _Path
+    class_folder: Steps
     """Empty if it has no class."""
-    name: _Path
+    name: Steps
     """The part of its path that makes its id."""
 
 
-def _places(images: list[_Path], layout: TreeLayout, top: int) -> dict[_Path, _Place]:
+def _places(images: list[Steps], layout: TreeLayout, top: int) -> dict[Steps, _Place]:
     """The place of each image that has one. The layout starts `top` folders down."""
     starts = _class_depths(images, top) if layout == "splits/classes" else {}
     places = {}
@@ -304,7 +284,7 @@ def _places(images: list[_Path], layout: TreeLayout, top: int) -> dict[_Path, _P
     return places
 
 
-def _class_depths(images: list[_Path], top: int) -> dict[str, int]:
+def _class_depths(images: list[Steps], top: int) -> dict[str, int]:
     """How far down each split's class folders are: further in `val/images/` and `train/train/`."""
     inner: defaultdict[str, set[str]] = defaultdict(set)
     for path in images:
@@ -320,21 +300,21 @@ def _class_depths(images: list[_Path], top: int) -> dict[str, int]:
     return depths
 
 
-def _classes(folders: list[_Path], places: dict[_Path, _Place]) -> list[str]:
+def _classes(folders: list[Steps], places: dict[Steps, _Place]) -> list[str]:
     """A folder with no image counts too, so that labels do not shift when a class is emptied."""
     parents = {place.class_folder[:-1] for place in places.values() if place.class_folder}
     return sorted({path[-1] for path in folders if path[:-1] in parents})
 
 
-def _names_of(image: _Path) -> tuple[_Path, _Path]:
+def _names_of(image: Steps) -> tuple[Steps, Steps]:
     """What another file may be named after: both a.txt and a.jpg.txt belong to a.jpg."""
     stem, _, _ = image[-1].rpartition(".")
     return (*image[:-1], stem), image
 
 
 def _companions(
-    places: dict[_Path, _Place], others: list[_Path], forbidden: set[str]
-) -> dict[_Path, list[tuple[str, _Path]]]:
+    places: dict[Steps, _Place], others: list[Steps], forbidden: set[str]
+) -> dict[Steps, list[tuple[str, Steps]]]:
     """For each name of an image, the files that are named after it, each with its field."""
     if not others:
         return {}
@@ -352,7 +332,7 @@ def _companions(
     return companions
 
 
-def _add_samples(tree: Tree, root: str, places: dict[_Path, _Place], others: list[_Path]) -> set[_Path]:
+def _add_samples(tree: Tree, root: str, places: dict[Steps, _Place], others: list[Steps]) -> set[Steps]:
     """Returns those of the other files that became fields."""
     labels = {name: number for number, name in enumerate(tree.classes)}
     forbidden = set(RESERVED_FIELDS)
@@ -378,7 +358,7 @@ def _add_samples(tree: Tree, root: str, places: dict[_Path, _Place], others: lis
     return used
 
 
-def _note_gaps(tree: Tree, places: dict[_Path, _Place], unplaced: list[_Path], unused: set[_Path]) -> None:
+def _note_gaps(tree: Tree, places: dict[Steps, _Place], unplaced: list[Steps], unused: set[Steps]) -> None:
     tree.skipped = len(unplaced) + len(unused)
     if unplaced:
         tree.losses.append(
@@ -401,12 +381,12 @@ def _note_gaps(tree: Tree, places: dict[_Path, _Place], unplaced: list[_Path], u
             f"The split {min(unlabelled)!r} has images that are in no class folder. They have no {LABEL!r}."
         )
     filled = {place.class_folder[-1] for place in places.values() if place.class_folder}
-    empty: list[_Path] = [(name,) for name in tree.classes if name not in filled]
+    empty: list[Steps] = [(name,) for name in tree.classes if name not in filled]
     if empty:
         tree.notes.append(f"Folders with no image were counted as classes: {_some(empty)}.")
 
 
-def _some(found: list[_Path]) -> str:
+def _some(found: list[Steps]) -> str:
     named = ", ".join(repr("/".join(path)) for path in found[:_NAMED_IN_A_NOTE])
     more = len(found) - _NAMED_IN_A_NOTE
     return f"{named} and {more:,} more" if more > 0 else named

@@ -11,13 +11,14 @@ from chunkstore.api.dataset import Dataset
 from chunkstore.commit.transaction import check_writable
 from chunkstore.errors import ChunkstoreError, CorruptionError, UsageError
 from chunkstore.ingest.pipes import PIPE
-from chunkstore.ingest.shards import STDIN, Sources, find_shards
+from chunkstore.ingest.shards import STDIN, find_shards
 from chunkstore.read import versions
 from chunkstore.read.tar_locations import TarAccess
 from chunkstore.repair import blocks, copy_donors, manifests, steps, tar_donors
 from chunkstore.repair.gate import Gate
 from chunkstore.storage.base import Storage
 from chunkstore.storage.grant import Grant
+from chunkstore.storage.listing import Sources
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.upkeep.verify import Inspection, inspect, problems_of_splits
 

@@ -11,6 +11,12 @@ from typing import Any
 from chunkstore.storage.urls import scheme_of
 
 _system_paths: Any = os.path
+_SYSTEM_NAMES = {
+    "__macosx", "thumbs.db", "ehthumbs.db", "ehthumbs_vista.db", "desktop.ini", "$recycle.bin",
+    "system volume information", "@eadir",
+}  # fmt: skip
+_SYSTEM_STREAMS = (":zone.identifier", ":encryptable")
+"""Windows keeps these inside a file. A copy to another file system makes files of them."""
 
 
 def join(folder: str, *names: str) -> str:
@@ -65,6 +71,16 @@ def is_relative(location: str) -> bool:
     if scheme_of(location) or location.startswith(("~", "file:/")):
         return False
     return not (posixpath.isabs(location) or _system_paths.isabs(location))
+
+
+def is_system_name(name: str) -> bool:
+    """Whether a file manager, and not the user, makes the file or folder of this name."""
+    lower = name.lower()
+    return lower in _SYSTEM_NAMES or lower.endswith(_SYSTEM_STREAMS)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or is_system_name(name)
 
 
 def natural(name: str) -> list[Any]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import csv
 import io
 import json
-import os
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import IO, Any
@@ -17,12 +16,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
-from braceexpand import braceexpand
 
 from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
+from chunkstore.storage import paths
 from chunkstore.storage.base import Sink, publishing
+from chunkstore.storage.grant import Grant
+from chunkstore.storage.listing import InputFile, Lister, walk
 from chunkstore.storage.resolve import Options
-from chunkstore.storage.urls import redact
 from chunkstore.tables.settling import Settled
 
 Choose = Callable[[list[str]], list[str]]
@@ -51,10 +51,9 @@ class TableFiles:
     """The files that paths, URLs, folders or patterns name, in order. All have one format."""
 
     def __init__(self, given: Any, options: Options = None) -> None:
-        patterns = list(map(os.fspath, given if isinstance(given, list | tuple) else [given]))
-        self.label = redact(patterns[0]) + (" and the others" if len(patterns) > 1 else "")
-        self._files = [file for pattern in patterns for file in _find(pattern, options or {})]
-        formats = {_format_of(file.path) for file in self._files}
+        self._files = _TableLister(Grant(options)).find(given)
+        self.label = self._files[0].label + (" and the others" if len(self._files) > 1 else "")
+        formats = {_format_of(file.url) for file in self._files}
         if None in formats or len(formats) > 1:
             raise UsageError(
                 f"{self.label} must name files of one kind, that end in .parquet, .csv, .tsv or .jsonl."
@@ -95,10 +94,10 @@ class TableFiles:
                 yield read(stream)
 
     @contextmanager
-    def _opened(self, file: Any) -> Iterator[IO[bytes]]:
-        name = redact(file.path)
+    def _opened(self, file: InputFile) -> Iterator[IO[bytes]]:
+        name = file.label
         try:
-            with file as stream:
+            with fsspec.open(file.url, compression="infer", expand=False, **file.place.options) as stream:
                 yield stream
         except ChunkstoreError:
             raise
@@ -111,24 +110,25 @@ class TableFiles:
             ) from None
 
 
-def _find(pattern: str, options: Mapping[str, Any]) -> list[Any]:
-    filesystem, path = fsspec.core.url_to_fs(pattern, **options)
-    if filesystem.isfile(path):
-        paths = [path]
-    elif filesystem.isdir(path):
+class _TableLister(Lister[InputFile]):
+    file_type = InputFile
+    noun = "table"
+
+    def of_folder(self, folder: str, entries: dict[str, bool]) -> list[InputFile]:
+        found = walk(self.children, folder, lambda name: name.startswith((".", "_")))
+        inside = [paths.join(folder, *steps) for steps, is_folder in found if not is_folder]
+        tables = sorted(filter(_format_of, inside), key=paths.natural)
         # Beside its Parquet, a download's folder often has statistics in JSON.
-        inside = [name for name in sorted(filesystem.find(path)) if _is_table(name)]
-        paths = [name for name in inside if _format_of(name) == "Parquet"] or inside
-    else:
-        paths = []
-        for part in braceexpand(path, escape=False):
-            found = sorted(filesystem.glob(part))
-            if not found and part != path:
-                raise FileNotFoundError(f"There is no table at {redact(part)}. Check the pattern.")
-            paths += found
-    if not paths:
-        raise FileNotFoundError(f"There is no table at {redact(pattern)}. Check the path.")
-    return [fsspec.core.OpenFile(filesystem, name, compression="infer") for name in paths]
+        return self.look([url for url in tables if _format_of(url) == "Parquet"] or tables)
+
+    def of_glob(self, pattern: str, urls: list[str]) -> list[InputFile]:
+        return self.look(urls)
+
+    def missing(self, label: str, more: str = "") -> Exception:
+        return FileNotFoundError(f"There is no table at {label}. Check the path.{more}")
+
+    def unmatched(self, pattern: str) -> Exception:
+        return self.missing(pattern)
 
 
 def _format_of(path: str) -> str | None:
@@ -136,10 +136,6 @@ def _format_of(path: str) -> str | None:
     if fsspec.utils.infer_compression(name):
         name = name.rpartition(".")[0]
     return _FORMATS.get(name.rpartition(".")[2])
-
-
-def _is_table(path: str) -> bool:
-    return _format_of(path) is not None and not path.rpartition("/")[2].startswith((".", "_"))
 
 
 def parquet_batches(file: pyarrow.parquet.ParquetFile) -> Iterator[pa.RecordBatch]:

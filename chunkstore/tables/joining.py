@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterable
-from difflib import get_close_matches
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from chunkstore.checks import suggest
 from chunkstore.commit.change import Read
 from chunkstore.errors import AmbiguousKeyError, SchemaError, UnknownKeyError, UsageError
 from chunkstore.format.limits import RESERVED_FIELDS
@@ -163,14 +163,9 @@ def _is_row_number(name: object) -> bool:
 
 
 def _no_column(name: str, names: list[str], remedy: str) -> UnknownKeyError:
-    lowered = {str(own).lower(): own for own in names}
-    near = get_close_matches(str(name).lower(), lowered, 1)
-    if near:
-        hint = f"Did you mean {lowered[near[0]]!r}?"
-    else:
-        hint = (
-            f"Its first row names: {', '.join(f'{own!r:.60}' for own in names[:_LISTED_COLUMNS]) or 'none'}."
-        )
+    near = suggest(name, map(str, names))
+    listed = ", ".join(f"{own!r:.60}" for own in names[:_LISTED_COLUMNS]) or "none"
+    hint = f"Did you mean {near!r}?" if near else f"Its first row names: {listed}."
     return UnknownKeyError(f"The table has no column {name!r}. {hint}{remedy}")
 
 

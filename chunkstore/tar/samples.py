@@ -10,27 +10,16 @@ import numpy as np
 from chunkstore.format.byte_ranges import bytes_of, strings_at
 from chunkstore.format.limits import RESERVED_FIELDS
 from chunkstore.format.names import decode_text
+from chunkstore.storage.paths import is_system_name
 from chunkstore.tar.damage import TarDamage, quoted
 
 _METADATA = re.compile(r"(\./)*__[^/]*__(/|$)")
-_SYSTEM_NAMES = {
-    "__macosx", "thumbs.db", "ehthumbs.db", "ehthumbs_vista.db", "desktop.ini", "$recycle.bin",
-    "system volume information", "@eadir",
-}  # fmt: skip
-_SYSTEM_STREAMS = (":zone.identifier", ":encryptable")
-"""Windows keeps these inside a file. A copy to another file system makes files of them."""
 _SYSTEM_ENDINGS = (b"db", b"ini", b"identifier", b"encryptable")
 _SYSTEM_FOLDERS = (b"__/", b"__MACOSX/", b"$RECYCLE.BIN/", b"$Recycle.Bin/", b"@eaDir/", b" Information/")
 
 _U64 = np.uint64
 _MAX_RUN = 1 << 19
 """Runs of hashes stop merging at this length, which bounds the memory that a merge takes."""
-
-
-def is_system_name(name: str) -> bool:
-    """Whether a file manager, and not the user, makes the file or folder of this name."""
-    lower = name.lower()
-    return lower in _SYSTEM_NAMES or lower.endswith(_SYSTEM_STREAMS)
 
 
 def field_of(spelling: bytes) -> str:
