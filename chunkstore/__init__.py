@@ -25,7 +25,7 @@ from chunkstore.errors import (
 from chunkstore.ingest.driver import ImportReport
 from chunkstore.ingest.folders import import_folder
 from chunkstore.ingest.tars import import_tars
-from chunkstore.loading.loader import Loader
+from chunkstore.loader import Loader
 from chunkstore.loading.mix_loading import load_mix
 from chunkstore.loading.mixes import Mix, mix
 from chunkstore.repair.mending import RepairReport, repair

@@ -18,38 +18,38 @@ except ModuleNotFoundError as error:
 
 from chunkstore.api.dataset import Dataset
 from chunkstore.errors import UsageError
-from chunkstore.loading.accelerated import accelerated, is_accelerate_running
+from chunkstore.frameworks.accelerate import accelerated, is_accelerate_running
+from chunkstore.frameworks.epochs import FrameworkCursor
+from chunkstore.frameworks.samplers import RankSampler, StepSampler, own_sampler
+from chunkstore.loader import Loader
+from chunkstore.loading.batchers import Step
 from chunkstore.loading.batches import Delivery, EpochReader
 from chunkstore.loading.collation import collate
-from chunkstore.loading.cursor import Cursor
-from chunkstore.loading.loader import Loader
 from chunkstore.loading.mixes import Mix
 from chunkstore.loading.plan import LoaderPlan
-from chunkstore.loading.samplers import RankSampler, StepSampler
-from chunkstore.loading.schedule import Step
 from chunkstore.permutation import derive_key
 
 __all__ = ["DataLoader"]
 
-_OF_WORKERS = (
-    "num_workers",
-    "pin_memory",
-    "pin_memory_device",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "generator",
-    "prefetch_factor",
-    "persistent_workers",
-)
+_OF_BATCHES = {"dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "collate_fn", "drop_last"}
+_OF_WORKERS = sorted(inspect.signature(torch.utils.data.DataLoader).parameters.keys() - _OF_BATCHES)
 
 
 class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
-    """Takes the arguments of `chunkstore.Loader` and of torch's `DataLoader`, and has the methods of both.
+    """A `chunkstore.Loader` that is also a torch `DataLoader`, for Lightning, Accelerate and Trainer too.
 
     Workers read, decode, transform and collate whole batches. The order and the state do not depend on
     their number, and the state counts the batches delivered, not those that they have prepared.
-    It works as it is in Lightning, Accelerate and Hugging Face's Trainer.
+
+    Args:
+        dataset: A dataset, a view or a mix.
+        batch_size: The samples in each rank's batch.
+        **options: Those of `chunkstore.Loader`, and those of torch's `DataLoader` but for its samplers.
+
+    Example:
+        >>> from chunkstore.torch import DataLoader
+        >>> next(iter(DataLoader(ds.decode("torchrgb"), 64, shuffle=True)))["jpg"].shape
+        torch.Size([64, 3, 16, 16])
     """
 
     use_stateful_dataloader = True
@@ -65,7 +65,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         own = {name: options.pop(name) for name in inspect.signature(Loader).parameters if name in options}
         if not options.get("in_order", True):
             raise UsageError("in_order=False would make the state wrong, since that counts batches in order.")
-        original = _own_sampler(options.pop("sampler", None), options.pop("batch_sampler", None))
+        original = own_sampler(options.pop("sampler", None), options.pop("batch_sampler", None))
         if original is None:
             Loader.__init__(self, dataset, batch_size, **own)
         else:
@@ -76,16 +76,16 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         torch.utils.data.DataLoader.__init__(self, dataset, 1, sampler=RankSampler(self._cursor), **options)  # type: ignore[arg-type]
         self._set_batching(batch_size)
 
-    def _copy_for_prediction(self, original: Cursor) -> None:
+    def _copy_for_prediction(self, original: FrameworkCursor) -> None:
         """Lightning's `predict` builds the loader anew around its sampler, and wants each sample once."""
         plan = original.given_plan
-        plan = replace(plan, schedule=replace(plan.schedule, drop_last=False))
-        self._cursor = Cursor(plan, original.ranks)
+        plan = replace(plan, batcher=replace(plan.batcher, drop_last=False))
+        self._cursor = FrameworkCursor(plan, original.ranks)
         self._is_predicting = True
-        self.batch_size = plan.schedule.batch_size
+        self.batch_size = plan.batcher.batch_size
 
     def _set_batching(self, batch_size: int | None) -> None:
-        drop_last = self._cursor.given_plan.schedule.drop_last
+        drop_last = self._cursor.given_plan.batcher.drop_last
         sampler = RankSampler(self._cursor)
         steps = StepSampler(sampler, batch_size, drop_last)
         # torch refuses to have these set in the ordinary way.
@@ -95,7 +95,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         return vars(self) | {"_inner": None, "_inner_settings": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)
+        vars(self).update(attributes)
         self._set_batching(self.batch_size)
 
     @property
@@ -123,7 +123,6 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         """`accelerator.prepare` sets it afterwards."""
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the beginning of an epoch. In the current one, a loaded position is kept."""
         super().set_epoch(epoch)
         if is_accelerate_running():
             self._cursor.warn_if_longer()
@@ -143,15 +142,15 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
 
     def _inner_for(self, plan: LoaderPlan) -> torch.utils.data.DataLoader:
         """The same one, with its persistent workers, for as long as no setting changes."""
-        options = {name: getattr(self, name) for name in _OF_WORKERS if hasattr(self, name)}
-        settings = [plan.schedule, self.collate_fn, *options.values()]
+        options = {name: getattr(self, name) for name in _OF_WORKERS}
+        settings = [plan.batcher, self.collate_fn, *options.values()]
         if self._inner is not None and settings == self._inner_settings:
             return self._inner
         if not self.num_workers:
             options |= {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None}
         if plan.seed_globals and self.generator is None:
             # torch would draw the workers' seed from the caller's generator.
-            key = derive_key("workers", plan.seed, plan.schedule.rank)
+            key = derive_key("workers", plan.seed, plan.batcher.rank)
             options["generator"] = torch.Generator().manual_seed(key)
         self._inner = torch.utils.data.DataLoader(
             _Batches(plan, self.collate_fn),
@@ -172,20 +171,6 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
                 raise UsageError(
                     "With persistent_workers=True, only the newest loop over a loader can go on."
                 )
-
-
-def _own_sampler(sampler: Any, batch_sampler: Any) -> RankSampler | None:
-    """The sampler of the loader that Lightning is copying, if it is. Any other is refused."""
-    inside = getattr(batch_sampler, "sampler", None)
-    if isinstance(inside, RankSampler) and sampler is None:
-        return inside
-    for name, given in (("sampler", sampler), ("batch_sampler", batch_sampler)):
-        if given is not None:
-            raise UsageError(
-                f"This DataLoader shuffles and splits among ranks by itself, so it takes no {name}. "
-                "Leave it out, or give the dataset to torch.utils.data.DataLoader."
-            )
-    return None
 
 
 class _Steps(torch.utils.data.Sampler):
@@ -210,21 +195,17 @@ class _Batches(torch.utils.data.Dataset):
     def __init__(self, plan: LoaderPlan, collate_fn: Callable[[list[Any]], Any]) -> None:
         self._plan = plan
         self._collate = collate_fn
-        self._readers: dict[int, EpochReader] = {}
+        self._reader: EpochReader | None = None
 
     def __getitem__(self, work: tuple[int, Step] | Delivery) -> Delivery:
         delivery = work if isinstance(work, Delivery) else self._read(*work)
         return delivery._replace(batch=self._collate(delivery.batch))
 
     def _read(self, epoch: int, step: Step) -> Delivery:
-        if epoch not in self._readers:
-            self._readers = {epoch: EpochReader(self._plan, epoch)}
-        return self._readers[epoch].delivery(step)
+        if self._reader is None or self._reader.epoch != epoch:
+            self._reader = EpochReader(self._plan, epoch)
+        return self._reader.delivery(step)
 
 
 def _unchanged(delivery: Delivery) -> Delivery:
     return delivery
-
-
-# Released pickles of loaders name it so.
-_EpochSetter = RankSampler

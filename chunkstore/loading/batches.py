@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
+import logging
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from chunkstore.errors import ChunkstoreError, DecodeError
+from chunkstore.loading.batchers import Step
 from chunkstore.loading.measures import SAMPLE_ERRORS
 from chunkstore.loading.plan import LoaderPlan
 from chunkstore.loading.prefetch import BlockPrefetcher
 from chunkstore.loading.randomness import generator_for, globals_kept, seed_globals_for
-from chunkstore.loading.schedule import Step
+from chunkstore.threads import ordered_map
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-
-# Released pickles of loaders name it so.
-Plan = LoaderPlan
+logger = logging.getLogger("chunkstore.loader")
 
 # Reading has a cost for each call, which is shared among several batches.
 _MAX_READ_AT_ONCE = 2048
@@ -50,7 +46,16 @@ class Delivery(NamedTuple):
     padded: bool = False
 
 
-def too_many_errors(limit: int, last: BadSample) -> ChunkstoreError:
+def report_failures(plan: LoaderPlan, delivery: Delivery, errors: Iterator[int]) -> None:
+    """Log a delivery's bad samples, or raise if there are now too many. `errors` counts the epoch's."""
+    for failure in delivery.failures:
+        if next(errors) > plan.max_errors:
+            raise _too_many_errors(plan.max_errors, failure)
+        done = "Skipped" if plan.on_error == "skip" else "Replaced"
+        logger.warning("%s a bad sample. %s", done, failure.message)
+
+
+def _too_many_errors(limit: int, last: BadSample) -> ChunkstoreError:
     return last.kind(
         f"More than max_errors={limit} samples failed in this epoch. Mend or delete them, or raise "
         f"max_errors. The last: {last.message}"
@@ -64,44 +69,39 @@ class EpochReader:
     """
 
     def __init__(self, plan: LoaderPlan, epoch: int) -> None:
-        self._plan = plan
-        self._epoch = epoch
+        self.plan = plan
+        self.epoch = epoch
         self._order = plan.order(epoch)
         self._prefetcher = BlockPrefetcher(plan.mix, self._order, plan.prefetched)
         self._transforms = plan.transform is not None or plan.random_transform is not None
 
     def deliveries(self, start: int) -> Iterator[Delivery]:
         """Every step from position `start` on."""
-        steps = self._plan.steps(self._epoch, start)
-        if self._plan.threads:
+        steps = self.plan.steps(self.epoch, start)
+        if self.plan.threads:
             return self._read_in_threads(steps)
-        if self._plan.read_ahead:
+        if self.plan.read_ahead:
             return self._read_ahead(steps)
         return self._read_inline(steps)
 
     def delivery(self, step: Step) -> Delivery:
         """One step, whose samples the threads share."""
-        threads = min(self._plan.threads, len(step.rows))
+        threads = min(self.plan.threads, len(step.rows))
         if threads < 2:
             return self._settle(step, self._prepare(step))
-        parts = [
-            step._replace(positions=step.positions[own], rows=step.rows[own])
-            for own in np.array_split(np.arange(len(step.rows)), threads)
-        ]
-        with ThreadPoolExecutor(threads, "chunkstore-loader") as pool:
-            outcomes = list(chain.from_iterable(pool.map(self._prepare, parts)))
-        return self._settle(step, outcomes)
+        outcomes = ordered_map(self._prepare, step.parts(-(-len(step.rows) // threads)), threads)
+        return self._settle(step, list(chain.from_iterable(outcomes)))
 
     def _read_inline(self, steps: Iterator[Step]) -> Iterator[Delivery]:
         """Read in the caller's thread: as many batches at once as take a few milliseconds."""
-        most = max(1, _MAX_READ_AT_ONCE // self._plan.schedule.batch_size)
+        most = max(1, _MAX_READ_AT_ONCE // self.plan.batcher.batch_size)
         count = 1
         wanted = 1  # Asking for a step reads its index pages, and the first batch must not wait for others'.
         asked: list[Step] = []
         while True:
             fresh = list(islice(steps, max(wanted - len(asked), 0)))
             if fresh:
-                self._plan.mix.ask_ahead(np.concatenate([step.rows for step in fresh]))
+                self.plan.mix.ask_ahead(np.concatenate([step.rows for step in fresh]))
             asked += fresh
             if not asked:
                 return
@@ -121,15 +121,10 @@ class EpochReader:
 
     def _read_ahead(self, steps: Iterator[Step]) -> Iterator[Delivery]:
         """Keep a few reads going in threads. The first is of one batch, so that it comes soon."""
-        threads = min(self._plan.read_ahead, _READ_THREADS)
-
-        def runs() -> Iterator[list[Step]]:
-            run = list(islice(steps, 1))
-            while run:
-                yield run
-                run = list(islice(steps, self._plan.read_ahead // threads))
-
-        for run, samples in _in_order(self._read, runs(), threads, threads + 1):
+        threads = min(self.plan.read_ahead, _READ_THREADS)
+        later = iter(lambda: list(islice(steps, self.plan.read_ahead // threads)), [])
+        runs = chain(([step] for step in islice(steps, 1)), later)
+        for run, samples in ordered_map(lambda run: (run, self._read(run)), runs, threads, threads + 1):
             yield from self._cut(run, samples)
 
     def _read_in_threads(self, steps: Iterator[Step]) -> Iterator[Delivery]:
@@ -137,14 +132,17 @@ class EpochReader:
 
         def asked_for() -> Iterator[Step]:
             for step in steps:
-                self._plan.mix.ask_ahead(step.rows)
+                self.plan.mix.ask_ahead(step.rows)
                 yield step
 
-        threads = self._plan.threads
-        prepare = self._prepare
-        if self._transforms and self._plan.mix.decodes_locally:
-            prepare = self._prepare_in_parts
-        for step, outcomes in _in_order(prepare, asked_for(), threads, 2 * threads):
+        # A transform often shrinks a decoded sample, whose memory then serves the next one.
+        is_in_parts = self._transforms and self.plan.mix.decodes_locally
+
+        def prepare(step: Step) -> tuple[Step, list[Any]]:
+            parts = step.parts(_DECODED_AT_ONCE) if is_in_parts else [step]
+            return step, [outcome for part in parts for outcome in self._prepare(part)]
+
+        for step, outcomes in ordered_map(prepare, asked_for(), self.plan.threads, 2 * self.plan.threads):
             yield self._settle(step, outcomes)
 
     def _read(self, run: list[Step]) -> list[Any] | None:
@@ -152,12 +150,12 @@ class EpochReader:
         rows = np.concatenate([step.rows for step in run])
         if not len(rows):
             return []
-        if self._plan.prefetched:
+        if self.plan.prefetched:
             # Damage in a block is reported by the read of the sample that it touches.
             with suppress(*SAMPLE_ERRORS):
                 self._prefetcher.fetch(np.concatenate([step.positions for step in run]))
         try:
-            return self._plan.mix.take(rows)
+            return self.plan.mix.take(rows)
         except SAMPLE_ERRORS:
             return None
 
@@ -182,47 +180,41 @@ class EpochReader:
     def _prepare(self, step: Step) -> list[Any]:
         return self._outcomes(step, self._read([step]))
 
-    def _prepare_in_parts(self, step: Step) -> list[Any]:
-        """A transform often shrinks a decoded sample, whose memory then serves the next one."""
-        outcomes = []
-        for start in range(0, len(step.rows), _DECODED_AT_ONCE):
-            own = slice(start, start + _DECODED_AT_ONCE)
-            outcomes += self._prepare(step._replace(positions=step.positions[own], rows=step.rows[own]))
-        return outcomes
-
     def _outcomes(self, step: Step, samples: list[Any] | None) -> list[Any]:
         """Without `samples`, it reads them one by one."""
         positions = step.positions.tolist()
         if samples is None:
             return list(map(self._outcome_of_row, step.rows.tolist(), positions))
-        with globals_kept() if self._plan.seed_globals else nullcontext():
+        return self._transformed(samples, positions)
+
+    def _transformed(self, samples: list[Any], positions: list[int]) -> list[Any]:
+        with globals_kept() if self.plan.seed_globals else nullcontext():
             return list(map(self._transform, samples, positions))
 
     def _outcome_of_row(self, row: int, position: int, pad: bool = False) -> Any:
         try:
-            (sample,) = self._plan.mix.take(np.array([row], np.int64))
+            (sample,) = self.plan.mix.take(np.array([row], np.int64))
         except SAMPLE_ERRORS as error:
-            if self._plan.on_error == "raise":
+            if self.plan.on_error == "raise":
                 raise
             return BadSample(type(error), str(error))
         if pad:
             sample["__pad__"] = True
-        with globals_kept() if self._plan.seed_globals else nullcontext():
-            outcome = self._transform(sample, position)
+        (outcome,) = self._transformed([sample], [position])
         if pad and isinstance(outcome, dict):
             outcome["__pad__"] = True
         return outcome
 
     def _transform(self, sample: Any, position: int) -> Any:
-        plan = self._plan
+        plan = self.plan
         key = sample["__key__"]
         if plan.seed_globals:
-            seed_globals_for(plan.seed, self._epoch, position)
+            seed_globals_for(plan.seed, self.epoch, position)
         try:
             if plan.transform is not None:
                 sample = plan.transform(sample)
             if plan.random_transform is not None:
-                sample = plan.random_transform(sample, generator_for(plan.seed, self._epoch, position))
+                sample = plan.random_transform(sample, generator_for(plan.seed, self.epoch, position))
         except Exception as error:
             if plan.on_error == "raise":
                 error.add_note(f"The loader's transform failed on sample {key!r}.")
@@ -239,7 +231,7 @@ class EpochReader:
                 batch.append(outcome)
                 continue
             failures.append(outcome)
-            if self._plan.on_error == "replace":
+            if self.plan.on_error == "replace":
                 batch += self._replacement(step, number, outcomes, failures)
         padded = not batch
         if padded:
@@ -251,7 +243,7 @@ class EpochReader:
     ) -> list[Any]:
         """One sample for the place of the step's bad one, or none if no other fits there."""
         position = int(step.positions[number])
-        if self._plan.grouping is None:
+        if not self.plan.batcher.regroups:
             return [self._stand_in(position, failures)]
         # Only a sample of the same batch is sure to fit its bucket and its budget.
         for row, outcome in zip(step.rows.tolist(), outcomes, strict=True):
@@ -264,17 +256,16 @@ class EpochReader:
     def _pad(self, step: Step, failures: list[BadSample]) -> Any:
         if failures:
             return self._stand_in(int(step.positions[0]), failures, pad=True)
-        position = self._plan.schedule.rank % self._plan.schedule.length
-        outcome = self._outcome_of_row(self._row_at(position), position, pad=True)
-        if not isinstance(outcome, BadSample):
-            return outcome
-        failures.append(outcome)
-        return self._stand_in(position, failures, pad=True)
+        position = self.plan.batcher.rank % self.plan.batcher.length
+        return self._stand_in(position, failures, pad=True, tries_own=True)
 
-    def _stand_in(self, position: int, failures: list[BadSample], pad: bool = False) -> Any:
+    def _stand_in(
+        self, position: int, failures: list[BadSample], pad: bool = False, tries_own: bool = False
+    ) -> Any:
         """The first good sample of those that may take this position. It adds the bad ones to `failures`."""
-        limit = self._plan.max_errors
-        for row in self._order.stand_ins(position, self._row_at(position)):
+        limit = self.plan.max_errors
+        (own,) = self._order.rows(np.array([position], np.int64)).tolist()
+        for row in chain([own] if tries_own else [], self._order.stand_ins(position, own)):
             if len(failures) > limit:
                 break
             outcome = self._outcome_of_row(row, position, pad)
@@ -282,27 +273,5 @@ class EpochReader:
                 return outcome
             failures.append(outcome)
         if len(failures) > limit:
-            raise too_many_errors(limit, failures[-1])
+            raise _too_many_errors(limit, failures[-1])
         raise failures[-1].kind(f"Every sample of the dataset fails. The last: {failures[-1].message}")
-
-    def _row_at(self, position: int) -> int:
-        return int(self._order.rows(np.array([position], np.int64))[0])
-
-
-def _in_order(
-    work: Callable[[Task], Result], tasks: Iterable[Task], threads: int, ahead: int
-) -> Iterator[tuple[Task, Result]]:
-    """Each task with its result, while up to `ahead` are under way."""
-    waiting = iter(tasks)
-    pending: deque[tuple[Task, Future[Result]]] = deque()
-    pool = ThreadPoolExecutor(threads, "chunkstore-loader")
-    try:
-        while True:
-            for task in islice(waiting, ahead - len(pending)):
-                pending.append((task, pool.submit(work, task)))
-            if not pending:
-                return
-            task, future = pending.popleft()
-            yield task, future.result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

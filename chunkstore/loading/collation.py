@@ -22,9 +22,9 @@ def collate(values: Sequence[Any]) -> Any:
         return _collate_sequences(values)
     if not _may_stack(values):
         return list(values)
-    if _are_arrays_of_several_dtypes(values):
-        return _stack_promoted(values)
     try:
+        if _are_arrays_of_several_dtypes(values):
+            return _stack_promoted(values)
         return default_collate(values)  # type: ignore[arg-type]
     except TypeError:
         # torch has no tensor for this type: an image, a date, an array of text.
@@ -59,7 +59,8 @@ def _may_stack(values: Sequence[Any]) -> bool:
         if isinstance(value, int) and int(value) not in _INT64:
             return False
         if not isinstance(value, int | float) and not hasattr(value, "shape"):
-            return _is_of_one_type(values)
+            # Such a type may be one that the user has taught torch to collate.
+            return len(set(map(type, values))) == 1
         shapes.add(getattr(value, "shape", ()))
     return len(shapes) == 1
 
@@ -74,11 +75,6 @@ def _stack_promoted(arrays: Sequence[Any]) -> Any:
     """In a worker, `default_collate` would cast them all to the first one's dtype, whatever that loses."""
     try:
         return torch.stack([torch.as_tensor(array) for array in arrays])
-    except (TypeError, RuntimeError):
+    except RuntimeError:
         # torch has no dtype that holds them all.
         return list(arrays)
-
-
-def _is_of_one_type(values: Sequence[Any]) -> bool:
-    """Such a type may be one that the user has taught torch to collate."""
-    return len(set(map(type, values))) == 1

@@ -11,79 +11,76 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from chunkstore.loading.batchers import Batcher, Step
+from chunkstore.loading.blocks import BlockShuffle
 from chunkstore.loading.measures import Measure
 from chunkstore.loading.order import EpochOrder, Shuffle
-from chunkstore.loading.schedule import Schedule, Step
-from chunkstore.permutation import derive_key, keyed_hash, permute
+from chunkstore.permutation import derive_key, keyed_hash, permutation
 
 WINDOW = 16384
 # Costs within one grade, 2 or 3% wide, are shuffled as equals, so a sample's company changes with the epoch.
 _GRADES_A_DOUBLING = 32
-_NOTHING = np.empty(0, np.int64)
+_NOTHING = Step(np.empty(0, np.int64), np.empty(0, np.int64), 0, 0)
 
 
-class _Group(NamedTuple):
-    """One batch of the sequence."""
+@dataclass(frozen=True, kw_only=True)
+class GroupBatcher(Batcher):
+    """Batches by a loader's `cost`, `max_cost` and `bucket_by`. Its `batch_size` is only a typical one."""
 
-    positions: np.ndarray
-    rows: np.ndarray
-    reached: int
+    cost: Measure | None
+    max_cost: float | None
+    bucket_by: Measure | None
+    most: int | None
+    """A cap on the samples in a batch."""
+    warned: set[str] = field(default_factory=set, compare=False)
+    regroups = True
 
+    def pins(self) -> dict[str, Any]:
+        pins: dict[str, Any] = {"batch_size": self.most}
+        if self.cost:
+            pins["cost"] = self.cost.identity
+        if self.bucket_by:
+            pins["bucket_by"] = self.bucket_by.identity
+        if self.max_cost is None:
+            return pins | {"drop_last": self.drop_last}
+        return pins | {"max_cost": self.max_cost}
 
-class Grouping:
-    """A loader's `cost`, `max_cost` and `bucket_by`. `most` caps the samples in a batch."""
+    def rows_in_use(self, blocks: BlockShuffle) -> int:
+        # A batch by cost draws on every lane, and on a whole window.
+        return min(blocks.rows_in_use(1) + WINDOW, self.length)
 
-    def __init__(
-        self, cost: Measure | None, max_cost: float | None, bucket_by: Measure | None, most: int | None
-    ) -> None:
-        self._cost = cost
-        self._max_cost = max_cost
-        self._bucket_by = bucket_by
-        self._most = most
-        self._has_warned = False
+    def count_steps(self, order: EpochOrder, start: int = 0) -> int:
+        return sum(1 for _ in self.steps(order, start))
 
-    def pins(self, drop_last: bool) -> dict[str, Any]:
-        """What a state must agree on, beside the order."""
-        pins: dict[str, Any] = {"batch_size": self._most}
-        if self._cost:
-            pins["cost"] = self._cost.identity
-        if self._bucket_by:
-            pins["bucket_by"] = self._bucket_by.identity
-        if self._max_cost is None:
-            pins["drop_last"] = drop_last
-        else:
-            pins["max_cost"] = self._max_cost
-        return pins
+    def count_samples(self, order: EpochOrder) -> int:
+        return sum(len(step.rows) for step in self.steps(order, 0))
 
-    def steps(
-        self, schedule: Schedule, order: EpochOrder, shuffle: Shuffle, key: int, start: int
-    ) -> Iterator[Step]:
-        """Deal the batches from `start` on to the ranks in turn. `key` is the epoch's own."""
-        groups = self._groups(schedule, order, shuffle, key, start)
-        fewest = schedule.world_size if schedule.drop_last else 1
-        dealt = list(islice(groups, schedule.world_size))
+    def steps(self, order: EpochOrder, start: int) -> Iterator[Step]:
+        """Deal the batches from `start` on to the ranks in turn."""
+        groups = self._groups(order, start)
+        fewest = self.world_size if self.drop_last else 1
+        dealt = list(islice(groups, self.world_size))
         while len(dealt) >= fewest:
-            following = list(islice(groups, schedule.world_size))
-            reached = dealt[-1].reached if len(following) >= fewest else schedule.length
+            following = list(islice(groups, self.world_size))
+            reached = dealt[-1].reached if len(following) >= fewest else self.length
             total = sum(len(group.rows) for group in dealt)
-            if schedule.rank < len(dealt):
-                own = dealt[schedule.rank]
-                yield Step(own.positions, own.rows, reached, total)
-            else:
-                yield Step(_NOTHING, _NOTHING, reached, total)
+            own = dealt[self.rank] if self.rank < len(dealt) else _NOTHING
+            yield Step(own.positions, own.rows, reached, total)
             dealt = following
 
-    def _groups(
-        self, schedule: Schedule, order: EpochOrder, shuffle: Shuffle, key: int, start: int
-    ) -> Iterator[_Group]:
-        full_only = schedule.drop_last and self._max_cost is None
+    def _groups(self, order: EpochOrder, start: int) -> Iterator[Step]:
+        """The sequence of batches, as the steps of a single rank."""
+        shuffle = order.shuffle
+        key = derive_key("grouping", order.seed, order.epoch)
+        full_only = self.drop_last and self.max_cost is None
         window_start = 0
-        for window in _windows(schedule.length, shuffle, key):
+        for window in _windows(self.length, shuffle, key):
             reached = window_start
             window_start += len(window)
             if window_start <= start:
@@ -94,32 +91,30 @@ class Grouping:
             rows = order.rows(positions)
             batches = self._cut(rows)
             if shuffle:
-                turns = permute(
-                    np.arange(len(batches)), len(batches), derive_key(key, "batches", window.start)
-                )
+                turns = permutation(len(batches), derive_key(key, "batches", window.start))
                 batches = [batches[turn] for turn in turns.tolist()]
             else:
                 batches = sorted(map(np.sort, batches), key=lambda batch: batch[0])
             for batch in batches:
                 reached += len(batch)
-                if reached > start and not (full_only and len(batch) != self._most):
-                    yield _Group(positions[batch], rows[batch], reached)
+                if reached > start and not (full_only and len(batch) != self.most):
+                    yield Step(positions[batch], rows[batch], reached, len(batch))
 
     def _cut(self, rows: np.ndarray) -> list[np.ndarray]:
         """One window's batches, as indexes into `rows`."""
-        costs = self._cost.costs(rows) if self._cost else np.zeros(len(rows))
-        buckets = self._bucket_by.buckets(rows) if self._bucket_by else np.zeros(len(rows), np.int64)
+        costs = self.cost.costs(rows) if self.cost else np.zeros(len(rows))
+        buckets = self.bucket_by.buckets(rows) if self.bucket_by else np.zeros(len(rows), np.int64)
         self._warn_of_oversize(costs)
-        return _cut_by_cost(costs, buckets, self._max_cost, self._most)
+        return _cut_by_cost(costs, buckets, self.max_cost, self.most)
 
     def _warn_of_oversize(self, costs: np.ndarray) -> None:
-        if self._max_cost is None or self._has_warned:
+        if self.max_cost is None or self.warned:
             return
         largest = costs.max(where=np.isfinite(costs), initial=0)
-        if largest > self._max_cost:
-            self._has_warned = True
+        if largest > self.max_cost:
+            self.warned.add("max_cost")
             warnings.warn(
-                f"A sample costs {largest:g}, which is over max_cost={self._max_cost:g}. Each such sample "
+                f"A sample costs {largest:g}, which is over max_cost={self.max_cost:g}. Each such sample "
                 "comes in a batch of its own. Raise max_cost, or leave them out with filter or subset.",
                 stacklevel=2,
             )
@@ -133,7 +128,7 @@ def _windows(length: int, shuffle: Shuffle, key: int) -> Iterator[range]:
         # Neighbouring windows share blocks, which must be used up while they are in the cache.
         numbers = np.roll(numbers, key % count)
     elif count and shuffle:
-        numbers = permute(numbers, count, derive_key(key, "windows"))
+        numbers = permutation(count, derive_key(key, "windows"))
     for number in numbers.tolist():
         yield range(number * length // count, (number + 1) * length // count)
 

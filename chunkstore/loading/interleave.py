@@ -6,6 +6,7 @@ each source's slots from first to last.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,23 +37,11 @@ def take_turns(positions: np.ndarray, counts: Sequence[int]) -> np.ndarray:
 def count_turns(total: int, sizes: Sequence[int]) -> list[int]:
     """What each source gives in the first `total` turns, starting over when all are used up."""
     cycles, left = divmod(total, sum(sizes))
-    whole_rounds = 0
-    for used_up, size in enumerate(sorted(sizes)):
-        active = len(sizes) - used_up
-        more = min(size - whole_rounds, left // active)
-        whole_rounds += more
-        left -= more * active
-        if whole_rounds < size:
-            break
-    counts = []
-    for size in sizes:
-        in_last_cycle = min(size, whole_rounds)
-        # The turns of the unfinished round go to the first sources that are not used up.
-        if left and size > whole_rounds:
-            in_last_cycle += 1
-            left -= 1
-        counts.append(cycles * size + in_last_cycle)
-    return counts
+    rounds = bisect_right(range(max(sizes)), left, key=lambda rounds: np.minimum(sizes, rounds).sum()) - 1
+    counts = np.minimum(sizes, rounds)
+    # The turns of the unfinished round go to the first sources that are not used up.
+    counts[np.flatnonzero(counts < sizes)[: left - counts.sum()]] += 1
+    return [cycles * size + count for size, count in zip(sizes, counts.tolist(), strict=True)]
 
 
 def spread(positions: np.ndarray, counts: Sequence[int], key: int) -> np.ndarray:

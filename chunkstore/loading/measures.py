@@ -6,7 +6,6 @@ import json
 import math
 import warnings
 from collections.abc import Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any
 
@@ -16,8 +15,9 @@ import xxhash
 from chunkstore.api.dataset import Dataset, title_of
 from chunkstore.codecs.extensions import FORMATS, split_extension
 from chunkstore.errors import CorruptionError, DecodeError, UsageError
-from chunkstore.loading.sources import Sources, split_by_source
+from chunkstore.loading.sources import Sources
 from chunkstore.read import by_id
+from chunkstore.threads import ordered_map
 
 # An outage of the store is no sample's fault, and replacing through it would differ from run to run.
 SAMPLE_ERRORS = (CorruptionError, DecodeError)
@@ -79,14 +79,12 @@ class _Column:
         if item_bytes:
             return [size // item_bytes if size >= 0 else None for size in sizes]
 
-        def length(position: int, size: int) -> int | None:
-            shape = field.shape(position) if size >= 0 else ()
+        def length(index: int) -> int | None:
+            shape = field.shape(int(positions[index])) if sizes[index] >= 0 else ()
             return shape[0] if shape else None
 
-        if not self._dataset.remote:
-            return list(map(length, positions.tolist(), sizes))
-        with ThreadPoolExecutor(_REMOTE_SHAPES_AT_ONCE, "chunkstore-shapes") as pool:
-            return list(pool.map(length, positions.tolist(), sizes))
+        threads = _REMOTE_SHAPES_AT_ONCE if self._dataset.remote else 0
+        return list(ordered_map(length, range(len(sizes)), threads))
 
     def _item_bytes(self) -> int:
         """The bytes in one item of the first axis, or 0 if they are not the same in every sample."""
@@ -101,13 +99,13 @@ class _Column:
 class Measure:
     """The value that the argument `cost` or `bucket_by` gives each row.
 
-    If it `tolerates_damage`, a value that cannot be read puts its sample in a batch of its own.
+    Unless `on_error` is to raise, a value that cannot be read puts its sample in a batch of its own.
     """
 
-    def __init__(self, argument: str, given: Any, mix: Sources, tolerates_damage: bool) -> None:
+    def __init__(self, argument: str, given: Any, mix: Sources, on_error: str) -> None:
         self._argument = argument
         self._mix = mix
-        self._tolerates_damage = tolerates_damage
+        self._tolerates_damage = on_error != "raise"
         self._has_warned = False
         self._numbers: np.ndarray | None = None
         self._columns: dict[int, _Column] = {}
@@ -128,11 +126,10 @@ class Measure:
         invalid = rows[np.isnan(costs)]
         if len(invalid):
             (value,) = self._read(invalid[:1])
-            ((number, _, position),) = split_by_source(invalid[:1], self._mix.first_rows)
-            (sample,) = self._mix.sources[number].dataset.select().take(position)
+            (key,) = self._mix.keys(invalid[:1])
             found = "missing" if value is None else f"{value!r:.60}"
             raise UsageError(
-                f"cost={self.identity!r} must be a number, 0 or more, but for sample {sample['__key__']!r} "
+                f"cost={self.identity!r} must be a number, 0 or more, but for sample {key!r} "
                 f"it is {found}. Mend such samples, or leave them out with filter or subset."
             )
         return costs
@@ -182,25 +179,21 @@ class Measure:
         return costs
 
     def _read(self, rows: np.ndarray) -> list[Any]:
-        values: list[Any] = [None] * len(rows)
         # A column is read fastest in its own order.
-        ascending = np.argsort(rows)
-        for number, where, positions in split_by_source(rows[ascending], self._mix.first_rows):
-            found = self._read_column(self._columns[number], positions)
-            for place, value in zip(ascending[where].tolist(), found, strict=True):
-                values[place] = value
-        return values
+        ascending, places = np.unique(rows, return_inverse=True)
+        values = self._mix.gather(ascending, self._read_column)
+        return [values[place] for place in places.tolist()]
 
-    def _read_column(self, column: _Column, positions: np.ndarray) -> list[Any]:
+    def _read_column(self, number: int, positions: np.ndarray) -> list[Any]:
         try:
-            return column.read(positions)
+            return self._columns[number].read(positions)
         except SAMPLE_ERRORS:
             if not self._tolerates_damage:
                 raise
         if len(positions) == 1:
             return [_Unreadable()]
         first, second = np.array_split(positions, 2)
-        return self._read_column(column, first) + self._read_column(column, second)
+        return self._read_column(number, first) + self._read_column(number, second)
 
 
 def _as_cost(value: Any) -> float:

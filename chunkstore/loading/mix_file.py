@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import re
 import unicodedata
@@ -13,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from chunkstore.checks import suggest
 from chunkstore.errors import UsageError
 from chunkstore.loading.sources import Sampling
 
@@ -201,10 +201,8 @@ def _suggestion(key: str, known: Mapping[str, Any]) -> str:
         return "It belongs in an entry of 'datasets'."
     if key in ("prefix", "datasets"):
         return "It belongs at the top level, not indented."
-    spellings = {name: name for name in known}
-    spellings |= {synonym: name for synonym, name in _SYNONYMS.items() if name in known}
-    nearest = difflib.get_close_matches(key.lower(), spellings, 1, 0)[0]
-    return f"The nearest right one is {spellings[nearest]!r}."
+    nearest = suggest(key, [*known, *(synonym for synonym, name in _SYNONYMS.items() if name in known)], 0)
+    return f"The nearest right one is {_SYNONYMS.get(str(nearest), nearest)!r}."
 
 
 def _shown(value: object) -> str:

@@ -17,7 +17,7 @@ from chunkstore.ingest.pipes import PIPE
 from chunkstore.ingest.shards import STDIN, find_shards
 from chunkstore.ingest.tars import import_tars
 from chunkstore.loading.mix_file import MAX_BYTES, Entry, parse_mix_file
-from chunkstore.loading.mixes import Mix, warn_of_unseen
+from chunkstore.loading.mixes import Mix
 from chunkstore.loading.sources import MixSource
 from chunkstore.storage import disk, paths
 from chunkstore.storage.cache import default_cache_dir
@@ -34,7 +34,20 @@ def load_mix(
     progress: bool | None = None,
     storage_options: Options = None,
 ) -> Mix:
-    """The mix that a `*.ds.yml` file describes. `allow_pipe` lets the file run commands."""
+    """The mix that a `*.ds.yml` file describes.
+
+    Args:
+        path: The file's path or URL. Relative paths in it start at its folder.
+        allow_pipe: Let the file run commands, as `pipe:` shards.
+        progress: Show a bar while shards are imported into the cache. By default, only on a terminal.
+        storage_options: The options of the store that holds the file or its datasets.
+
+    Example:
+        >>> with open("train.ds.yml", "w") as file:
+        ...     print("datasets: [{url: train, subsample: 0.5}]", file=file)
+        >>> len(cs.load_mix("train.ds.yml"))
+        200
+    """
     grant = Grant(storage_options)
     place = grant.place(path)
     url = place.url
@@ -59,11 +72,9 @@ def load_mix(
         except ChunkstoreError as error:
             raise type(error)(f"{entry.where}: {_variable_hint(entry, file.prefix)}{error}") from error
     try:
-        mixed = Mix(sources, file.epoch)
+        return Mix(sources, file.epoch)
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
-    warn_of_unseen(mixed)
-    return mixed
 
 
 def _folder_of(url: str) -> str:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, identity_of
-from chunkstore.checks import weight, whole_number
+from chunkstore.checks import weight
 from chunkstore.errors import UsageError
 from chunkstore.loading.order import EpochOrder
 from chunkstore.loading.sources import MixSource, Sampling, Sources
@@ -44,7 +45,23 @@ class MixSummary(tuple[SourceSummary, ...]):
 
 
 class Mix(Sources):
-    """Several datasets for one `Loader`, made by `mix` or `load_mix`. Its length is that of an epoch."""
+    """Several datasets for one `Loader`, made by `mix` or `load_mix`. Its length is that of an epoch.
+
+    Example:
+        >>> mixed = cs.mix({"few": ds[:100], "rest": ds[100:]}, weights=[1, 1])
+        >>> mixed.select("cls").decode().summary()[0].passes
+        2.0
+    """
+
+    def __init__(self, sources: Sequence[MixSource], epoch_size: int | None) -> None:
+        super().__init__(sources, epoch_size)
+        for name, source, count in zip(self.names, self.sources, self.counts, strict=True):
+            if source.sampling.weight and not count:
+                warnings.warn(
+                    f"Source {name!r} is never seen: its share of an epoch of {len(self):,} rounds to 0. "
+                    "Raise its weight or the epoch's size.",
+                    stacklevel=3,
+                )
 
     def __repr__(self) -> str:
         return f"Mix of {len(self):,} samples an epoch\n{self.summary()}"
@@ -71,11 +88,20 @@ class Mix(Sources):
         return read()
 
     def decode(self, *arguments: Any, **options: Any) -> Mix:
-        """The same mix, with `Dataset.decode` applied to each dataset."""
+        """The same mix, with each dataset decoded.
+
+        Args:
+            *arguments: Those of `Dataset.decode`.
+            **options: Those of `Dataset.decode`.
+        """
         return self._of_views(lambda dataset: dataset.decode(*arguments, **options))
 
     def select(self, *fields: str) -> Mix:
-        """The same mix, with `Dataset.select` applied to each dataset."""
+        """The same mix, with only some fields of each dataset.
+
+        Args:
+            *fields: As for `Dataset.select`.
+        """
         return self._of_views(lambda dataset: dataset.select(*fields))
 
     def _of_views(self, view_of: Callable[[Dataset], Dataset]) -> Mix:
@@ -95,17 +121,6 @@ class Mix(Sources):
         return mixed
 
 
-def warn_of_unseen(mixed: Mix) -> None:
-    """Warn of sources whose weight rounds to no sample at all."""
-    for name, source, count in zip(mixed.names, mixed.sources, mixed.counts, strict=True):
-        if source.sampling.weight and not count:
-            warnings.warn(
-                f"Source {name!r} is never seen: its share of an epoch of {len(mixed):,} rounds to 0. "
-                "Raise its weight or the epoch's size.",
-                stacklevel=3,
-            )
-
-
 def mix(
     datasets: Iterable[Dataset] | Mapping[str, Dataset],
     weights: Iterable[float] | Mapping[str, float] | None = None,
@@ -114,16 +129,18 @@ def mix(
 ) -> Mix:
     """Mix datasets for a `Loader`, in proportion to `weights`, or else in turns until all are used up.
 
-    An epoch has `epoch_size` samples, by default as many as the datasets together. Where `datasets` maps
-    names to datasets, each sample has its name as `__source__`, and `weights` may map the same names.
+    Args:
+        datasets: A list, or a dict by name. With names, each sample has its dataset's as `__source__`.
+        weights: Each dataset's share of an epoch: a list, or a dict of the same names.
+        epoch_size: The samples in an epoch. By default, as many as the datasets have together.
+
+    Example:
+        >>> len(cs.mix([ds[:100], ds[100:]], weights=[0.7, 0.3], epoch_size=1000))
+        1000
     """
     if isinstance(datasets, Dataset | Mix | str) or not isinstance(datasets, Iterable):
         raise UsageError("mix takes a list of datasets, such as mix([ds_a, ds_b]). For a file, use load_mix.")
-    named: list[tuple[str | None, Dataset]]
-    if isinstance(datasets, Mapping):
-        named = list(datasets.items())
-    else:
-        named = [(None, dataset) for dataset in datasets]
+    named = list(datasets.items() if isinstance(datasets, Mapping) else zip(repeat(None), datasets))
     if not named:
         raise UsageError("A mix needs at least one dataset.")
     for _, dataset in named:
@@ -131,11 +148,7 @@ def mix(
             raise UsageError(f"mix takes datasets from chunkstore.open, not a {type(dataset).__name__}.")
     shares = _listed(weights, [name for name, _ in named])
     sources = [MixSource(ds, name, Sampling(share)) for (name, ds), share in zip(named, shares, strict=True)]
-    if epoch_size is not None:
-        epoch_size = whole_number("epoch_size", epoch_size, 1)
-    mixed = Mix(sources, epoch_size)
-    warn_of_unseen(mixed)
-    return mixed
+    return Mix(sources, epoch_size)
 
 
 def _listed(weights: Iterable[float] | Mapping[Any, float] | None, names: list[str | None]) -> list[Any]:

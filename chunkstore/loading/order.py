@@ -44,9 +44,9 @@ class EpochOrder:
         fixed_slots: bool = False,
     ) -> None:
         self._mix = mix
-        self._shuffle = shuffle
-        self._seed = seed
-        self._epoch = epoch
+        self.shuffle = shuffle
+        self.seed = seed
+        self.epoch = epoch
         self._block_rows = block_rows
         self._key = derive_key("epoch", seed, epoch)
         self._first_slots = [0, *accumulate(mix.counts)]
@@ -61,8 +61,6 @@ class EpochOrder:
         return self.rows_of_slots(self._slots(positions))
 
     def rows_of_slots(self, slots: np.ndarray) -> np.ndarray:
-        if len(self._mix.sources) == 1:
-            return self._draw(0, slots)
         rows = np.empty_like(slots)
         for number, where, draws in split_by_source(slots, self._first_slots):
             rows[where] = self._mix.first_rows[number] + self._draw(number, draws)
@@ -80,9 +78,9 @@ class EpochOrder:
     def _slots(self, positions: np.ndarray) -> np.ndarray:
         if self.blocks is not None:
             return self.blocks(positions)
-        if self._shuffle and self._block_rows > 1:
+        if self.shuffle and self._block_rows > 1:
             return permute_blocks(positions, len(self._mix), self._block_rows, self._slot_key)
-        if self._shuffle:
+        if self.shuffle:
             return permute(positions, len(self._mix), self._slot_key)
         if self._mix.weighted or len(self._mix.sources) == 1:
             return spread(positions, self._mix.counts, self._slot_key)
@@ -101,19 +99,19 @@ class EpochOrder:
             picks = keyed_hash(draws // grain, derive_key(self._key, "resample", number)) % np.uint64(pool)
             draws = (picks.astype(np.int64) + draws % grain) % pool
         else:
-            if options.epoch_shuffle and not self._shuffle:
+            if options.epoch_shuffle and not self.shuffle:
                 draws = permute(draws, count, derive_key(self._key, "shuffle", number))
             if count != pool:
                 # Epochs are successive stretches of one endless cycle through the source, so no sample
                 # comes again before all the others have come.
-                draws = (self._epoch * count % pool + draws) % pool
+                draws = (self.epoch * count % pool + draws) % pool
         if pool < length:
             return permute_blocks(draws, length, grain, derive_key(self._key, "subsample", number))
-        if self._shuffle:
+        if self.shuffle:
             # A shuffled epoch needs a shuffled cycle only where it holds a part of it.
             shuffles_cycle = count % pool != 0
         else:
             shuffles_cycle = options.shuffle or options.epoch_shuffle
         if shuffles_cycle:
-            return permute_blocks(draws, length, grain, derive_key("cycle", self._seed, number))
+            return permute_blocks(draws, length, grain, derive_key("cycle", self.seed, number))
         return draws

@@ -43,7 +43,7 @@ def sources_to_prefetch(mix: Sources, rows_in_use: int) -> frozenset[int]:
             f'shuffle="blocks" needs {needed:,} bytes of disk cache for each rank, but the cache of '
             f"{title_of(dataset)} {cache}. The order is the same, but each sample costs a request. Open the "
             "dataset with a cache_dir and a larger cache_size.",
-            stacklevel=5,
+            stacklevel=4,
         )
     return frozenset(chosen)
 
@@ -61,8 +61,7 @@ class BlockPrefetcher:
     def fetch(self, positions: np.ndarray) -> None:
         """Return once the blocks that hold these positions are in the cache."""
         blocks = self._order.blocks
-        if blocks is None or not self._sources:
-            return
+        assert blocks is not None
         runs = blocks.runs(positions)
         # A thread that ran past a block still in flight would fetch its sample a second time.
         with self._lock:

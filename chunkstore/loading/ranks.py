@@ -22,27 +22,16 @@ class RankFinder:
             rank = whole_number("rank", rank)
         elif world_size == 1:
             rank = 0
-        self._rank = rank
-        self._world_size = world_size
-        # What was known at the start outlasts a change to the variables, and the end of the group.
-        self._first_rank = rank
-        self._first_world_size = world_size
-        if rank is None:
-            self._first_rank = _find("get_rank", None, "RANK")
-        if world_size is None:
-            self._first_world_size = _find("get_world_size", None, "WORLD_SIZE")
-        if self._first_rank is not None and self._first_world_size is not None:
+        self._rank = _Setting(rank, "get_rank", "RANK")
+        self._world_size = _Setting(world_size, "get_world_size", "WORLD_SIZE")
+        if self._rank.known is not None and self._world_size.known is not None:
             self.find()
 
     def find(self) -> tuple[int, int]:
         """The rank and the world size."""
-        world_size = self._world_size
-        if world_size is None:
-            world_size = _find("get_world_size", self._first_world_size, "WORLD_SIZE")
+        world_size = self._world_size.find()
         world_size = 1 if world_size is None else whole_number("world_size", world_size, 1)
-        rank = self._rank
-        if rank is None:
-            rank = _find("get_rank", self._first_rank, "RANK")
+        rank = self._rank.find()
         if rank is None and world_size > 1:
             raise UsageError(
                 f"world_size is {world_size}, but this process's rank is unknown. Pass rank=, set RANK, or "
@@ -56,15 +45,25 @@ class RankFinder:
         return rank, world_size
 
 
-def _find(getter: str, first: int | None, variable: str) -> int | None:
-    # A process that has not imported torch.distributed is in no process group.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(getattr(distributed, getter)())
-    if first is not None:
-        return first
-    text = os.environ.get(variable, "").strip()
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise UsageError(f"The variable {variable} must be a whole number, not {text!r}.") from None
+class _Setting:
+    """A number that is given, or else comes from the process group, or else from a variable."""
+
+    def __init__(self, given: int | None, getter: str, variable: str) -> None:
+        self._getter = getter if given is None else None
+        self._variable = variable
+        self.known = given
+        # What was known at the start outlasts a change to the variables, and the end of the group.
+        self.known = self.find()
+
+    def find(self) -> int | None:
+        # A process that has not imported torch.distributed is in no process group.
+        group = sys.modules.get("torch.distributed")
+        if self._getter and group is not None and group.is_available() and group.is_initialized():
+            return int(getattr(group, self._getter)())
+        if self.known is not None:
+            return self.known
+        text = os.environ.get(self._variable, "").strip()
+        try:
+            return int(text) if text else None
+        except ValueError:
+            raise UsageError(f"The variable {self._variable} must be a whole number, not {text!r}.") from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
 from chunkstore.loading.interleave import MAX_LENGTH, count_turns
 
@@ -25,6 +26,13 @@ class Sampling:
     resampled: bool = False
     shuffle: bool = False
     epoch_shuffle: bool = False
+
+    @property
+    def share(self) -> float:
+        """The weight by which it shares what the sources with a `count` leave."""
+        if self.count is not None:
+            return 0
+        return 1 if self.weight is None else self.weight
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,8 @@ class Sources:
     """
 
     def __init__(self, sources: Sequence[MixSource], epoch_size: int | None = None) -> None:
+        if epoch_size is not None:
+            epoch_size = whole_number("epoch_size", epoch_size, 1)
         self.sources = tuple(sources)
         self.names = [str(n) if source.name is None else source.name for n, source in enumerate(sources)]
         self.weighted = any(source.sampling.weight is not None for source in sources)
@@ -77,20 +87,23 @@ class Sources:
         return any(selection_of(dataset).decoders for dataset in datasets)
 
     def take(self, rows: np.ndarray) -> list[Any]:
-        """The samples in these rows, with one read for each source."""
+        return self.gather(rows, self._take_from)
+
+    def keys(self, rows: np.ndarray) -> list[str]:
+        return self.gather(rows, lambda number, own: list(self.sources[number].dataset.subset(own).keys()))
+
+    def gather(self, rows: np.ndarray, read: Callable[[int, np.ndarray], list[Any]]) -> list[Any]:
+        """A value for each row, from one `read` for each source, of its number and positions in it."""
         if len(self.sources) == 1:
-            return self._take_from(0, rows)
-        samples: list[Any] = [None] * len(rows)
+            return read(0, rows)
+        values: list[Any] = [None] * len(rows)
         for number, where, positions in split_by_source(rows, self.first_rows):
-            for place, sample in zip(where.tolist(), self._take_from(number, positions), strict=True):
-                samples[place] = sample
-        return samples
+            for place, value in zip(where.tolist(), read(number, positions), strict=True):
+                values[place] = value
+        return values
 
     def ask_ahead(self, rows: np.ndarray) -> None:
         """Have local disks start on rows that will be taken soon."""
-        if len(self.sources) == 1:
-            selection_of(self.sources[0].dataset).ask_ahead(rows)
-            return
         for number, _, positions in split_by_source(rows, self.first_rows):
             selection_of(self.sources[number].dataset).ask_ahead(positions)
 
@@ -115,7 +128,7 @@ class Sources:
 
     def _count_by_weight(self, epoch_size: int | None, default_size: int) -> list[int]:
         fixed = [source.sampling.count or 0 for source in self.sources]
-        weights = [_weight_of(source.sampling) for source in self.sources]
+        weights = [source.sampling.share for source in self.sources]
         if not any(weights):
             if not any(fixed):
                 raise UsageError("Every weight of the mix is 0. Give at least one source a positive weight.")
@@ -128,14 +141,6 @@ class Sources:
             )
         shares = apportion(total - sum(fixed), weights)
         return [count + share for count, share in zip(fixed, shares, strict=True)]
-
-
-def _weight_of(sampling: Sampling) -> float:
-    if sampling.count is not None:
-        return 0
-    if sampling.weight is None:
-        return 1
-    return sampling.weight
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
@@ -154,6 +159,9 @@ def split_by_source(
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each source that owns some of these rows or slots: its number, where in `values` they are, and
     their offsets from its start."""
+    if len(starts) == 2:
+        yield 0, np.arange(len(values)), values
+        return
     owners = np.searchsorted(starts, values, side="right") - 1
     for number in np.flatnonzero(np.bincount(owners)).tolist():
         where = np.flatnonzero(owners == number)

@@ -49,7 +49,8 @@ def read_place(state: object, pins: Mapping[str, Any], names: list[str]) -> tupl
     sources = state.get("sources")
     if not isinstance(sources, list | tuple) or not all(isinstance(source, Mapping) for source in sources):
         raise UsageError("The state's 'sources' are missing or damaged. Pass what state_dict() returned.")
-    differences = list(_differences(state, pins, names))
+    compared = _compared(state, pins, names)
+    differences = [f"{what} is {a!r} in the state but {b!r} here" for what, a, b in compared if a != b]
     if differences:
         raise UsageError(
             f"The state is from another order of samples: {'; '.join(differences)}. Build the loader as it "
@@ -63,20 +64,18 @@ def read_place(state: object, pins: Mapping[str, Any], names: list[str]) -> tupl
     return epoch, position
 
 
-def _differences(state: Mapping[str, Any], pins: Mapping[str, Any], names: list[str]) -> Iterator[str]:
-    if len(state["sources"]) != len(names):
-        yield _differs("the number of sources", len(state["sources"]), len(names))
-    else:
+def _compared(state: Mapping[str, Any], pins: Mapping[str, Any], names: list[str]) -> Iterator[Any]:
+    """Each thing that must agree: its name, its value in the state, and its value here."""
+    yield "the number of sources", len(state["sources"]), len(names)
+    if len(state["sources"]) == len(names):
         for name, saved, own in zip(names, state["sources"], pins["sources"], strict=True):
             of = f" of source {name!r}" if len(names) > 1 else ""
             for key in {**saved, **own}:
-                was = saved.get(key, _SOURCE_DEFAULTS.get(key))
-                now = own.get(key, _SOURCE_DEFAULTS.get(key))
-                if was != now:
-                    yield _differs(f"{key}{of}", was, now)
+                default = _SOURCE_DEFAULTS.get(key)
+                yield key + of, saved.get(key, default), own.get(key, default)
     for key in dict.fromkeys([*pins, *_OF_GROUPING]):
-        if key != "sources" and state.get(key) != pins.get(key):
-            yield _differs(key, state.get(key), pins.get(key))
+        if key != "sources":
+            yield key, state.get(key), pins.get(key)
 
 
 def _version_hint(saved_sources: Sequence[Mapping[str, Any]], sources: Sequence[Mapping[str, Any]]) -> str:
@@ -84,7 +83,3 @@ def _version_hint(saved_sources: Sequence[Mapping[str, Any]], sources: Sequence[
         if saved.get("dataset") == own.get("dataset") and saved.get("version") != own.get("version"):
             return f" The dataset has changed since; open it with version={saved.get('version')}."
     return ""
-
-
-def _differs(what: str, saved: object, own: object) -> str:
-    return f"{what} is {saved!r} in the state but {own!r} here"

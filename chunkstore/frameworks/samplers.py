@@ -8,20 +8,23 @@ from __future__ import annotations
 import pickle
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
+from itertools import count
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 from torch.utils.data import DistributedSampler
 
 from chunkstore.errors import UsageError
-from chunkstore.loading.batches import EpochReader
+from chunkstore.frameworks.epochs import EpochSetter
+from chunkstore.loading.batchers import Step
+from chunkstore.loading.batches import EpochReader, report_failures
 from chunkstore.loading.cursor import Cursor
-from chunkstore.loading.loader import EpochSetter, report_failure
-from chunkstore.loading.plan import LoaderPlan
-from chunkstore.loading.schedule import Step
+
+_CURSORS: WeakValueDictionary[str, Cursor] = WeakValueDictionary()
+"""A forked worker finds its loader's plan by name, so a transform need not pickle."""
 
 
 class RankSampler(EpochSetter, DistributedSampler):
@@ -45,9 +48,18 @@ class RankSampler(EpochSetter, DistributedSampler):
 
     def __len__(self) -> int:
         plan = self.cursor.plan()
-        if plan.grouping is None:
-            return plan.schedule.count_samples()
-        return sum(1 for _ in self)
+        return plan.batcher.count_samples(plan.order(self.cursor.epoch))
+
+
+def own_sampler(sampler: Any, batch_sampler: Any) -> RankSampler | None:
+    """The sampler of the loader that Lightning is copying, if it is. Any other is refused."""
+    inside = getattr(batch_sampler, "sampler", None)
+    if sampler is None and (batch_sampler is None or isinstance(inside, RankSampler)):
+        return inside
+    raise UsageError(
+        "This DataLoader shuffles and splits among ranks by itself, so it takes no sampler or batch_sampler. "
+        "Leave it out, or give the dataset to torch.utils.data.DataLoader."
+    )
 
 
 class StepSampler:
@@ -65,11 +77,8 @@ class StepSampler:
         self.in_flight = 0
         """How many tickets the workers of such a loader hold."""
         self.forks = True
-        self._reader = _TicketReader.open(sampler.cursor)
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        self._reader = _TicketReader.open(self.sampler.cursor)
+        self._name = uuid.uuid4().hex
+        _CURSORS[self._name] = sampler.cursor
 
     def __len__(self) -> int:
         return self.sampler.cursor.tell_steps()
@@ -81,9 +90,7 @@ class StepSampler:
         cursor = self.sampler.cursor
         cursor.begin_whole_epoch()
         plan = cursor.plan()
-        pickled = None
-        if self.in_flight and not self.forks:
-            pickled = pickle.dumps(plan)
+        pickled = pickle.dumps(plan) if self.in_flight and not self.forks else None
         epoch = cursor.epoch
         moves = cursor.moves
         undelivered: deque[Step] = deque()
@@ -93,7 +100,7 @@ class StepSampler:
                 delivered = undelivered.popleft()
                 cursor.note_step(delivered.reached)
                 cursor.padded = not len(delivered.rows)
-            yield _Ticket(self._reader.name, epoch, step, pickled)
+            yield _Ticket(self._name, epoch, step, pickled)
         if moves != cursor.moves:
             return
         if self.in_flight:
@@ -103,59 +110,27 @@ class StepSampler:
             cursor.end_loop()
 
 
-class _TicketReader:
-    """Reads the steps of one loader. A forked worker finds it by name, so a transform need not pickle."""
-
-    by_name: ClassVar[WeakValueDictionary[str, _TicketReader]] = WeakValueDictionary()
-
-    def __init__(self, name: str, find_plan: Callable[[], LoaderPlan]) -> None:
-        self.name = name
-        self._find_plan = find_plan
-        self._readers: dict[int, EpochReader] = {}
-        self._errors = 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self._find_plan)
-
-    @classmethod
-    def open(cls, cursor: Cursor) -> _TicketReader:
-        reader = cls(uuid.uuid4().hex, cursor.plan)
-        cls.by_name[reader.name] = reader
-        return reader
-
-    def read(self, epoch: int, step: Step) -> list[Any]:
-        plan = self._find_plan()
-        if epoch not in self._readers:
-            self._readers = {epoch: EpochReader(plan, epoch)}
-            self._errors = 0
-        delivery = self._readers[epoch].delivery(step)
-        for failure in delivery.failures:
-            self._errors += 1
-            report_failure(plan, failure, self._errors)
-        return delivery.batch
-
-
 @lru_cache(maxsize=1)
-def _unpickled_reader(name: str, pickled_plan: bytes) -> _TicketReader:
-    plan = pickle.loads(pickled_plan)
-    return _TicketReader(name, lambda: plan)
+def _reader_for(name: str, pickled_plan: bytes | None, epoch: int) -> tuple[EpochReader, Iterator[int]]:
+    """The reader of a loop's tickets, and the count of its errors."""
+    plan = pickle.loads(pickled_plan) if pickled_plan else _CURSORS[name].plan()
+    return EpochReader(plan, epoch), count(1)
 
 
 @dataclass(frozen=True)
 class _Ticket:
     """Calling it gives the samples of one step. It carries the plan only to workers that were not forked."""
 
-    reader_name: str
+    loader_name: str
     epoch: int
     step: Step
     pickled_plan: bytes | None
 
     def __call__(self) -> list[Any]:
-        if self.pickled_plan is None:
-            reader = _TicketReader.by_name[self.reader_name]
-        else:
-            reader = _unpickled_reader(self.reader_name, self.pickled_plan)
-        return reader.read(self.epoch, self.step)
+        reader, errors = _reader_for(self.loader_name, self.pickled_plan, self.epoch)
+        delivery = reader.delivery(self.step)
+        report_failures(reader.plan, delivery, errors)
+        return delivery.batch
 
     def __len__(self) -> NoReturn:
         raise UsageError(

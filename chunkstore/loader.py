@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from itertools import count
 from numbers import Real
 from typing import Any, get_args
 
@@ -14,20 +14,18 @@ import numpy as np
 from chunkstore.api.dataset import Dataset
 from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
-from chunkstore.loading.batches import BadSample, Delivery, EpochReader, too_many_errors
+from chunkstore.frameworks.epochs import EpochSetter, FrameworkCursor
+from chunkstore.loading.batchers import Batcher
+from chunkstore.loading.batches import Delivery, EpochReader, report_failures
 from chunkstore.loading.blocks import choose_block_rows
-from chunkstore.loading.cursor import Cursor
-from chunkstore.loading.grouping import Grouping
+from chunkstore.loading.grouping import GroupBatcher
 from chunkstore.loading.measures import Measure
 from chunkstore.loading.mixes import Mix
 from chunkstore.loading.order import Shuffle
 from chunkstore.loading.plan import LoaderPlan, OnError
 from chunkstore.loading.prefetch import sample_bytes
 from chunkstore.loading.ranks import RankFinder
-from chunkstore.loading.schedule import Schedule
 from chunkstore.loading.sources import MixSource, Sources
-
-logger = logging.getLogger("chunkstore.loader")
 
 _READ_AHEAD_BYTES = 64 << 20
 _READ_AHEAD_SAMPLES = 1024
@@ -35,30 +33,38 @@ _READ_AHEAD_SAMPLES = 1024
 _TYPICAL_BATCH_SIZE = 64
 
 
-class EpochSetter:
-    """Stands as `loader.sampler`, on which Lightning and code for `DistributedSampler` call `set_epoch`."""
-
-    def __init__(self, cursor: Cursor) -> None:
-        self.cursor = cursor
-
-    def set_epoch(self, epoch: int) -> None:
-        self.cursor.follow_framework(epoch)
-
-
 class Loader:
     """Lists of samples from a dataset or a mix, in an order that any number of ranks can resume.
 
     Each loop is one epoch, from its beginning or from a loaded position. Finishing it moves on to the next.
-    `batch_size` is for each rank, and is 1 unless `max_cost` is given; `shuffle` is `False`, `True` or
-    `"blocks"`. `on_error` says what becomes of a sample that cannot be read, decoded or transformed, up to
-    `max_errors` times an epoch. `read_ahead` is how many batches threads read in advance: by default some for
-    remote data, and none for local.
 
-    `random_transform(sample, rng)` follows `transform`, and draws the same after a resume. `seed_globals`
-    does that for code that uses the global generators. `threads` decode and transform, in the same order.
+    Args:
+        dataset: A dataset, a view or a mix.
+        batch_size: The samples in each rank's batch. By default 1, or no cap with `max_cost`.
+        shuffle: `True` for an exact shuffle, or `"blocks"` for one that reads remote data in large pieces.
+        seed: Decides the shuffle, and the draws of `random_transform`.
+        drop_last: Leave out a last step that is not full.
+        transform: A function of each sample.
+        random_transform: A function of that result and a generator, which draws the same after a resume.
+        seed_globals: Seed the generators of `random`, NumPy and torch in that way before each sample.
+        threads: How many threads read, decode and transform. The order stays the same.
+        cost: A field, a JSON key such as `"json.duration"`, or a number for each sample, to batch by.
+        max_cost: The most that a batch's count times its largest cost may be.
+        bucket_by: Given as `cost` is. A batch has one value of it.
+        rank: This process's number. By default that of torch.distributed, else `RANK`, else 0.
+        world_size: The number of processes. By default that of torch.distributed, else `WORLD_SIZE`, else 1.
+        epoch_size: The samples in an epoch. Each goes on through the data where the last one stopped.
+        on_error: `"raise"`, `"replace"` or `"skip"` a sample that cannot be read, decoded or transformed.
+        max_errors: How many samples an epoch may replace or skip.
+        read_ahead: The batches that threads read in advance. By default some for remote data, else none.
 
-    `cost` and `bucket_by` are each a field, a JSON key such as `"json.duration"`, or one value for each
-    sample. A batch has one bucket and similar costs; its count times its largest cost is at most `max_cost`.
+    Example:
+        >>> loader = cs.Loader(ds, 64, shuffle=True)
+        >>> batch = next(iter(loader))
+        >>> resumed = cs.Loader(ds, 100, shuffle=True)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [len(batch) for batch in resumed]
+        [100, 100, 100, 36]
     """
 
     def __init__(
@@ -109,18 +115,21 @@ class Loader:
         typical_size = batch_size or _TYPICAL_BATCH_SIZE
         if read_ahead is None:
             read_ahead = _default_read_ahead(mix, typical_size)
-        block_rows = 1
-        if shuffle == "blocks":
-            block_rows = choose_block_rows(len(mix), sample_bytes(mix))
-        else:
-            shuffle = bool(shuffle)
+        batcher = Batcher(len(mix), typical_size, bool(drop_last))
+        if cost is not None or bucket_by is not None:
+            batcher = GroupBatcher(
+                **vars(batcher),
+                cost=None if cost is None else Measure("cost", cost, mix, on_error),
+                max_cost=None if max_cost is None else float(max_cost),
+                bucket_by=None if bucket_by is None else Measure("bucket_by", bucket_by, mix, on_error),
+                most=batch_size,
+            )
         plan = LoaderPlan(
             mix=mix,
-            schedule=Schedule(len(mix), typical_size, bool(drop_last), rank=0, world_size=1),
-            shuffle=shuffle,
+            batcher=batcher,
+            shuffle=shuffle if shuffle == "blocks" else bool(shuffle),
             seed=whole_number("seed", seed, None),
-            block_rows=block_rows,
-            prefetched=frozenset(),
+            block_rows=choose_block_rows(len(mix), sample_bytes(mix)) if shuffle == "blocks" else 1,
             transform=transform,
             on_error=on_error,
             max_errors=whole_number("max_errors", max_errors),
@@ -128,25 +137,14 @@ class Loader:
             random_transform=random_transform,
             seed_globals=bool(seed_globals),
             threads=threads,
-            grouping=_grouping(mix, cost, max_cost, bucket_by, batch_size, on_error),
         )
         self.dataset = dataset
         self.batch_size = batch_size
-        self._cursor = Cursor(plan, ranks)
+        self._cursor = FrameworkCursor(plan, ranks)
         self.sampler = EpochSetter(self._cursor)
         # This warns at once of a cache that is too small, if the rank is known yet.
         with suppress(UsageError):
             self._cursor.plan()
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        if "_cursor" not in attributes:
-            # The first release kept the place in the loader itself.
-            ranks = RankFinder(attributes.pop("rank"), attributes.pop("world_size"))
-            cursor = Cursor(attributes.pop("_plan"), ranks)
-            for name in ("epoch", "start", "position", "moves", "delivered_all", "padded"):
-                setattr(cursor, name, attributes.pop(f"_{name}"))
-            attributes |= {"_cursor": cursor, "sampler": EpochSetter(cursor)}
-        vars(self).update(attributes)
 
     @property
     def rank(self) -> int:
@@ -173,14 +171,14 @@ class Loader:
 
     def __repr__(self) -> str:
         plan = self._cursor.given_plan
-        try:
-            rank = f"rank {self.rank} of {self.world_size}"
-            batches = f"{self._cursor.plan().schedule.count_steps():,} batches of {self.batch_size}"
-        except UsageError:
-            rank = "rank unknown"
+        rank = "rank unknown"
+        batches = f"{len(plan.mix):,} samples in batches by cost or bucket"
+        if not plan.batcher.regroups:
             batches = f"batches of {self.batch_size}"
-        if plan.grouping is not None:
-            batches = f"{len(plan.mix):,} samples in batches by cost or bucket"
+        with suppress(UsageError):
+            rank = f"rank {self.rank} of {self.world_size}"
+            if not plan.batcher.regroups:
+                batches = f"{self._cursor.count_steps():,} {batches}"
         return f"<{type(self).__name__}: {batches}, shuffle={plan.shuffle!r}, {rank}, epoch {self.epoch}>"
 
     def __iter__(self) -> Iterator[Any]:
@@ -188,7 +186,11 @@ class Loader:
         return self._deliver(self._deliveries(), self._cursor.moves)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the beginning of an epoch. In the current one, a loaded position is kept."""
+        """Go to the beginning of an epoch. In the current one, a loaded position is kept.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,7 +198,11 @@ class Loader:
         return self._cursor.state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next loop go on from a state, which may be from other ranks, workers and batch sizes."""
+        """Make the next loop go on from a state.
+
+        Args:
+            state: What `state_dict` gave, with any ranks, workers and batch size.
+        """
         self._cursor.load(state)
 
     def _deliveries(self) -> Iterator[Delivery]:
@@ -210,11 +216,9 @@ class Loader:
         if moves != cursor.moves and cursor.moved_by_framework:
             moves = cursor.moves
             deliveries = self._deliveries()
-        errors = 0
+        errors = count(1)
         for delivery in deliveries:
-            for failure in delivery.failures:
-                errors += 1
-                report_failure(cursor.given_plan, failure, errors)
+            report_failures(cursor.given_plan, delivery, errors)
             cursor.padded = delivery.padded
             if moves == cursor.moves:
                 cursor.note_step(delivery.reached)
@@ -222,14 +226,6 @@ class Loader:
             del delivery  # If the caller has dropped the batch too, the next one reuses its memory.
         if moves == cursor.moves:
             cursor.end_loop()
-
-
-def report_failure(plan: LoaderPlan, failure: BadSample, errors: int) -> None:
-    """Log the epoch's latest bad sample, or raise if there are now too many."""
-    if errors > plan.max_errors:
-        raise too_many_errors(plan.max_errors, failure)
-    done = "Skipped" if plan.on_error == "skip" else "Replaced"
-    logger.warning("%s a bad sample. %s", done, failure.message)
 
 
 def _check_budget(cost: object, max_cost: object, batch_size: int | None) -> None:
@@ -243,25 +239,7 @@ def _check_budget(cost: object, max_cost: object, batch_size: int | None) -> Non
         raise UsageError(f"max_cost must be a number above 0, not {max_cost!r}.")
 
 
-def _grouping(
-    mix: Sources, cost: Any, max_cost: float | None, bucket_by: Any, batch_size: int | None, on_error: OnError
-) -> Grouping | None:
-    if cost is None and bucket_by is None:
-        return None
-
-    def measure(argument: str, given: Any) -> Measure | None:
-        if given is None:
-            return None
-        return Measure(argument, given, mix, tolerates_damage=on_error != "raise")
-
-    if max_cost is not None:
-        max_cost = float(max_cost)
-    return Grouping(measure("cost", cost), max_cost, measure("bucket_by", bucket_by), batch_size)
-
-
 def _as_sources(dataset: Dataset | Mix, epoch_size: int | None) -> Sources:
-    if epoch_size is not None:
-        epoch_size = whole_number("epoch_size", epoch_size, 1)
     if isinstance(dataset, Dataset):
         return Sources([MixSource(dataset)], epoch_size)
     if isinstance(dataset, Mix):
