@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import count
-from numbers import Real
 from typing import Any, get_args
 
 import numpy as np
 
 from chunkstore.api.dataset import Dataset
-from chunkstore.checks import whole_number
+from chunkstore.checks import check_choice, weight, whole_number
 from chunkstore.errors import UsageError
 from chunkstore.frameworks.epochs import EpochSetter, FrameworkCursor
 from chunkstore.loading.batchers import Batcher
@@ -59,12 +57,11 @@ class Loader:
         read_ahead: The batches that threads read in advance. By default some for remote data, else none.
 
     Example:
-        >>> loader = cs.Loader(ds, 64, shuffle=True)
-        >>> batch = next(iter(loader))
-        >>> resumed = cs.Loader(ds, 100, shuffle=True)
-        >>> resumed.load_state_dict(loader.state_dict())
-        >>> [len(batch) for batch in resumed]
-        [100, 100, 100, 36]
+        >>> loader = cs.Loader(cs.open("photos")[:6], 2, shuffle=True)
+        >>> batch, state = next(iter(loader)), loader.state_dict()
+        >>> loader.load_state_dict(state)
+        >>> [len(batch) for batch in loader]
+        [2, 2]
     """
 
     def __init__(
@@ -91,14 +88,10 @@ class Loader:
     ) -> None:
         if shuffle not in (None, False, True, "blocks"):
             raise UsageError(f'shuffle must be False, True or "blocks", not {shuffle!r}.')
-        if on_error not in get_args(OnError):
-            raise UsageError(f'on_error must be "raise", "replace" or "skip", not {on_error!r}.')
-        if transform is not None and not callable(transform):
-            raise UsageError(f"transform must be a function of one sample, not {transform!r}.")
-        if random_transform is not None and not callable(random_transform):
-            raise UsageError(
-                f"random_transform must be a function of a sample and a generator, not {random_transform!r}."
-            )
+        check_choice("on_error", on_error, get_args(OnError))
+        for name, function in {"transform": transform, "random_transform": random_transform}.items():
+            if function is not None and not callable(function):
+                raise UsageError(f"{name} must be a function, not {function!r}.")
         threads = 0 if threads is None else whole_number("threads", threads)
         if seed_globals and threads:
             raise UsageError(
@@ -171,15 +164,9 @@ class Loader:
 
     def __repr__(self) -> str:
         plan = self._cursor.given_plan
-        rank = "rank unknown"
-        batches = f"{len(plan.mix):,} samples in batches by cost or bucket"
-        if not plan.batcher.regroups:
-            batches = f"batches of {self.batch_size}"
-        with suppress(UsageError):
-            rank = f"rank {self.rank} of {self.world_size}"
-            if not plan.batcher.regroups:
-                batches = f"{self._cursor.count_steps():,} {batches}"
-        return f"<{type(self).__name__}: {batches}, shuffle={plan.shuffle!r}, {rank}, epoch {self.epoch}>"
+        batches = "by cost or bucket" if plan.batcher.regroups else f"of {self.batch_size}"
+        samples = f"{len(plan.mix):,} samples in batches {batches}"
+        return f"<{type(self).__name__}: {samples}, shuffle={plan.shuffle!r}, epoch {self.epoch}>"
 
     def __iter__(self) -> Iterator[Any]:
         self._cursor.begin_loop()
@@ -229,14 +216,12 @@ class Loader:
 
 
 def _check_budget(cost: object, max_cost: object, batch_size: int | None) -> None:
-    if max_cost is None:
-        if cost is not None and batch_size is None:
-            raise UsageError("cost needs max_cost or batch_size, to say how large a batch may be.")
-        return
-    if cost is None:
+    if cost is not None and max_cost is None and batch_size is None:
+        raise UsageError("cost needs max_cost or batch_size, to say how large a batch may be.")
+    if cost is None and max_cost is not None:
         raise UsageError("max_cost needs cost, such as cost='json.duration'.")
-    if isinstance(max_cost, bool) or not isinstance(max_cost, Real) or not 0 < float(max_cost) < math.inf:
-        raise UsageError(f"max_cost must be a number above 0, not {max_cost!r}.")
+    if max_cost is not None and not weight("max_cost", max_cost):
+        raise UsageError("max_cost must be above 0.")
 
 
 def _as_sources(dataset: Dataset | Mix, epoch_size: int | None) -> Sources:

@@ -55,10 +55,6 @@ def permute(positions: np.ndarray, length: int, key: int) -> np.ndarray:
     return _walk(positions, np.array([length], np.uint64), np.array([key], np.uint64), _ROUNDS)
 
 
-def permutation(length: int, key: int) -> np.ndarray:
-    return permute(np.arange(length), length, key)
-
-
 def permute_each(positions: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Look up each position in a permutation of its own length and key. Keys come from `keyed_hash`."""
     _check_inside(positions, lengths)

@@ -20,7 +20,7 @@ from chunkstore.api.dataset import Dataset
 from chunkstore.errors import UsageError
 from chunkstore.frameworks.accelerate import accelerated, is_accelerate_running
 from chunkstore.frameworks.epochs import FrameworkCursor
-from chunkstore.frameworks.samplers import RankSampler, StepSampler, own_sampler
+from chunkstore.frameworks.samplers import RankSampler, StepSampler
 from chunkstore.loader import Loader
 from chunkstore.loading.batchers import Step
 from chunkstore.loading.batches import Delivery, EpochReader
@@ -48,8 +48,8 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
 
     Example:
         >>> from chunkstore.torch import DataLoader
-        >>> next(iter(DataLoader(ds.decode("torchrgb"), 64, shuffle=True)))["jpg"].shape
-        torch.Size([64, 3, 16, 16])
+        >>> next(iter(DataLoader(cs.open("photos").select("cls").decode(), 2)))["cls"].shape
+        torch.Size([2])
     """
 
     use_stateful_dataloader = True
@@ -65,11 +65,16 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         own = {name: options.pop(name) for name in inspect.signature(Loader).parameters if name in options}
         if not options.get("in_order", True):
             raise UsageError("in_order=False would make the state wrong, since that counts batches in order.")
-        original = own_sampler(options.pop("sampler", None), options.pop("batch_sampler", None))
-        if original is None:
+        sampler, steps = options.pop("sampler", None), options.pop("batch_sampler", None)
+        if sampler is None and steps is None:
             Loader.__init__(self, dataset, batch_size, **own)
+        elif sampler is None and isinstance(getattr(steps, "sampler", None), RankSampler):
+            self._copy_for_prediction(steps.sampler.cursor)
         else:
-            self._copy_for_prediction(original.cursor)
+            raise UsageError(
+                "This DataLoader shuffles and splits among ranks by itself, so it takes no sampler or "
+                "batch_sampler. Leave it out, or give the dataset to torch.utils.data.DataLoader."
+            )
         if options.get("collate_fn") is None:
             options["collate_fn"] = collate
         batch_size = self.batch_size
@@ -198,13 +203,12 @@ class _Batches(torch.utils.data.Dataset):
         self._reader: EpochReader | None = None
 
     def __getitem__(self, work: tuple[int, Step] | Delivery) -> Delivery:
-        delivery = work if isinstance(work, Delivery) else self._read(*work)
-        return delivery._replace(batch=self._collate(delivery.batch))
-
-    def _read(self, epoch: int, step: Step) -> Delivery:
-        if self._reader is None or self._reader.epoch != epoch:
-            self._reader = EpochReader(self._plan, epoch)
-        return self._reader.delivery(step)
+        if not isinstance(work, Delivery):
+            epoch, step = work
+            if self._reader is None or self._reader.epoch != epoch:
+                self._reader = EpochReader(self._plan, epoch)
+            work = self._reader.delivery(step)
+        return work._replace(batch=self._collate(work.batch))
 
 
 def _unchanged(delivery: Delivery) -> Delivery:

@@ -13,8 +13,8 @@ from chunkstore.loading.cursor import Cursor
 class FrameworkCursor(Cursor):
     """A cursor that frameworks may also move, through a loader's samplers."""
 
-    is_inexact = False
-    """Whether another loader's workers may still hold the last batches that `position` counts."""
+    _is_inexact = False
+    """Whether the state is a released one that counts batches which workers still held."""
     moved_by_framework = False
     _told_steps: int | None = None
     _is_epoch_named = False
@@ -29,19 +29,16 @@ class FrameworkCursor(Cursor):
         self._told_steps = self.count_steps()
         return self._told_steps
 
-    def state(self) -> dict[str, Any]:
-        return super().state() | ({"inexact": True} if self.is_inexact else {})
-
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)
-        self.is_inexact = bool(state.get("inexact"))
+        self._is_inexact = bool(state.get("inexact"))
         self._has_waiting_loop = False
         self._framework_epoch = None
         self._framework_lead = 0
 
     def move(self, epoch: int, start: int) -> None:
         super().move(epoch, start)
-        self.is_inexact = False
+        self._is_inexact = False
         self.moved_by_framework = False
         self._is_epoch_named = False
         self._steps_since_resume = None
@@ -57,7 +54,11 @@ class FrameworkCursor(Cursor):
 
     def begin_loop(self) -> None:
         super().begin_loop()
-        self._refuse_inexact()
+        if self._is_inexact:
+            raise UsageError(
+                f"The state was saved near the end of epoch {self.epoch}, at an unknown step. Call "
+                "loader.set_epoch(epoch), and skip_first_batches if that epoch is unfinished."
+            )
         self._has_waiting_loop = True
 
     def follow_framework(self, epoch: int) -> None:
@@ -103,21 +104,8 @@ class FrameworkCursor(Cursor):
 
     def begin_whole_epoch(self) -> None:
         """Begin a loop that starts at the epoch's first step, since its owner skips what was done."""
-        if self.delivered_all:
-            self.move(self.epoch + 1, 0)
-        elif self.position == self.length and not self._is_epoch_named:
-            self._refuse_inexact()
-            self.move(self.epoch + 1, 0)
-        else:
-            self.move(self.epoch, 0)
-
-    def _refuse_inexact(self) -> None:
-        if self.is_inexact:
-            raise UsageError(
-                f"The state was saved near the end of epoch {self.epoch} under skip_first_batches, whose "
-                "workers hide the exact step. Call loader.set_epoch(epoch), and skip_first_batches if that "
-                "epoch is unfinished."
-            )
+        is_over = self.delivered_all or (self.position == self.length and not self._is_epoch_named)
+        self.move(self.epoch + is_over, 0)
 
 
 class EpochSetter:

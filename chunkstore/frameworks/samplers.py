@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count
+from itertools import chain, count
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -51,17 +51,6 @@ class RankSampler(EpochSetter, DistributedSampler):
         return plan.batcher.count_samples(plan.order(self.cursor.epoch))
 
 
-def own_sampler(sampler: Any, batch_sampler: Any) -> RankSampler | None:
-    """The sampler of the loader that Lightning is copying, if it is. Any other is refused."""
-    inside = getattr(batch_sampler, "sampler", None)
-    if sampler is None and (batch_sampler is None or isinstance(inside, RankSampler)):
-        return inside
-    raise UsageError(
-        "This DataLoader shuffles and splits among ranks by itself, so it takes no sampler or batch_sampler. "
-        "Leave it out, or give the dataset to torch.utils.data.DataLoader."
-    )
-
-
 class StepSampler:
     """A ticket for each step of the current epoch, from its first, whatever position was loaded.
 
@@ -93,20 +82,16 @@ class StepSampler:
         pickled = pickle.dumps(plan) if self.in_flight and not self.forks else None
         epoch = cursor.epoch
         moves = cursor.moves
-        undelivered: deque[Step] = deque()
-        for step in plan.steps(epoch, 0):
+        undelivered: deque[Step | None] = deque()
+        # torch takes one more ticket as it delivers each batch, so blank ones tell of the last deliveries.
+        for step in chain(plan.steps(epoch, 0), [None] * self.in_flight):
             undelivered.append(step)
-            if len(undelivered) > self.in_flight and moves == cursor.moves:
-                delivered = undelivered.popleft()
+            delivered = undelivered.popleft() if len(undelivered) > self.in_flight else None
+            if delivered and moves == cursor.moves:
                 cursor.note_step(delivered.reached)
                 cursor.padded = not len(delivered.rows)
             yield _Ticket(self._name, epoch, step, pickled)
-        if moves != cursor.moves:
-            return
-        if self.in_flight:
-            cursor.note_step(cursor.length)
-            cursor.is_inexact = True
-        else:
+        if moves == cursor.moves:
             cursor.end_loop()
 
 
@@ -123,10 +108,12 @@ class _Ticket:
 
     loader_name: str
     epoch: int
-    step: Step
+    step: Step | None
     pickled_plan: bytes | None
 
     def __call__(self) -> list[Any]:
+        if self.step is None:
+            raise StopIteration  # torch raises it again in the caller's loop, which ends.
         reader, errors = _reader_for(self.loader_name, self.pickled_plan, self.epoch)
         delivery = reader.delivery(self.step)
         report_failures(reader.plan, delivery, errors)

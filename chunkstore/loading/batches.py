@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
-from itertools import chain, islice
+from itertools import chain, count, islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,16 +50,12 @@ def report_failures(plan: LoaderPlan, delivery: Delivery, errors: Iterator[int])
     """Log a delivery's bad samples, or raise if there are now too many. `errors` counts the epoch's."""
     for failure in delivery.failures:
         if next(errors) > plan.max_errors:
-            raise _too_many_errors(plan.max_errors, failure)
+            raise failure.kind(
+                f"More than max_errors={plan.max_errors} samples failed in this epoch. Mend or delete them, "
+                f"or raise max_errors. The last: {failure.message}"
+            )
         done = "Skipped" if plan.on_error == "skip" else "Replaced"
         logger.warning("%s a bad sample. %s", done, failure.message)
-
-
-def _too_many_errors(limit: int, last: BadSample) -> ChunkstoreError:
-    return last.kind(
-        f"More than max_errors={limit} samples failed in this epoch. Mend or delete them, or raise "
-        f"max_errors. The last: {last.message}"
-    )
 
 
 class EpochReader:
@@ -95,7 +91,7 @@ class EpochReader:
     def _read_inline(self, steps: Iterator[Step]) -> Iterator[Delivery]:
         """Read in the caller's thread: as many batches at once as take a few milliseconds."""
         most = max(1, _MAX_READ_AT_ONCE // self.plan.batcher.batch_size)
-        count = 1
+        at_once = 1
         wanted = 1  # Asking for a step reads its index pages, and the first batch must not wait for others'.
         asked: list[Step] = []
         while True:
@@ -105,17 +101,17 @@ class EpochReader:
             asked += fresh
             if not asked:
                 return
-            run = asked[:count]
-            del asked[:count]
+            run = asked[:at_once]
+            del asked[:at_once]
             began = time.perf_counter()
             samples = self._read(run)
             seconds = time.perf_counter() - began
             if seconds < _READ_SECONDS:
-                count = min(2 * count, most)
+                at_once = min(2 * at_once, most)
             elif seconds > 4 * _READ_SECONDS:
-                count = max(count // 2, 1)
+                at_once = max(at_once // 2, 1)
             # A cold local disk is kept busy with the steps after the next read's.
-            wanted = count + max(count, _ASKED_AHEAD)
+            wanted = at_once + max(at_once, _ASKED_AHEAD)
             yield from self._cut(run, samples)
             del samples
 
@@ -160,32 +156,25 @@ class EpochReader:
             return None
 
     def _cut(self, run: list[Step], samples: list[Any] | None) -> Iterator[Delivery]:
-        """Cut what was read into batches. After a bad sample, read again in halves to find its step."""
-        if samples is None and len(run) == 1:
-            yield self._settle(run[0], self._outcomes(run[0], None))
-        elif samples is None:
-            middle = len(run) // 2
-            for half in (run[:middle], run[middle:]):
-                yield from self._cut(half, self._read(half))
-        else:
-            start = 0
-            for step in run:
-                batch = samples[start : start + len(step.rows)]
-                start += len(batch)
-                if batch and not self._transforms:
-                    yield Delivery(batch, step.reached, step.samples_of_all_ranks)
-                else:
-                    yield self._settle(step, self._outcomes(step, batch))
+        """Cut what was read into batches. After a bad sample, each step is read again by itself."""
+        if samples is None:
+            yield from (self._settle(step, self._prepare(step)) for step in run)
+            return
+        start = 0
+        for step in run:
+            batch = samples[start : start + len(step.rows)]
+            start += len(batch)
+            if batch and not self._transforms:
+                yield Delivery(batch, step.reached, step.samples_of_all_ranks)
+            else:
+                yield self._settle(step, self._transformed(batch, step.positions.tolist()))
 
     def _prepare(self, step: Step) -> list[Any]:
-        return self._outcomes(step, self._read([step]))
-
-    def _outcomes(self, step: Step, samples: list[Any] | None) -> list[Any]:
-        """Without `samples`, it reads them one by one."""
-        positions = step.positions.tolist()
+        """The outcomes of a step. If a sample is bad, they are read one by one."""
+        samples = self._read([step])
         if samples is None:
-            return list(map(self._outcome_of_row, step.rows.tolist(), positions))
-        return self._transformed(samples, positions)
+            return list(map(self._outcome_of_row, step.rows.tolist(), step.positions.tolist()))
+        return self._transformed(samples, step.positions.tolist())
 
     def _transformed(self, samples: list[Any], positions: list[int]) -> list[Any]:
         with globals_kept() if self.plan.seed_globals else nullcontext():
@@ -226,52 +215,37 @@ class EpochReader:
         """Apply the error policy, and pad a batch that would be empty."""
         failures: list[BadSample] = []
         batch = []
-        for number, outcome in enumerate(outcomes):
+        for position, outcome in zip(step.positions.tolist(), outcomes, strict=True):
             if not isinstance(outcome, BadSample):
                 batch.append(outcome)
                 continue
             failures.append(outcome)
-            if self.plan.on_error == "replace":
-                batch += self._replacement(step, number, outcomes, failures)
+            if self.plan.on_error == "replace" and self.plan.batcher.regroups:
+                # Only a sample of the same batch is sure to fit its bucket and its budget.
+                mates = step.rows[[not isinstance(mate, BadSample) for mate in outcomes]]
+                batch += self._first_good(mates.tolist(), position, [])
+            elif self.plan.on_error == "replace":
+                batch += self._first_good(
+                    islice(self._order.stand_ins(position), 1, None), position, failures
+                )
         padded = not batch
         if padded:
-            batch = [self._pad(step, failures)]
-        return Delivery(batch, step.reached, step.samples_of_all_ranks, tuple(failures), padded)
+            position = int(step.positions[0]) if failures else self.plan.batcher.rank % len(self.plan.mix)
+            rows = islice(self._order.stand_ins(position), bool(failures), None)
+            batch = self._first_good(rows, position, failures, pad=True)
+        delivery = Delivery(batch, step.reached, step.samples_of_all_ranks, tuple(failures), padded)
+        if not batch:
+            report_failures(self.plan, delivery, count(1))
+            raise failures[-1].kind(f"Every sample of the dataset fails. The last: {failures[-1].message}")
+        return delivery
 
-    def _replacement(
-        self, step: Step, number: int, outcomes: list[Any], failures: list[BadSample]
+    def _first_good(
+        self, rows: Iterable[int], position: int, failures: list[BadSample], pad: bool = False
     ) -> list[Any]:
-        """One sample for the place of the step's bad one, or none if no other fits there."""
-        position = int(step.positions[number])
-        if not self.plan.batcher.regroups:
-            return [self._stand_in(position, failures)]
-        # Only a sample of the same batch is sure to fit its bucket and its budget.
-        for row, outcome in zip(step.rows.tolist(), outcomes, strict=True):
-            if not isinstance(outcome, BadSample):
-                repeat = self._outcome_of_row(row, position)
-                if not isinstance(repeat, BadSample):
-                    return [repeat]
-        return []
-
-    def _pad(self, step: Step, failures: list[BadSample]) -> Any:
-        if failures:
-            return self._stand_in(int(step.positions[0]), failures, pad=True)
-        position = self.plan.batcher.rank % self.plan.batcher.length
-        return self._stand_in(position, failures, pad=True, tries_own=True)
-
-    def _stand_in(
-        self, position: int, failures: list[BadSample], pad: bool = False, tries_own: bool = False
-    ) -> Any:
-        """The first good sample of those that may take this position. It adds the bad ones to `failures`."""
-        limit = self.plan.max_errors
-        (own,) = self._order.rows(np.array([position], np.int64)).tolist()
-        for row in chain([own] if tries_own else [], self._order.stand_ins(position, own)):
-            if len(failures) > limit:
-                break
+        """The first of these rows that can take a position, or none. It adds the bad ones to `failures`."""
+        for row in takewhile(lambda _: len(failures) <= self.plan.max_errors, rows):
             outcome = self._outcome_of_row(row, position, pad)
             if not isinstance(outcome, BadSample):
-                return outcome
+                return [outcome]
             failures.append(outcome)
-        if len(failures) > limit:
-            raise _too_many_errors(limit, failures[-1])
-        raise failures[-1].kind(f"Every sample of the dataset fails. The last: {failures[-1].message}")
+        return []

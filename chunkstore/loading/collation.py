@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -22,13 +23,15 @@ def collate(values: Sequence[Any]) -> Any:
         return _collate_sequences(values)
     if not _may_stack(values):
         return list(values)
-    try:
-        if _are_arrays_of_several_dtypes(values):
-            return _stack_promoted(values)
-        return default_collate(values)  # type: ignore[arg-type]
-    except TypeError:
-        # torch has no tensor for this type: an image, a date, an array of text.
-        return list(values)
+    are_arrays = all(isinstance(value, np.ndarray | torch.Tensor) for value in values)
+    # torch has no tensor for an image, a date or an array of text.
+    with suppress(TypeError):
+        if not are_arrays or len({value.dtype for value in values}) == 1:
+            return default_collate(values)  # type: ignore[arg-type]
+        # In a worker, `default_collate` would cast them all to the first one's dtype, whatever that loses.
+        with suppress(RuntimeError):
+            return torch.stack([torch.as_tensor(array) for array in values])
+    return list(values)
 
 
 def _collate_mappings(values: Sequence[Mapping[Any, Any]]) -> Any:
@@ -63,18 +66,3 @@ def _may_stack(values: Sequence[Any]) -> bool:
             return len(set(map(type, values))) == 1
         shapes.add(getattr(value, "shape", ()))
     return len(shapes) == 1
-
-
-def _are_arrays_of_several_dtypes(values: Sequence[Any]) -> bool:
-    if not all(isinstance(value, np.ndarray | torch.Tensor) for value in values):
-        return False
-    return len({value.dtype for value in values}) > 1
-
-
-def _stack_promoted(arrays: Sequence[Any]) -> Any:
-    """In a worker, `default_collate` would cast them all to the first one's dtype, whatever that loses."""
-    try:
-        return torch.stack([torch.as_tensor(array) for array in arrays])
-    except RuntimeError:
-        # torch has no dtype that holds them all.
-        return list(arrays)

@@ -21,7 +21,7 @@ from chunkstore.loading.batchers import Batcher, Step
 from chunkstore.loading.blocks import BlockShuffle
 from chunkstore.loading.measures import Measure
 from chunkstore.loading.order import EpochOrder, Shuffle
-from chunkstore.permutation import derive_key, keyed_hash, permutation
+from chunkstore.permutation import derive_key, keyed_hash, permute
 
 WINDOW = 16384
 # Costs within one grade, 2 or 3% wide, are shuffled as equals, so a sample's company changes with the epoch.
@@ -91,7 +91,9 @@ class GroupBatcher(Batcher):
             rows = order.rows(positions)
             batches = self._cut(rows)
             if shuffle:
-                turns = permutation(len(batches), derive_key(key, "batches", window.start))
+                turns = permute(
+                    np.arange(len(batches)), len(batches), derive_key(key, "batches", window.start)
+                )
                 batches = [batches[turn] for turn in turns.tolist()]
             else:
                 batches = sorted(map(np.sort, batches), key=lambda batch: batch[0])
@@ -128,7 +130,7 @@ def _windows(length: int, shuffle: Shuffle, key: int) -> Iterator[range]:
         # Neighbouring windows share blocks, which must be used up while they are in the cache.
         numbers = np.roll(numbers, key % count)
     elif count and shuffle:
-        numbers = permutation(count, derive_key(key, "windows"))
+        numbers = permute(numbers, count, derive_key(key, "windows"))
     for number in numbers.tolist():
         yield range(number * length // count, (number + 1) * length // count)
 

@@ -53,6 +53,11 @@ class _Column:
             form = FORMATS.get(split_extension(self._name.lower().removesuffix(".gz"))[1])
         is_array = self._info.kind == "array" or form == "npy"
         self._gives_lengths = argument == "cost" and is_array
+        # Where only the first axis varies, a value's size tells its length.
+        low, high, dtype = self._info.min_shape, self._info.max_shape, self._info.dtype
+        self._item_bytes = 0
+        if dtype is not None and low and high and low[1:] == high[1:]:
+            self._item_bytes = dtype.itemsize * math.prod(low[1:])
         has_keys = self._info.kind == "json" or form in ("json", "msgpack")
         if self._path and not has_keys:
             raise UsageError(f"{argument}={name!r} names a key, but field {self._name!r} is not JSON.")
@@ -75,9 +80,8 @@ class _Column:
     def _lengths(self, positions: np.ndarray) -> list[Any]:
         field = self._dataset.field(self._name)
         sizes = field.sizes(positions).tolist()
-        item_bytes = self._item_bytes()
-        if item_bytes:
-            return [size // item_bytes if size >= 0 else None for size in sizes]
+        if self._item_bytes:
+            return [size // self._item_bytes if size >= 0 else None for size in sizes]
 
         def length(index: int) -> int | None:
             shape = field.shape(int(positions[index])) if sizes[index] >= 0 else ()
@@ -85,15 +89,6 @@ class _Column:
 
         threads = _REMOTE_SHAPES_AT_ONCE if self._dataset.remote else 0
         return list(ordered_map(length, range(len(sizes)), threads))
-
-    def _item_bytes(self) -> int:
-        """The bytes in one item of the first axis, or 0 if they are not the same in every sample."""
-        info = self._info
-        if info.dtype is None or not info.min_shape or not info.max_shape:
-            return 0
-        if info.min_shape[1:] != info.max_shape[1:]:
-            return 0
-        return info.dtype.itemsize * math.prod(info.min_shape[1:])
 
 
 class Measure:
@@ -168,11 +163,9 @@ class Measure:
         if self._argument == "bucket_by":
             return _number_distinct(given.tolist() if hasattr(given, "tolist") else given)
         try:
-            costs = np.asarray(given).astype("<f8")
+            costs = np.asarray(given).astype("<f8").reshape(wanted)
         except (TypeError, ValueError) as error:
             raise UsageError(f"cost must hold one number for each sample: {error}.") from None
-        if costs.ndim != 1:
-            raise UsageError(f"cost must hold one number for each sample, but its shape is {costs.shape}.")
         invalid = np.flatnonzero(~np.isfinite(costs) | (costs < 0))
         if len(invalid):
             raise UsageError(f"cost[{invalid[0]}] must be a number, 0 or more, not {costs[invalid[0]]}.")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
+from warnings import warn
 
 import yaml
 
@@ -20,15 +21,6 @@ MAX_BYTES = 16 << 20
 
 _IGNORED = ("split_by_node", "split_by_worker", "nworkers", "chunksize", "cachename", "cacheverbose")
 _ONLY_WITH = {"version": "url", "split": "url", "view": "url", "buckets": "shards"}
-_SAMPLING_OPTIONS = {
-    "probability": "weight",
-    "epoch": "count",
-    "subsample": "subsample",
-    "resampled": "resampled",
-    "shuffle": "shuffle",
-    "epoch_shuffle": "epoch_shuffle",
-}
-"""The keys of an entry that make its `Sampling`, and their names there."""
 _SYNONYMS = {
     "weight": "probability",
     "prob": "probability",
@@ -73,7 +65,6 @@ class MixFile:
     entries: tuple[Entry, ...]
     prefix: str
     epoch: int | None
-    warnings: tuple[str, ...]
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -108,26 +99,16 @@ def parse_mix_file(data: bytes, name: str) -> MixFile:
     buckets = top.get("buckets", ("",))
     numbered = enumerate(top["datasets"], 1)
     entries = tuple(_entry(item, f"{name}, entry {number}", buckets) for number, item in numbered)
-    warnings = (*_ignored_key_warnings(top["datasets"], name), *_weight_warnings(entries))
-    return MixFile(entries, top.get("prefix", ""), top.get("epoch"), warnings)
-
-
-def _ignored_key_warnings(items: list[Mapping[str, Any]], name: str) -> Iterator[str]:
-    ignored = [key for key in _IGNORED if any(key in item for item in items)]
+    ignored = [key for key in _IGNORED if any(key in item for item in top["datasets"])]
     if ignored:
-        yield f"{name}: {', '.join(ignored)} will be ignored, because the loader decides these."
-
-
-def _weight_warnings(entries: tuple[Entry, ...]) -> Iterator[str]:
-    if all(entry.sampling.weight is None for entry in entries):
-        return
+        warn(f"{name}: {', '.join(ignored)} will be ignored, because the loader decides these.", stacklevel=3)
+    is_weighted = any(entry.sampling.weight is not None for entry in entries)
     for entry in entries:
-        has_weight = entry.sampling.weight is not None
-        has_count = entry.sampling.count is not None
-        if not has_weight and not has_count:
-            yield f"{entry.where} has no 'probability', though others do. Its weight is 1."
-        elif has_weight and has_count:
-            yield f"{entry.where}: 'epoch' fixes its count, so 'probability' has no effect."
+        if is_weighted and entry.sampling.weight is None and entry.sampling.count is None:
+            warn(f"{entry.where} has no 'probability', though others do. Its weight is 1.", stacklevel=3)
+        elif entry.sampling.weight is not None and entry.sampling.count is not None:
+            warn(f"{entry.where}: 'epoch' fixes its count, so 'probability' has no effect.", stacklevel=3)
+    return MixFile(entries, top.get("prefix", ""), top.get("epoch"))
 
 
 def _check_spaces(text: str, name: str) -> None:
@@ -176,8 +157,9 @@ def _entry(item: object, where: str, buckets: tuple[str, ...]) -> Entry:
     values.setdefault("buckets", buckets)
     for key in _IGNORED:
         values.pop(key, None)
-    sampling = {option: values.pop(key) for key, option in _SAMPLING_OPTIONS.items() if key in values}
-    return Entry(where, Sampling(**sampling), **values)
+    options = {key: values.pop(key) for key in vars(Sampling()) if key in values}
+    sampling = Sampling(values.pop("probability", None), values.pop("epoch", None), **options)
+    return Entry(where, sampling, **values)
 
 
 def _read_keys(item: Mapping[Any, Any], readers: Mapping[str, Callable[[Any], Any]], where: str) -> Any:

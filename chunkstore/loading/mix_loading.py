@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from itertools import product
 from typing import Any
 
 import xxhash
 
 from chunkstore.api import opening
-from chunkstore.api.dataset import Dataset, identity_of, selection_of
+from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.errors import ChunkstoreError, DatasetNotFoundError, ShardError, StorageError, UsageError
 from chunkstore.ingest.pipes import PIPE
 from chunkstore.ingest.shards import STDIN, find_shards
@@ -44,7 +43,7 @@ def load_mix(
 
     Example:
         >>> with open("train.ds.yml", "w") as file:
-        ...     print("datasets: [{url: train, subsample: 0.5}]", file=file)
+        ...     print("datasets: [{url: photos, epoch: 200}]", file=file)
         >>> len(cs.load_mix("train.ds.yml"))
         200
     """
@@ -59,11 +58,9 @@ def load_mix(
     except FileNotFoundError:
         raise DatasetNotFoundError(f"There is no mix file {name}. Check the path.") from None
     file = parse_mix_file(data, name)
-    folder = _folder_of(url)
+    folder = paths.folder_of(url.partition("?")[0] if scheme_of(url) else url)
     for entry in file.entries:
         _check_commands(entry, file.prefix, allow_pipe)
-    for warning in file.warnings:
-        warnings.warn(warning, stacklevel=2)
     sources = []
     for entry in file.entries:
         try:
@@ -75,12 +72,6 @@ def load_mix(
         return Mix(sources, file.epoch)
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
-
-
-def _folder_of(url: str) -> str:
-    if scheme_of(url):
-        url, _, _query = url.partition("?")
-    return paths.folder_of(url)
 
 
 def _variable_hint(entry: Entry, prefix: str) -> str:
@@ -152,9 +143,9 @@ def _open_source(
         cache = default_cache_dir()
     else:
         cache = _resolved(local_path(folder) or os.getcwd(), entry.cachedir)
-    identity = None
+    digest = None
     if entry.url is None:
-        ds, identity = _open_cached_import(shards, cache, progress, grant)
+        ds, digest = _open_cached_import(shards, cache, progress, grant)
     else:
         choice: dict[str, Any] = {"version": entry.version, "split": entry.split, "view": entry.view}
         if entry.cachesize is not None:
@@ -163,14 +154,12 @@ def _open_source(
         ds = opening.open(place.storage(), cache_dir=cache, **choice)
     if entry.fields is not None:
         ds = ds.select(*entry.fields)
-    if identity:
-        identity["fields"] = identity_of(ds)["fields"]
-    return MixSource(ds, entry.name, entry.sampling, identity)
+    return MixSource(ds, entry.name, entry.sampling, digest)
 
 
 def _open_cached_import(
     patterns: list[str], cache: str, progress: bool | None, grant: Grant
-) -> tuple[Dataset, dict[str, Any]]:
+) -> tuple[Dataset, str]:
     """A copy is named after the shards as they are now, so a changed shard gives a new one."""
     shards = find_shards(patterns, grant, variables=False).shards
     name = xxhash.xxh3_128_hexdigest(ascii([(shard.origin, shard.stat) for shard in shards]).encode())
@@ -192,4 +181,4 @@ def _open_cached_import(
     finally:
         locks.close()
     digests = (source.facts.digest for source, _ in selection_of(ds).snapshot.sources())
-    return ds, {"shards": xxhash.xxh3_64_hexdigest(b"".join(digests))}
+    return ds, xxhash.xxh3_64_hexdigest(b"".join(digests))

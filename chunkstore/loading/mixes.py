@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.api.dataset import Dataset, identity_of
+from chunkstore.api.dataset import Dataset
 from chunkstore.checks import weight
 from chunkstore.errors import UsageError
 from chunkstore.loading.order import EpochOrder
@@ -48,7 +48,7 @@ class Mix(Sources):
     """Several datasets for one `Loader`, made by `mix` or `load_mix`. Its length is that of an epoch.
 
     Example:
-        >>> mixed = cs.mix({"few": ds[:100], "rest": ds[100:]}, weights=[1, 1])
+        >>> mixed = cs.mix([cs.open("photos")[:2]], epoch_size=4)
         >>> mixed.select("cls").decode().summary()[0].passes
         2.0
     """
@@ -108,14 +108,10 @@ class Mix(Sources):
         sources = []
         for name, source in zip(self.names, self.sources, strict=True):
             try:
-                view = view_of(source.dataset)
+                sources.append(replace(source, dataset=view_of(source.dataset)))
             except Exception as error:
                 error.add_note(f"This is about source {name!r} of the mix.")
                 raise
-            identity = source.identity
-            if identity:
-                identity = {**identity, "fields": identity_of(view)["fields"]}
-            sources.append(replace(source, dataset=view, identity=identity))
         mixed = copy.copy(self)
         mixed.sources = tuple(sources)
         return mixed
@@ -135,7 +131,7 @@ def mix(
         epoch_size: The samples in an epoch. By default, as many as the datasets have together.
 
     Example:
-        >>> len(cs.mix([ds[:100], ds[100:]], weights=[0.7, 0.3], epoch_size=1000))
+        >>> len(cs.mix([cs.open("photos")[:2], cs.open("photos")[2:]], weights=[0.7, 0.3], epoch_size=1000))
         1000
     """
     if isinstance(datasets, Dataset | Mix | str) or not isinstance(datasets, Iterable):

@@ -66,9 +66,10 @@ class EpochOrder:
             rows[where] = self._mix.first_rows[number] + self._draw(number, draws)
         return rows
 
-    def stand_ins(self, position: int, row: int) -> Iterator[int]:
-        """The other rows of this row's source, in the order in which they may take its place."""
-        ((number, _, (own,)),) = split_by_source(np.array([row]), self._mix.first_rows)
+    def stand_ins(self, position: int) -> Iterator[int]:
+        """A position's row, and then the others of its source, in the order in which they may replace it."""
+        ((number, _, (own,)),) = split_by_source(self.rows(np.array([position])), self._mix.first_rows)
+        yield self._mix.first_rows[number] + int(own)
         others = len(self._mix.sources[number].dataset) - 1
         key = derive_key(self._key, "stand-in", position)
         for attempt in range(others):

@@ -20,18 +20,18 @@ class RankFinder:
             world_size = whole_number("world_size", world_size, 1)
         if rank is not None:
             rank = whole_number("rank", rank)
-        elif world_size == 1:
-            rank = 0
-        self._rank = _Setting(rank, "get_rank", "RANK")
-        self._world_size = _Setting(world_size, "get_world_size", "WORLD_SIZE")
-        if self._rank.known is not None and self._world_size.known is not None:
+        self._given = {"RANK": 0 if rank is None and world_size == 1 else rank, "WORLD_SIZE": world_size}
+        # What was known at the start outlasts a change to the variables, and the end of the group.
+        self._at_start: dict[str, int | None] = {}
+        self._at_start = {name: self._look_up(name) for name in self._given}
+        if None not in self._at_start.values():
             self.find()
 
     def find(self) -> tuple[int, int]:
         """The rank and the world size."""
-        world_size = self._world_size.find()
+        world_size = self._look_up("WORLD_SIZE")
         world_size = 1 if world_size is None else whole_number("world_size", world_size, 1)
-        rank = self._rank.find()
+        rank = self._look_up("RANK")
         if rank is None and world_size > 1:
             raise UsageError(
                 f"world_size is {world_size}, but this process's rank is unknown. Pass rank=, set RANK, or "
@@ -44,26 +44,17 @@ class RankFinder:
             )
         return rank, world_size
 
-
-class _Setting:
-    """A number that is given, or else comes from the process group, or else from a variable."""
-
-    def __init__(self, given: int | None, getter: str, variable: str) -> None:
-        self._getter = getter if given is None else None
-        self._variable = variable
-        self.known = given
-        # What was known at the start outlasts a change to the variables, and the end of the group.
-        self.known = self.find()
-
-    def find(self) -> int | None:
+    def _look_up(self, name: str) -> int | None:
+        if self._given[name] is not None:
+            return self._given[name]
         # A process that has not imported torch.distributed is in no process group.
         group = sys.modules.get("torch.distributed")
-        if self._getter and group is not None and group.is_available() and group.is_initialized():
-            return int(getattr(group, self._getter)())
-        if self.known is not None:
-            return self.known
-        text = os.environ.get(self._variable, "").strip()
+        if group is not None and group.is_available() and group.is_initialized():
+            return int(group.get_rank() if name == "RANK" else group.get_world_size())
+        if self._at_start.get(name) is not None:
+            return self._at_start[name]
+        text = os.environ.get(name, "").strip()
         try:
             return int(text) if text else None
         except ValueError:
-            raise UsageError(f"The variable {self._variable} must be a whole number, not {text!r}.") from None
+            raise UsageError(f"The variable {name} must be a whole number, not {text!r}.") from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
@@ -42,8 +42,8 @@ class MixSource:
     dataset: Dataset
     name: str | None = None
     sampling: Sampling = Sampling()
-    identity: Mapping[str, Any] | None = None
-    """Stands in for the dataset's own in a state, where each machine has imported a copy for itself."""
+    shards: str | None = None
+    """A digest of the tars. It stands for the dataset in a state, where each machine has imported its own."""
 
     @property
     def pool(self) -> int:

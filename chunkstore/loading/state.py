@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from chunkstore.api.dataset import identity_of
@@ -13,7 +13,7 @@ from chunkstore.loading.sources import Sources
 
 STATE_FORMAT = 1
 
-_OF_GROUPING = ("cost", "max_cost", "bucket_by")
+_OF_THE_PLACE = ("epoch", "position", "inexact")
 _SOURCE_DEFAULTS = {"subsample": 1.0, "resampled": False, "shuffle": False, "epoch_shuffle": False}
 
 
@@ -21,7 +21,9 @@ def pinned(mix: Sources, shuffle: Shuffle, seed: int, block_rows: int) -> dict[s
     """All that decides the order of the epochs. The shape of the cluster and the batch size do not."""
     sources = []
     for source, count in zip(mix.sources, mix.counts, strict=True):
-        pins = dict(source.identity or identity_of(source.dataset))
+        pins = identity_of(source.dataset)
+        if source.shards:
+            pins = {"shards": source.shards, "fields": pins["fields"]}
         for option, default in _SOURCE_DEFAULTS.items():
             value = getattr(source.sampling, option)
             if value != default:
@@ -49,13 +51,15 @@ def read_place(state: object, pins: Mapping[str, Any], names: list[str]) -> tupl
     sources = state.get("sources")
     if not isinstance(sources, list | tuple) or not all(isinstance(source, Mapping) for source in sources):
         raise UsageError("The state's 'sources' are missing or damaged. Pass what state_dict() returned.")
-    compared = _compared(state, pins, names)
-    differences = [f"{what} is {a!r} in the state but {b!r} here" for what, a, b in compared if a != b]
-    if differences:
+    saved, own = _flat(state, names), _flat(pins, names)
+    keys = [key for key in {**saved, **own} if key not in _OF_THE_PLACE and saved.get(key) != own.get(key)]
+    if keys:
+        differences = (f"{key} is {saved.get(key)!r} in the state but {own.get(key)!r} here" for key in keys)
+        versions = [saved[key] for key in keys if key.startswith("version") and key in saved]
+        hint = f" If the dataset has changed since, open it with version={versions[0]}." if versions else ""
         raise UsageError(
             f"The state is from another order of samples: {'; '.join(differences)}. Build the loader as it "
-            "was when the state was saved, or give up the position and call set_epoch()."
-            + _version_hint(sources, pins["sources"])
+            f"was when the state was saved, or give up the position and call set_epoch().{hint}"
         )
     epoch = whole_number("The state's epoch", state.get("epoch"))
     position = whole_number("The state's position", state.get("position"))
@@ -64,22 +68,10 @@ def read_place(state: object, pins: Mapping[str, Any], names: list[str]) -> tupl
     return epoch, position
 
 
-def _compared(state: Mapping[str, Any], pins: Mapping[str, Any], names: list[str]) -> Iterator[Any]:
-    """Each thing that must agree: its name, its value in the state, and its value here."""
-    yield "the number of sources", len(state["sources"]), len(names)
-    if len(state["sources"]) == len(names):
-        for name, saved, own in zip(names, state["sources"], pins["sources"], strict=True):
-            of = f" of source {name!r}" if len(names) > 1 else ""
-            for key in {**saved, **own}:
-                default = _SOURCE_DEFAULTS.get(key)
-                yield key + of, saved.get(key, default), own.get(key, default)
-    for key in dict.fromkeys([*pins, *_OF_GROUPING]):
-        if key != "sources":
-            yield key, state.get(key), pins.get(key)
-
-
-def _version_hint(saved_sources: Sequence[Mapping[str, Any]], sources: Sequence[Mapping[str, Any]]) -> str:
-    for saved, own in zip(saved_sources, sources, strict=False):
-        if saved.get("dataset") == own.get("dataset") and saved.get("version") != own.get("version"):
-            return f" The dataset has changed since; open it with version={saved.get('version')}."
-    return ""
+def _flat(pins: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """Each thing that must agree, by its name in a message."""
+    flat = {**pins, "sources": len(pins["sources"])}
+    for name, source in zip(names, pins["sources"], strict=False):
+        of = f" of source {name!r}" if len(names) > 1 else ""
+        flat |= {key + of: value for key, value in source.items()}
+    return flat

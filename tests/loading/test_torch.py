@@ -222,12 +222,8 @@ def test_a_torch_loader_on_its_batch_sampler_gives_its_batches(ds, context, is_m
     first = next(batches)
     assert loader.state_dict()["position"] == 8
     assert [first, *batches] == list(twin)
-    state = loader.state_dict()
+    assert loader.state_dict() == twin.state_dict()
     assert [batch.tolist() for batch in loader] == list(twin)
-    if context:
-        loader.load_state_dict(state)
-        with pytest.raises(cs.UsageError, match="set_epoch"):
-            iter(loader)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
