@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from chunkstore.format import key_runs
+from chunkstore.read.tar_files import OPENED_IN_PLACE
 from chunkstore.write import thresholds
 from tools import azure_server
 from tools import s3_server as s3
@@ -46,6 +47,12 @@ def cache_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "caches" / os.urandom(8).hex()
     monkeypatch.setenv("CHUNKSTORE_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_tars_opened_before():
+    """Exports protect the tars of every dataset that the process has opened in place."""
+    OPENED_IN_PLACE.clear()
 
 
 TINY = {

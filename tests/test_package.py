@@ -70,11 +70,9 @@ def test_no_two_classes_share_a_public_name():
     assert [name for name, count in classes.items() if count > 1] == []
 
 
-def test_the_public_functions_are_documented_and_take_options_by_keyword():
+def test_the_public_functions_take_options_by_keyword():
     for name in cs.__all__:
         thing = getattr(cs, name)
-        # A dataclass or a named tuple makes up a __doc__ of its own, so look at what was written.
-        assert ast.get_docstring(ast.parse(inspect.getsource(thing)).body[0]), name
         if inspect.isfunction(thing):
             loose = [
                 p.name

@@ -37,10 +37,15 @@ def write_array(
     single_writer: bool = False,
     storage_options: Options = None,
 ) -> None:
-    """Store an array, or with `batched` one for each entry of its first axis, after the field's last value.
+    """Store an `array` after the last value of the field `name`, making the dataset and samples if need be.
 
-    The dataset, the field and any samples that this needs are created. With `tobytes`, the field holds the
-    bytes that it returns for each array.
+    Args:
+        batched: Store one array for each entry of its first axis.
+        tobytes: A function from each array to the bytes that are stored in its place.
+        url, chunk_size, compression, split, single_writer, storage_options: As in `create`.
+
+    Example:
+        >>> cs.write_array(np.zeros((10, 4)), "embedding", "photos", batched=True)
     """
     check_field_name(name)
     values = _values_of(array, name, batched, tobytes)
@@ -109,7 +114,15 @@ def read_array(
     split: str | None = None,
     storage_options: Options = None,
 ) -> np.ndarray:
-    """A field's values, stacked. Samples that lack it are passed over."""
+    """Read the values of the field `name` as one array. Samples that lack it are passed over.
+
+    Args:
+        url, version, split, storage_options: As in `open`.
+
+    Example:
+        >>> cs.read_array("cls", "photos")
+        array([0, 1, 2, 0, 1, 2, 0, 1, 2, 0])
+    """
     ds = opening.open(url, version=version, split=split, storage_options=storage_options)
     field = ds.decode().field(name)
     values = field[field.present()]

@@ -32,7 +32,23 @@ def create(
     single_writer: bool = False,
     storage_options: Options = None,
 ) -> Writer:
-    """Start a new dataset. With `overwrite`, start an empty new version of one, and keep the old versions."""
+    """Start a new dataset, and return its writer.
+
+    Args:
+        url, split, storage_options: Where it goes, as in `open`.
+        chunk_size: The bytes in each stored chunk.
+        compression: `"zstd"` for every field, or a dict such as `{"json": "zstd"}`.
+        attrs: Metadata of your own, as plain values.
+        encoders: For some fields, a function that turns each value into bytes.
+        on_duplicate: Whether an id that is taken is an `"error"`, or to `"keep"` both samples.
+        overwrite: Start an empty new version of a dataset that exists. Its old versions stay.
+        message: A note for the `history`.
+        single_writer: Promise that nobody else is writing, which allows a store with no exclusive create.
+
+    Example:
+        >>> with cs.create("notes") as writer:
+        ...     writer.append({"__key__": "first", "text": "hello", "tokens": np.arange(3)})
+    """
     root = resolve(url, storage_options)
     layout = Layout.of(chunk_size, compression)
     storage, base = find_destination(root, split)
@@ -59,9 +75,16 @@ def edit(
     source_root: str | os.PathLike[str] | None = None,
     source_options: Options = None,
 ) -> Writer:
-    """Change the newest version of a dataset. Other writers may work beside this one.
+    """Return a writer for the newest version of a dataset. Other writers may work beside it.
 
-    `source_root` is as for `open`, and is needed only to join on a field that stays in tars.
+    Args:
+        url, split, storage_options: As in `open`.
+        message, chunk_size, compression, encoders, on_duplicate, single_writer: As in `create`.
+        source_root, source_options: As in `open`. Only a join on a field that stays in tars needs them.
+
+    Example:
+        >>> with cs.edit("photos", message="takedown") as writer:
+        ...     writer.delete("photo3")
     """
     root = resolve(url, storage_options)
     layout = Layout.of(chunk_size, compression)
@@ -80,7 +103,18 @@ def revert(
     single_writer: bool = False,
     storage_options: Options = None,
 ) -> int:
-    """Commit an old version as the newest, and return its new number. The newest may be damaged."""
+    """Commit the old `version` as the newest, and return its new number. The newest may be damaged.
+
+    Args:
+        url, split, storage_options: As in `open`.
+        message, single_writer: As in `create`.
+
+    Example:
+        >>> with cs.edit("photos") as writer:
+        ...     writer.drop_field("txt")
+        >>> cs.revert("photos", 1)
+        3
+    """
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)
     readable, _ = versions.last_readable(storage)

@@ -20,7 +20,12 @@ from chunkstore.write.differences import ComparedValues, differing
 
 @dataclass(frozen=True, kw_only=True)
 class Diff:
-    """What `diff` found. It is true if anything differs."""
+    """What `diff` found. It is true if anything differs.
+
+    Example:
+        >>> bool(cs.diff(cs.open("photos"), cs.open("photos")))
+        False
+    """
 
     added: list[str]
     """The ids that only the new version has, in its order."""
@@ -37,7 +42,14 @@ class Diff:
 
 
 def diff(old: Dataset, new: Dataset) -> Diff:
-    """Compare two versions of one dataset, or views of them, by id. Values that both share are not read."""
+    """Compare an `old` version of a dataset, or a view of it, with a `new` one, by id.
+
+    Values that both share are not read.
+
+    Example:
+        >>> cs.diff(cs.open("photos"), cs.open("photos")[2:]).removed
+        ['photo0', 'photo1']
+    """
     for given in (old, new):
         if not isinstance(given, Dataset):
             raise UsageError(

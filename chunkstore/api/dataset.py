@@ -49,9 +49,14 @@ class ViewKeys(chain[str]):
 
 
 class Dataset:
-    """An immutable snapshot, which `chunkstore.open` makes.
+    """One version of a dataset, or a view of some of its samples and fields. `open` makes it.
 
-    It is safe across threads and `fork`, and pickles as a reference.
+    It never changes, is safe across threads and `fork`, and pickles as a reference.
+
+    Example:
+        >>> ds = cs.open("photos").select("cls", "txt").decode()
+        >>> ds.where("cls = 2")[0]
+        {'__key__': 'photo2', 'cls': 2, 'txt': 'photo number 2'}
     """
 
     def __init__(self, selection: Selection) -> None:
@@ -165,7 +170,7 @@ class Dataset:
         return selection.sample_at(lookup.position_of(selection, index))
 
     def take(self, ids: Ids, missing: Literal["raise", "none"] = "raise") -> list[Any]:
-        """The samples with these ids or positions, in that order. `missing="none"` allows unknown ids."""
+        """The samples with these `ids` or positions, in that order. `missing="none"` allows unknown ids."""
         if missing not in ("raise", "none"):
             raise UsageError(f"missing must be 'raise' or 'none', not {missing!r}.")
         return lookup.take(self._selection, ids, allow_missing=missing == "none")
@@ -192,7 +197,7 @@ class Dataset:
         return isinstance(key, str) and bool(lookup.find(self._selection, key))
 
     def indices_of(self, key: str) -> list[int]:
-        """Every position that has this id."""
+        """Every position whose id is `key`."""
         if not isinstance(key, str):
             raise TypeError(f"An id is a str, not {key!r:.60}.")
         selection = self._selection
@@ -200,7 +205,7 @@ class Dataset:
         return sorted(index for position in positions for index in selection.indexes_of(position))
 
     def index_of(self, key: str) -> int:
-        """The one position that has this id."""
+        """The one position whose id is `key`."""
         found = self.indices_of(key)
         if not found:
             raise lookup.unknown_key(self._selection, key)
@@ -209,7 +214,7 @@ class Dataset:
         return found[0]
 
     def field(self, name: str) -> FieldReader:
-        """One stored field, whether or not this view reads it."""
+        """A reader of the stored field `name`, whether or not this view reads it."""
         alternatives = self._selection.alternatives or {}
         options = alternatives.get(name, (name,))
         if len(options) > 1:
@@ -220,14 +225,14 @@ class Dataset:
         return FieldReader(self._selection, self._selection.stored_field(options[0]))
 
     def select(self, *fields: str) -> Dataset:
-        """A view that reads only these fields, and the id.
+        """A view that reads only these `fields`, and the id.
 
         `"jpg;png"` gives the first of them that a sample has, under the first name, decoded as what it is.
         """
         return Dataset(self._selection.select(fields))
 
     def subset(self, ids: Ids) -> Dataset:
-        """A view of the samples with these ids or positions, in that order, or of those that a mask marks."""
+        """A view of the samples with these `ids` or positions, in that order, or that a mask marks."""
         return self._but(rows=lookup.positions_of(self._selection, ids, masks=True))
 
     def shard(self, rank: int, count: int) -> Dataset:
@@ -239,7 +244,7 @@ class Dataset:
         return self[len(self) * int(rank) // int(count) : len(self) * (int(rank) + 1) // int(count)]
 
     def filter(self, predicate: Callable[[Sample], Any], fields: Iterable[str] | None = None) -> Dataset:
-        """A view of the samples for which the predicate holds. Only `fields` are read to decide."""
+        """A view of the samples for which the `predicate` holds. Only `fields` are read to decide."""
         selection = self._selection
         if fields is not None:
             names = [fields] if isinstance(fields, str) else fields
@@ -249,8 +254,9 @@ class Dataset:
         return Dataset(self._selection.chosen(indexes, Criterion(selection.fields)))
 
     def where(self, condition: str, *parameters: Any) -> Dataset:
-        """A view of the samples for which a DuckDB condition is true, such as `json.width >= ?`.
+        """A view of the samples for which a DuckDB `condition` is true, such as `json.width >= ?`.
 
+        The `parameters` take the places of its question marks.
         The columns are those of `to_arrow`, for every stored field, and only those that are named are read.
         Null and NaN pass no comparison. It reaches no file, network or extension, and needs the extra `sql`.
         """
@@ -274,14 +280,19 @@ class Dataset:
     ) -> Dataset:
         """A view that decodes byte fields by their extensions.
 
-        `image="stored"` gives the numbers that the file holds, and `upright` applies its EXIF orientation.
-        `audio="array"` decodes all that soundfile reads, and `None` nothing. `allow_pickle="weights"` loads
-        only the tensors and plain values of `pth` and `pt` fields.
+        Args:
+            image: What an image becomes, such as `"array"`, `"pil"` or `"rgb8"`. `"stored"` gives the numbers
+                that the file holds, and `None` its bytes.
+            decoders: For some fields or extensions, a function of the bytes; or `None` to leave them.
+            allow_pickle: Whether to load pickles, which can run code. `"weights"` loads only the tensors and
+                plain values of `pth` and `pt` fields.
+            upright: Apply an image's EXIF orientation.
+            audio: `"array"` decodes all that soundfile reads, and `None` nothing.
         """
         return self._but(decoder=Decoder(image, decoders, allow_pickle, upright=upright, audio=audio))
 
     def save_view(self, name: str, *, overwrite: bool = False) -> None:
-        """Store this view's samples and version, for `open(url, view=name)`. No value is copied."""
+        """Store this view as `name`, for `open`, and copy no value. `overwrite` replaces a saved view."""
         snapshot = self._selection.snapshot
         saved_views.save(snapshot.storage, snapshot.manifest, self._selection.rows, name, overwrite)
 
@@ -290,7 +301,7 @@ class Dataset:
         return Dataset(Selection.whole(self._version(None)))
 
     def at(self, version: int | None = None) -> Dataset:
-        """This view's samples in another version, by default the newest, less those that it does not have.
+        """This view's samples in another `version`, by default the newest, less those that it does not have.
 
         A view of all fields has those of that version.
         """
@@ -305,7 +316,7 @@ class Dataset:
         return self._selection.snapshot.of_version(manifest)
 
     def prefetch(self, ids: Ids | None = None) -> None:
-        """Bring these samples of a remote dataset into the disk cache; or all, and the index of ids."""
+        """Bring the samples with these `ids` into the disk cache; or all, and the index of ids."""
         selection = self._selection
         snapshot = selection.snapshot
         rows = selection.rows if ids is None else lookup.positions_of(selection, ids, masks=True)
@@ -320,11 +331,11 @@ class Dataset:
                 pass
 
     def to_pandas(self, fields: Iterable[str] | None = None, flatten: bool = True) -> pd.DataFrame:
-        """A frame indexed by id. Labels, text and JSON are decoded, and JSON objects spread into columns."""
+        """A frame of the `fields`, decoded and indexed by id. `flatten` gives each JSON key a column."""
         return to_frame(self._only(fields), flatten)
 
     def to_arrow(self, fields: Iterable[str] | None = None) -> pa.RecordBatchReader:
-        """The ids and the fields, as a stream of Arrow batches. It needs the extra `sql`.
+        """The ids and the `fields`, as a stream of Arrow batches. It needs the extra `sql`.
 
         Labels are integers, text is strings, JSON and dicts are structs, and arrays are lists. Other bytes
         are binary, and an absent value is null. JSON is read once beforehand, to settle each key's type.

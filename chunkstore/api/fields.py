@@ -35,7 +35,12 @@ _LONGEST_NPY_HEADER = 17 * HEADER_PROBE
 
 @dataclass(frozen=True, kw_only=True)
 class FieldInfo:
-    """What is stored in a field of one version."""
+    """What is stored in a field of one version.
+
+    Example:
+        >>> cs.open("photos").fields["jpg"].length
+        10
+    """
 
     name: str
     kind: str
@@ -71,7 +76,12 @@ def describe_field(field: Field) -> FieldInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Location:
-    """Where a value is stored. In a compressed field, it is where the blocks that hold it are."""
+    """Where a value is stored. In a compressed field, it is where the blocks that hold it are.
+
+    Example:
+        >>> cs.open("photos").field("txt").locate("photo1").start_byte
+        14
+    """
 
     chunk_names: list[str]
     start_byte: int
@@ -82,7 +92,12 @@ class Location:
 
 
 class FieldReader:
-    """The values of one field, decoded if the view decodes. `Dataset.field` makes one."""
+    """The values of one field, decoded if the view decodes. `Dataset.field` makes one.
+
+    Example:
+        >>> cs.open("photos").decode().field("cls")[:4]
+        array([0, 1, 2, 0])
+    """
 
     def __init__(self, view: Selection, field: Field) -> None:
         self._selection = view
@@ -131,7 +146,7 @@ class FieldReader:
         return self._read(np.array([position]))[0]
 
     def values(self, ids: Ids | None = None) -> list[Any]:
-        """The values of these samples, or of all; `None` where absent."""
+        """The values of the samples with these `ids`, or of all; `None` where absent."""
         if ids is None:
             return list(self)
         return self._read(positions_of(self._selection, ids, masks=True))
@@ -145,7 +160,7 @@ class FieldReader:
         return mask
 
     def sizes(self, ids: Ids | None = None) -> Ints:
-        """The bytes in each value, before any decoding; -1 where absent. No value is read."""
+        """The stored size of the value of each of the `ids`, or of all; -1 where absent. None is read."""
         if ids is None:
             positions = self._selection.positions()
         else:
@@ -153,7 +168,7 @@ class FieldReader:
         return self._snapshot.sizes(positions, [self._field])[0]
 
     def shape(self, index: int | str) -> tuple[int, ...]:
-        """The shape of one array. An array field or an npy file tells it without being read."""
+        """The shape of the array at an `index` or id. An array or npy file tells it without being read."""
         position = position_of(self._selection, index)
         column, entry = self._entry(position)
         if self._field.kind == "array" or self._is_npy:
@@ -163,7 +178,7 @@ class FieldReader:
         return self._whole_array(position).shape
 
     def open(self, index: int | str) -> BinaryIO:
-        """One value's stored bytes as a seekable file, which fetches and checks only what is read."""
+        """The bytes at an `index` or id as a seekable file, which fetches and checks only what is read."""
         if self._field.kind not in ("bytes", "str"):
             raise SchemaError(
                 f"Only bytes and text open as a file, and field {self._field.name!r} is of kind "
@@ -173,7 +188,7 @@ class FieldReader:
         return cast(BinaryIO, ValueFile(self._snapshot, column, entry))
 
     def locate(self, index: int | str) -> Location:
-        """The entry of the index map for one value."""
+        """The entry of the index map for the value at an `index` or id."""
         position = position_of(self._selection, index)
         column, entry = self._entry(position)
         ranges = self._snapshot.run(column.value_ranges, entry)

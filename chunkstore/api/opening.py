@@ -47,11 +47,22 @@ def open(
 ) -> Dataset:
     """Open the newest version of a dataset, an older one, or a saved view.
 
-    Remote data is cached on disk, within `cache_size` bytes; `cache_dir=None` turns that off.
-    `memory_map=False` reads local files with plain reads, and checks them on every read.
+    Args:
+        url: The dataset: a path, a URL such as `s3://bucket/name`, or a `Storage`.
+        version: An older version, by its number in `history`.
+        view: The name of a view that `Dataset.save_view` has stored.
+        split: The split, where the dataset has `splits`.
+        cache_dir: Where remote data is cached on disk. `None` turns the cache off.
+        cache_size: The most bytes that the cache may hold.
+        memory_map: `False` reads local files with plain reads.
+        storage_options: Options for the dataset's store, such as credentials. They go to no other store.
+        source_root: For a dataset that was indexed in place, the folder that has its tars, if they have moved
+            or are in another store.
+        source_options: Options for the store of those tars.
 
-    A dataset that was indexed in place follows its tars unasked only within its own store. `source_root` is
-    the folder that has them, if they are elsewhere or have moved, and `source_options` are for its store.
+    Example:
+        >>> cs.open("photos")["photo4"]["txt"]
+        b'photo number 4'
     """
     access = TarAccess.of(source_root, source_options)
     root = resolve(url, storage_options)
@@ -105,7 +116,12 @@ def _pinned(storage: Storage, version: int, cache: DiskCache | None) -> Manifest
 
 @dataclass(frozen=True, kw_only=True)
 class VersionInfo:
-    """One line of a dataset's `history`."""
+    """One line of a dataset's `history`.
+
+    Example:
+        >>> cs.history("photos")[-1].samples
+        10
+    """
 
     version: int
     time: datetime
@@ -120,7 +136,13 @@ def history(
 ) -> list[VersionInfo]:
     """List the versions that are kept, oldest first.
 
-    A version whose manifest is damaged raises `CorruptionError`; with `skip_damaged`, it is left out.
+    Args:
+        url, split, storage_options: As in `open`.
+        skip_damaged: Leave out a version whose manifest is damaged, and do not raise `CorruptionError`.
+
+    Example:
+        >>> [(info.version, info.operation) for info in cs.history("photos")]
+        [(1, 'import')]
     """
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)
@@ -152,7 +174,13 @@ def _describe(manifest: Manifest) -> VersionInfo:
 
 
 def splits(url: Url, *, storage_options: Options = None) -> list[str]:
-    """The names of the dataset's splits. One that is not divided has none."""
+    """List the names of a dataset's splits. `url` and `storage_options` are as in `open`.
+
+    Example:
+        >>> _ = cs.copy(cs.open("photos")[:8], "divided", split="train")
+        >>> cs.splits("divided"), cs.splits("photos")
+        (['train'], [])
+    """
     root = resolve(url, storage_options)
     manifest, last_number = versions.last_readable(root)
     if manifest is None or manifest.is_vacant:
@@ -169,12 +197,31 @@ def splits(url: Url, *, storage_options: Options = None) -> list[str]:
 
 
 def saved_views(url: Url, *, split: str | None = None, storage_options: Options = None) -> dict[str, int]:
-    """The name of each saved view, and the version that it keeps from `gc`."""
+    """Give the name of each saved view, with the version that it keeps from `gc`.
+
+    Args:
+        url, split, storage_options: As in `open`.
+
+    Example:
+        >>> cs.open("photos")[:3].save_view("first")
+        >>> cs.saved_views("photos")
+        {'first': 1}
+    """
     storage, _ = versions.open_newest(url, split, storage_options)
+    if not storage.listable:
+        raise StorageError(f"{storage} cannot list its files, so its saved views open only by name.")
     return dict(sorted((view.name, view.version) for view in stored_views.load_all(storage)))
 
 
 def delete_view(url: Url, name: str, *, split: str | None = None, storage_options: Options = None) -> None:
-    """Remove a saved view, so that `gc` may expire its version."""
+    """Remove the saved view `name`, so that `gc` may expire its version.
+
+    Args:
+        url, split, storage_options: As in `open`.
+
+    Example:
+        >>> cs.open("photos")[:3].save_view("first")
+        >>> cs.delete_view("photos", "first")
+    """
     storage, _ = versions.open_newest(url, split, storage_options)
     stored_views.delete(storage, name)

@@ -47,7 +47,14 @@ _CHOOSE_AGAIN = "Choose the samples from the newest version; or, to go by ids al
 
 @dataclass(frozen=True, kw_only=True)
 class JoinReport:
-    """How the rows of a table matched the samples, in `Writer.join`."""
+    """How the rows of a table matched the samples, in `Writer.join`.
+
+    Example:
+        >>> import pyarrow as pa
+        >>> with cs.edit("photos") as writer:
+        ...     writer.join(pa.table({"__key__": ["photo1"], "stars": [5]}))
+        JoinReport(matched=1, unmatched=9, unused_rows=0)
+    """
 
     matched: int
     """The samples that have a row."""
@@ -58,10 +65,17 @@ class JoinReport:
 
 
 class Writer:
-    """Made by `create` or `edit`. Leaving its block commits; an exception commits nothing more.
+    """Changes to a dataset, which leaving its block commits and an exception drops. See `create` and `edit`.
 
     A call that is refused changes nothing, and the writer stays usable. One that fails while it writes ends
     the writer. Threads may share a writer; a forked child can neither use nor abort its parent's.
+
+    Example:
+        >>> with cs.edit("photos") as writer:
+        ...     writer.update("photo0", {"txt": "a better caption"})
+        ...     writer.add_field("weight", np.ones(10))
+        >>> writer.version
+        2
     """
 
     def __init__(
@@ -175,14 +189,14 @@ class Writer:
         self._transaction.abort()
 
     def append(self, sample: Mapping[str, Any]) -> None:
-        """Add a sample at the end. Without a `__key__`, it gets a unique one."""
+        """Add a `sample` at the end. Without a `__key__`, it gets a unique one."""
         if not isinstance(sample, Mapping):
             raise SchemaError(f"A sample must be a dict of fields, not {type(sample).__name__}.")
         with self._call() as staging:
             staging.append(sample)
 
     def extend(self, columns: Any) -> None:
-        """Add samples that are given as columns: a dict of lists or arrays, a frame, or a table.
+        """Add samples that are given as `columns`: a dict of lists or arrays, a frame, or a table.
 
         A table is any Arrow stream, or a path or glob of Parquet, CSV or JSON Lines; it needs the extra
         `sql`. `__key__` is the id, as a column or as the index. A stream that fails midway ends the writer.
@@ -213,7 +227,7 @@ class Writer:
         columns: Iterable[str] | None = None,
         storage_options: Options = None,
     ) -> JoinReport:
-        """Set fields from an Arrow stream, a frame, or a path or glob of Parquet, CSV or JSON Lines.
+        """Set fields from a `table`, as in `extend`, or from some of its `columns`.
 
         A sample takes the row whose `table_on` equals its `on`, which is a field or a JSON key; `table_on`
         defaults to the last part of `on`. A sample with no row, or a null, is left as it was. A key that the
@@ -228,14 +242,14 @@ class Writer:
         return JoinReport(matched=joined.matched, unmatched=joined.unmatched, unused_rows=joined.unused_rows)
 
     def update(self, id: int | str, values: Mapping[str, Any]) -> None:
-        """Set some fields of one sample, which keeps its position. `None` removes a value."""
+        """Give the sample with this `id` or position some new `values`, by field. `None` removes one."""
         if not isinstance(values, Mapping):
             raise SchemaError(f"update takes a dict of fields, not {type(values).__name__}.")
         with self._call() as staging:
             staging.update([id], {name: [value] for name, value in values.items()})
 
     def update_many(self, ids: lookup.Ids, columns: Mapping[str, Any]) -> None:
-        """Set fields of many samples, from columns as in `extend`. A field may be new.
+        """Set fields of the samples with these `ids`, from `columns` as in `extend`. A field may be new.
 
         A pandas `Series` or frame that is indexed by id goes by its index, here and in the other methods.
         """
@@ -249,7 +263,7 @@ class Writer:
             self._reads += reads
 
     def delete(self, ids: int | str | lookup.Ids) -> None:
-        """Remove one sample or many. Their values stay in older versions until `compact` and `gc`."""
+        """Remove samples by their `ids` or positions. Older versions keep them until `compact` and `gc`."""
         is_one = isinstance(ids, str) or not isinstance(ids, Iterable | slice) or getattr(ids, "ndim", 1) == 0
         several: Any = [ids] if is_one else ids
         with self._call() as staging:
@@ -289,7 +303,7 @@ class Writer:
         return read._replace(samples=carried.but(fields=tuple(filter(None, fields))))
 
     def add_field(self, name: str, values: Iterable[Any]) -> None:
-        """Add a field, from one value for each sample of `version`."""
+        """Add the field `name`, from `values`: one for each sample of `version`."""
         with self._call() as staging:
             if self._were_samples_swapped and not by_id.says_ids(values):
                 raise conflict(
@@ -300,12 +314,12 @@ class Writer:
             staging.add_field(name, values)
 
     def drop_field(self, name: str) -> None:
-        """Remove a field from every sample."""
+        """Remove the field `name` from every sample."""
         with self._call() as staging:
             staging.drop_field(name)
 
     def rename_field(self, old: str, new: str) -> None:
-        """Give a field another name. No value is rewritten."""
+        """Give the field `old` the name `new`. No value is rewritten."""
         with self._call() as staging:
             staging.rename_field(old, new)
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from chunkstore.cli import curating, demo, exports, imports, maintenance, reading
+from chunkstore.cli.bundles import unbundled
 from chunkstore.cli.failures import guarded
 
 app = typer.Typer(
@@ -41,7 +42,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(guarded(command, COMMANDS))
+    app.command(name)(guarded(unbundled(command), COMMANDS))
 
 
 def _show_release(asked: bool) -> None:

@@ -12,6 +12,7 @@ import chunkstore as cs
 from chunkstore.api.dataset import selection_of
 from chunkstore.api.writer import delete_chosen
 from chunkstore.cli import options as flags
+from chunkstore.cli.bundles import Opened, Reached
 from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import say, say_json, say_table, write
 from chunkstore.display.text import plain
@@ -27,18 +28,10 @@ Message = Annotated[str | None, Option("--message", "-m", metavar="TEXT", help="
 
 
 def query(
-    url: flags.Url,
+    dataset: Opened,
     sql: Annotated[str, Argument(metavar="SQL", help="One SELECT, in DuckDB's SQL. The table is samples.")],
     parquet: Annotated[str | None, Option(metavar="FILE", help="Write the result as Parquet.")] = None,
     overwrite: flags.Overwrite = False,
-    version: flags.Version = None,
-    split: flags.Split = None,
-    view: flags.SavedView = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
-    cache_dir: flags.CacheDir = None,
-    no_cache: flags.NoCache = False,
     json: flags.Json = False,
 ) -> None:
     """Run SQL over the samples."""
@@ -46,9 +39,7 @@ def query(
     from chunkstore.tables.files import write_parquet
     from chunkstore.tables.sql import query as run_query
 
-    storage_options = flags.pairs(storage_option)
-    reading = flags.cache_options(cache_dir, None, no_cache) | flags.tar_options(source_root, source_option)
-    ds = cs.open(url, version=version, split=split, view=view, storage_options=storage_options, **reading)
+    ds = dataset.open()
     if parquet is None:
         with run_query(selection_of(ds), sql) as result:
             rows = (row for batch in result for row in _rows_of(batch))
@@ -57,7 +48,7 @@ def query(
             else:
                 _say_rows(result.schema.names, rows)
         return
-    files = Grant.beside(url, storage_options).place(parquet).files()
+    files = Grant.beside(dataset.url, dataset.storage_options).place(parquet).files()
     if files.stat(parquet) and not overwrite:
         raise cs.DatasetExistsError(f"{redact(parquet)} exists. Pass --overwrite to replace it.")
     with run_query(selection_of(ds), sql) as result:
@@ -164,31 +155,25 @@ def join(
 
 
 def delete(
-    url: flags.Url,
+    dataset: Reached,
     where: Where = None,
     ids: IdsFile = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count what would be deleted.")] = False,
-    split: flags.Split = None,
     message: Message = None,
     single_writer: flags.SingleWriter = False,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
     json: flags.Json = False,
 ) -> None:
     """Remove samples, in a new version."""
     if where is None and ids is None:
         raise cs.UsageError("Say which samples to delete, with --where or --ids.")
-    place: dict[str, Any] = {"split": split, "storage_options": flags.pairs(storage_option)}
-    tars = flags.tar_options(source_root, source_option)
     if dry_run:
-        ds = cs.open(url, **place, **tars)
+        ds = cs.open(**dataset.place, **dataset.tars)
         doomed = chosen(ds, where, ids)
         version: int | None = ds.version
     else:
         message = "delete" if message is None else message
-        with cs.edit(url, message=message, single_writer=single_writer, **place) as writer:
-            ds = cs.open(url, version=writer.version, **place, **tars)
+        with cs.edit(**dataset.place, message=message, single_writer=single_writer) as writer:
+            ds = cs.open(**dataset.place, version=writer.version, **dataset.tars)
             doomed = chosen(ds, where, ids)
             delete_chosen(writer, selection_of(doomed))
         version = writer.version
@@ -205,25 +190,15 @@ def delete(
 
 
 def save_view(
-    url: flags.Url,
+    dataset: Opened,
     name: Annotated[str, Argument(metavar="NAME", help="What --view will call it.")],
     where: Where = None,
     ids: IdsFile = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a saved view of that name.")] = False,
-    version: flags.Version = None,
-    split: flags.Split = None,
-    view: flags.SavedView = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
     json: flags.Json = False,
 ) -> None:
     """Keep a choice of samples under a name. No value is copied."""
-    tars = flags.tar_options(source_root, source_option)
-    ds = cs.open(
-        url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **tars
-    )
-    ds = chosen(ds, where, ids)
+    ds = chosen(dataset.open(), where, ids)
     ds.save_view(name, overwrite=overwrite)
     if json:
         return say_json({"name": name, "samples": len(ds), "version": ds.version})

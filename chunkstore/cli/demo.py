@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.cli import exports, imports, maintenance, reading
+from chunkstore.cli.bundles import Opened
 from chunkstore.cli.demo_shards import write_shards
 from chunkstore.cli.output import say, say_heading
 
@@ -32,7 +33,7 @@ def demo(
         url = _run(sources, Path(place))
         if view:
             _step("view", url)
-            reading.view(url)
+            reading.view(Opened(url=url))
         elif folder:
             say("", f"To look at it: chunkstore view {shlex.quote(url)}")
         else:
@@ -68,12 +69,12 @@ def _run(sources: list[str] | None, folder: Path) -> str:
     split = next(iter(cs.splits(url)), None)
     chosen = ["--split", split] if split else []
     _step("info", url)
-    reading.info(url)
+    reading.info(Opened(url=url))
     ds = cs.open(url, split=split)
     _step("get", url, "--position", str(len(ds) // 2), *chosen)
-    reading.get(url, str(len(ds) // 2), position=True, split=split)
+    reading.get(Opened(url=url, split=split), str(len(ds) // 2), position=True)
     _step("verify", url)
-    maintenance.verify(url)
+    maintenance.verify(Opened(url=url))
     each = -(-len(ds) // _EXPORTED_SHARDS)
     _step("export", url, exported, "--max-count", str(each), "--shuffle-seed", "0", "--renumber", *chosen)
     exports.export(url, exported, split=split, max_count=each, shuffle_seed=0, renumber=True)

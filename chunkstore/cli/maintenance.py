@@ -10,6 +10,7 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.api.dataset import title_of
 from chunkstore.cli import options as flags
+from chunkstore.cli.bundles import Reached, Stored
 from chunkstore.cli.output import say, say_heading, say_json, say_table
 from chunkstore.progress import counted, size_text
 from chunkstore.repair.mending import WrongSourceError
@@ -19,34 +20,25 @@ _LISTED = 20
 
 
 def _for_splits(
-    url: str,
-    split: str | None,
-    storage_option: list[str] | None,
-    json: bool,
-    work: Callable[..., Report],
-    show: Callable[[Report], None],
+    dataset: Stored, json: bool, work: Callable[..., Report], show: Callable[[Report], None]
 ) -> list[Report]:
     """Do and report `work` for the split that was named, or else for all that the dataset has."""
-    storage_options = flags.pairs(storage_option)
     reports: dict[str | None, Any] = {}
-    for name in flags.splits_meant(url, split, storage_options):
-        reports[name] = work(url, split=name, storage_options=storage_options)
+    for place in dataset.places():
+        name = place["split"]
+        reports[name] = work(**place)
         if not json:
-            if name != split:
+            if name != dataset.split:
                 say_heading(f"split {name}")
             show(reports[name])
     if json:
-        say_json(reports.get(split, {"splits": reports}))
+        say_json(reports.get(dataset.split, {"splits": reports}))
     return list(reports.values())
 
 
 def verify(
-    url: flags.Url,
+    dataset: Reached,
     version: flags.Version = None,
-    split: flags.Split = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
@@ -58,10 +50,8 @@ def verify(
         _say_some("problem", report.problems)
         _say_some("damaged sample", report.damaged_keys)
 
-    work = partial(
-        cs.verify, version=version, progress=progress, **flags.tar_options(source_root, source_option)
-    )
-    if not all(report.ok for report in _for_splits(url, split, storage_option, json, work, show)):
+    work = partial(cs.verify, version=version, progress=progress, **dataset.tars)
+    if not all(report.ok for report in _for_splits(dataset, json, work, show)):
         raise cs.CorruptionError(
             "The dataset is damaged. `chunkstore repair URL` rebuilds its key index and its totals. To mend "
             "values too, add a copy of the dataset's files, or the tars that it imported: "
@@ -70,17 +60,13 @@ def verify(
 
 
 def repair(
-    url: flags.Url,
+    dataset: Reached,
     sources: Annotated[
         list[str] | None,
         Argument(metavar="[SOURCE]...", help="A copy of the dataset's files, or the tars that it imported."),
     ] = None,
     source: Annotated[list[str] | None, Option(metavar="SOURCE", help="The same, as a flag.")] = None,
-    split: flags.Split = None,
     single_writer: flags.SingleWriter = False,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
@@ -99,9 +85,8 @@ def repair(
         (given,) = given
     elif not given:
         given = None
-    tars = flags.tar_options(source_root, source_option)
     mend: Callable[..., cs.RepairReport] = partial(
-        cs.repair, single_writer=single_writer, progress=progress, **tars
+        cs.repair, single_writer=single_writer, progress=progress, **dataset.tars
     )
     refusals = []
 
@@ -109,13 +94,13 @@ def repair(
         try:
             return mend(url, given, **place)
         except WrongSourceError as error:
-            if place["split"] == split:
+            if place["split"] == dataset.split:
                 raise
             # The tars may be those of another split.
             refusals.append(error)
             return mend(url, **place)
 
-    reports = _for_splits(url, split, storage_option, json, work, show)
+    reports = _for_splits(dataset, json, work, show)
     if len(refusals) == len(reports):
         raise cs.UsageError("The source is neither a copy of any split, nor tars that one imported.")
     if not all(report.ok for report in reports):
@@ -134,9 +119,7 @@ def _say_some(noun: str, lines: list[str]) -> None:
 
 
 def log(
-    url: flags.Url,
-    split: flags.Split = None,
-    storage_option: flags.StorageOptions = None,
+    dataset: Stored,
     skip_damaged: Annotated[
         bool, Option("--skip-damaged", help="Leave out the versions whose manifests are damaged.")
     ] = False,
@@ -159,26 +142,21 @@ def log(
             ("version", "time", "operation", "samples", "message"), rows, numeric=("version", "samples")
         )
 
-    _for_splits(url, split, storage_option, json, partial(cs.history, skip_damaged=skip_damaged), show)
+    _for_splits(dataset, json, partial(cs.history, skip_damaged=skip_damaged), show)
 
 
 def diff(
-    url: flags.Url,
+    dataset: Reached,
     old: Annotated[
         int | None, Argument(min=1, metavar="[OLD]", help="A version. [default: the one before NEW]")
     ] = None,
     new: Annotated[
         int | None, Argument(min=1, metavar="[NEW]", help="Another. [default: the newest]")
     ] = None,
-    split: flags.Split = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
     json: flags.Json = False,
 ) -> None:
     """Show which samples and fields differ between two versions."""
-    tars = flags.tar_options(source_root, source_option)
-    open_version = partial(cs.open, url, split=split, storage_options=flags.pairs(storage_option), **tars)
+    open_version = partial(cs.open, **dataset.place, **dataset.tars)
     after = open_version(version=new)
     if old is None and after.version == 1:
         raise cs.UsageError(f"Version 1 of {title_of(after)} has none before it. Name two versions.")
@@ -197,40 +175,31 @@ def diff(
 
 
 def revert(
-    url: flags.Url,
+    dataset: Stored,
     version: Annotated[int, Argument(min=1, metavar="VERSION", help="The version to go back to.")],
-    split: flags.Split = None,
     single_writer: flags.SingleWriter = False,
-    storage_option: flags.StorageOptions = None,
     json: flags.Json = False,
 ) -> None:
     """Commit an old version as the newest."""
-    storage_options = flags.pairs(storage_option)
-    made = cs.revert(url, version, split=split, single_writer=single_writer, storage_options=storage_options)
+    made = cs.revert(**dataset.place, version=version, single_writer=single_writer)
     if json:
         return say_json({"version": made, "reverted_to": version})
     say(f"Version {made} holds what version {version} did.")
 
 
 def compact(
-    url: flags.Url,
-    split: flags.Split = None,
+    dataset: Stored,
     single_writer: flags.SingleWriter = False,
-    storage_option: flags.StorageOptions = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
     """Rewrite small and changed segments, leaving out deleted values."""
-
-    def show(report: cs.CompactReport) -> None:
-        say(str(report))
-
     work = partial(cs.compact, single_writer=single_writer, progress=progress)
-    _for_splits(url, split, storage_option, json, work, show)
+    _for_splits(dataset, json, work, lambda report: say(str(report)))
 
 
 def gc(
-    url: flags.Url,
+    dataset: Stored,
     keep_versions: Annotated[
         int | None, Option(min=1, metavar="N", help="Keep at least the newest N versions. [default: 1]")
     ] = None,
@@ -245,9 +214,7 @@ def gc(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Say what would be freed, and change nothing.")
     ] = False,
-    split: flags.Split = None,
     single_writer: flags.SingleWriter = False,
-    storage_option: flags.StorageOptions = None,
     json: flags.Json = False,
 ) -> None:
     """Expire old versions, and free what only they used."""
@@ -269,4 +236,4 @@ def gc(
 
     options = flags.given(keep_versions=keep_versions, older_than=older_than)
     work = partial(cs.gc, dry_run=dry_run, single_writer=single_writer, **options)
-    _for_splits(url, split, storage_option, json, work, show)
+    _for_splits(dataset, json, work, show)

@@ -16,6 +16,7 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of, title_of
 from chunkstore.cli import options as flags
+from chunkstore.cli.bundles import Opened
 from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
 from chunkstore.display.media import named_media_type
@@ -29,45 +30,31 @@ DEFAULT_PORT = 8765
 _IDS_A_WRITE = 4096
 
 
-def info(
-    url: flags.Url,
-    version: flags.Version = None,
-    split: flags.Split = None,
-    view: flags.SavedView = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
-    cache_dir: flags.CacheDir = None,
-    no_cache: flags.NoCache = False,
-    json: flags.Json = False,
-) -> None:
+def info(dataset: Opened, json: flags.Json = False) -> None:
     """Show a dataset's size, fields and metadata."""
-    storage_options = flags.pairs(storage_option)
-    splits = flags.splits_meant(url, split, storage_options)
-    reading = flags.cache_options(cache_dir, None, no_cache) | flags.tar_options(source_root, source_option)
     results = {}
-    for name in splits:
-        place: dict[str, Any] = {"split": name, "storage_options": storage_options}
-        ds = cs.open(url, version=version, view=view, **place, **reading)
+    for place in dataset.places():
+        name = place["split"]
+        ds = dataset.open(place)
         results[name] = {
             "url": ds.url,
             "version": ds.version,
             "split": name,
-            "view": view,
+            "view": dataset.view,
             "samples": len(ds),
             "nbytes": ds.nbytes,
             "fields": dict(ds.fields),
             "attrs": dict(ds.attrs),
-            "saved_views": cs.saved_views(url, **place),
+            "saved_views": cs.saved_views(**place) if selection_of(ds).snapshot.storage.listable else None,
             "read": selection_of(ds).snapshot.describe_reading(),
             "in_place": _tars_of(ds),
         }
         if not json:
-            if name != splits[0]:
+            if len(results) > 1:
                 say("")
             _say_info(ds, results[name])
     if json:
-        say_json(results.get(split) or {"splits": results})
+        say_json(results.get(dataset.split) or {"splits": results})
 
 
 def _tars_of(ds: cs.Dataset) -> dict[str, Any] | None:
@@ -114,29 +101,17 @@ def _say_info(ds: cs.Dataset, facts: dict[str, Any]) -> None:
 
 
 def ls(
-    url: flags.Url,
+    dataset: Opened,
     start: Annotated[int, Option(metavar="N", help="The first position; negative counts from the end.")] = 0,
     limit: Annotated[
         int | None, Option("--limit", "-n", min=0, metavar="N", help="At most this many.")
     ] = None,
-    version: flags.Version = None,
-    split: flags.Split = None,
-    view: flags.SavedView = None,
     where: Where = None,
     ids: IdsFile = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
-    cache_dir: flags.CacheDir = None,
-    no_cache: flags.NoCache = False,
     json: flags.Json = False,
 ) -> None:
     """List the ids, in order."""
-    reading = flags.cache_options(cache_dir, None, no_cache) | flags.tar_options(source_root, source_option)
-    ds = cs.open(
-        url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **reading
-    )
-    ds = chosen(ds, where, ids)
+    ds = chosen(dataset.open(), where, ids)
     keys = iter(ds[start:][:limit].keys())
     batches = iter(lambda: list(islice(keys, _IDS_A_WRITE)), [])
     if not json:
@@ -151,27 +126,16 @@ def ls(
 
 
 def get(
-    url: flags.Url,
+    dataset: Opened,
     key: Annotated[str, Argument(metavar="ID", help="The sample's id.")],
     field: Annotated[
         str | None, Argument(metavar="[FIELD]", help="Write this field's bytes, and nothing else.")
     ] = None,
     position: Annotated[bool, Option("--position", "-p", help="ID is a position.")] = False,
-    version: flags.Version = None,
-    split: flags.Split = None,
-    view: flags.SavedView = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
-    cache_dir: flags.CacheDir = None,
-    no_cache: flags.NoCache = False,
     json: flags.Json = False,
 ) -> None:
     """Show one sample, or write out one of its values."""
-    reading = flags.cache_options(cache_dir, None, no_cache) | flags.tar_options(source_root, source_option)
-    ds = cs.open(
-        url, version=version, split=split, view=view, storage_options=flags.pairs(storage_option), **reading
-    )
+    ds = dataset.open()
     index = _index_at(ds, key) if position else _index_of(ds, key)
     if json and field is None:
         say_json({"__key__": _key_at(ds, index)} | _decoded(ds, index, ds.field_names))
@@ -266,7 +230,7 @@ def _say_text(pieces: Iterable[bytes], field: str) -> None:
 
 
 def view(
-    url: flags.Url,
+    dataset: Opened,
     port: Annotated[
         int | None,
         Option(min=0, max=65535, metavar="N", help=f"[default: {DEFAULT_PORT}, or any that is free]"),
@@ -274,24 +238,13 @@ def view(
     browser: Annotated[
         bool | None, Option("--browser/--no-browser", help="Open the page. [default: from a terminal]")
     ] = None,
-    version: flags.Version = None,
-    split: flags.Split = None,
-    view: flags.SavedView = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
-    cache_dir: flags.CacheDir = None,
-    cache_size: flags.CacheSize = None,
-    no_cache: flags.NoCache = False,
 ) -> None:
     """Look at a dataset in a browser."""
     from chunkstore.viewer.server import ViewServer
     from chunkstore.viewer.shelf import Choice, Shelf
 
-    cache = flags.cache_options(cache_dir, cache_size, no_cache)
-    tars = flags.tar_options(source_root, source_option)
-    shelf = Shelf(url, storage_options=flags.pairs(storage_option), **cache, **tars)
-    choice = Choice(split, version, view)
+    shelf = Shelf(dataset.url, storage_options=dataset.storage_options, **dataset.reading)
+    choice = Choice(dataset.split, dataset.version, dataset.view)
     # What cannot be opened should fail here, not in the browser.
     shelf.describe(choice)
     try:

@@ -15,11 +15,9 @@ from chunkstore.jobs.receipts import Outcome, Receipt, ReceiptFolder, fingerprin
 from chunkstore.jobs.units import Unit
 from chunkstore.jobs.workers import Workers
 from chunkstore.read.versions import last_commit
-from chunkstore.storage.base import Storage
+from chunkstore.storage.base import Storage, requests_at_once
 from chunkstore.threads import ordered_map
 from chunkstore.write.segment_writer import Draft
-
-_READS_AT_ONCE = 16
 
 
 class Destination(NamedTuple):
@@ -106,7 +104,7 @@ class Job:
             for length in lengths.get(unit.name, ())
             if first + length <= len(self.units)
         ]
-        read = ordered_map(self._read_receipt, spans, _READS_AT_ONCE if storage.remote else 0)
+        read = ordered_map(self._read_receipt, spans, requests_at_once(storage))
         found = {span: receipt for span, receipt in zip(spans, read, strict=True) if receipt}
         last = last_commit(storage)
         objects = (name for receipt in found.values() for name in receipt.objects)
@@ -150,6 +148,7 @@ class Job:
         change.job = self._fingerprint(own for receipt in self.receipts for own in receipt.fingerprints)
         try:
             self.committed = self.transaction.commit(change, workers.map)
+            change.layout.warn_of_unused(self.committed.fields)
         except (ConflictError, CorruptionError, DatasetExistsError):
             newest = last_commit(self.folder.storage)
             jobs = newest.jobs if newest else ()

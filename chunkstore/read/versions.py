@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from numbers import Integral
@@ -16,14 +15,14 @@ from chunkstore.format.limits import MAX_NAME, MAX_VERSION
 from chunkstore.format.manifest import Header, Manifest, decode_manifest, encode_manifest
 from chunkstore.format.records import Damage, damage
 from chunkstore.read.fetching import corruption
-from chunkstore.storage.base import ObjectInfo, Storage
+from chunkstore.storage.base import ObjectInfo, Storage, requests_at_once
 from chunkstore.storage.cache import DiskCache
 from chunkstore.storage.prefixed import child
 from chunkstore.storage.resolve import Options, Url, resolve
+from chunkstore.threads import Pool, ordered_map
 
 T = TypeVar("T")
 
-_READ_AT_ONCE = 64
 _LISTED_AT_OPEN = 30
 """Fewer than the first page of a listing on S3. Past these, the newest version is found by probing."""
 
@@ -141,15 +140,11 @@ def read_headers(storage: Storage, versions: Sequence[int]) -> Iterator[Header |
         except CorruptionError as error:
             return error
 
-    for start in range(0, len(versions), _READ_AT_ONCE):
-        yield from _map_requests(storage, read, versions[start : start + _READ_AT_ONCE])
+    return _map_requests(storage, read, versions)
 
 
-def _map_requests(storage: Storage, request: Callable[..., T], items: Sequence[object]) -> list[T]:
-    if not storage.remote:
-        return list(map(request, items))
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(request, items))
+def _map_requests(storage: Storage, request: Callable[..., T], items: Iterable[object]) -> Iterator[T]:
+    return ordered_map(request, items, requests_at_once(storage))
 
 
 def missing_manifest(storage: Storage, version: int) -> CorruptionError:
@@ -199,7 +194,7 @@ def last_readable(storage: Storage) -> tuple[Manifest | None, int]:
 def find_last_number(storage: Storage) -> tuple[int, Manifest | None]:
     """The highest version number, or 0; and the copy of a recent manifest, if that can be read."""
     if storage.remote:
-        with ThreadPoolExecutor(1) as pool:
+        with Pool(1) as pool:
             reading = pool.submit(read_copy, storage)
             listed, is_whole = _highest_listed(storage, _LISTED_AT_OPEN)
             copy = reading.result()

@@ -29,7 +29,12 @@ class WrongSourceError(UsageError):
 
 @dataclass(frozen=True, kw_only=True)
 class RepairReport:
-    """What `repair` did, and what is left. It is true if the dataset is whole."""
+    """What `repair` did, and what is left. It is true if the dataset is whole.
+
+    Example:
+        >>> cs.repair("photos").mended
+        []
+    """
 
     ok: bool
     """Whether `verify` now finds nothing."""
@@ -55,12 +60,20 @@ def repair(
     source_root: str | os.PathLike[str] | None = None,
     source_options: Options = None,
 ) -> RepairReport:
-    """Rebuild what can be worked out again: the key index, the totals, and a manifest from its copy.
+    """Mend what `verify` finds. It deletes nothing, and keeps what it replaces until `gc`.
 
-    With a `source`, which is a copy of the dataset's files or the tars that it imported, it also mends
-    values. It takes only bytes that pass the dataset's own checksums, deletes nothing, and keeps what it
-    replaces until `gc`. A source that has nothing to do with the dataset raises `UsageError`.
-    `source_options` are for the store of the source, and of tars that were indexed in place.
+    By itself it rebuilds the key index, the totals, and a manifest from its copy.
+
+    Args:
+        url, split, storage_options, source_root: As in `open`.
+        source: A copy of the dataset's files, or the tars that it imported, to mend values from. Only bytes
+            that pass the dataset's own checksums are taken. An unrelated source raises `UsageError`.
+        source_options: Options for the store of the source, and of tars that were indexed in place.
+        single_writer, progress: As in `copy`.
+
+    Example:
+        >>> cs.repair("photos", "shards/*.tar").ok
+        True
     """
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)

@@ -16,7 +16,12 @@ from chunkstore.storage.urls import redact
 
 
 class ObjectInfo(NamedTuple):
-    """One entry of a listing. `mtime` is in seconds since 1970, by the store's own clock."""
+    """One entry of a listing. `mtime` is in seconds since 1970, by the store's own clock.
+
+    Example:
+        >>> cs.ObjectInfo("latest", size=412, mtime=1.7e9).size
+        412
+    """
 
     name: str
     size: int
@@ -28,6 +33,13 @@ class Storage(ABC):
 
     A provider implements the five abstract methods; the others have working defaults. It must be safe
     across threads and `fork`, and it must pickle to be used from worker processes.
+
+    Example:
+        >>> class Announcing(cs.MemoryStorage):
+        ...     def delete(self, name):
+        ...         print("deleting", name)
+        ...         super().delete(name)
+        >>> cs.create(Announcing()).close()
     """
 
     remote: bool = False
@@ -44,18 +56,18 @@ class Storage(ABC):
 
     @abstractmethod
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        """Return the bytes from `start` up to `end`, or fewer only if the object ends first.
+        """Return the bytes of the object `name` from `start` up to `end`, or fewer if it ends first.
 
         Raises `FileNotFoundError` if there is no such object.
         """
 
     @abstractmethod
     def put(self, name: str, data: bytes) -> None:
-        """Store an object, replacing any other. It appears whole or not at all, and is durable on return."""
+        """Store `data` as `name`, replacing any other. It appears whole or not at all, and is durable."""
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> None:
-        """Like `put`, but raise `FileExistsError` if the name is taken. Of racing callers, one wins."""
+        """`put` the `data`, but raise `FileExistsError` if the `name` is taken. Of racers, one wins."""
 
     @abstractmethod
     def list(self, prefix: str = "") -> Iterator[ObjectInfo]:
@@ -66,10 +78,10 @@ class Storage(ABC):
 
     @abstractmethod
     def delete(self, name: str) -> None:
-        """Remove an object, if it exists."""
+        """Remove the object `name`, if it exists."""
 
     def read_ranges(self, ranges: Sequence[Range]) -> Sequence[bytes | None]:
-        """`read` each range, as concurrently as suits the store. A missing object gives `None`."""
+        """`read` the `ranges`, as concurrently as suits the store. A missing object gives `None`."""
         results: list[bytes | None] = []
         for name, start, end in ranges:
             try:
@@ -79,15 +91,15 @@ class Storage(ABC):
         return results
 
     def put_parts(self, name: str, parts: Sequence[Buffer]) -> None:
-        """`put` the parts, joined."""
+        """`put` the `parts`, joined, as `name`."""
         self.put(name, b"".join(parts))
 
     def offer(self, name: str, data: bytes) -> None:
-        """`put` an object that readers can do without. A store may drop it rather than wait."""
+        """`put` `data` that readers can do without as `name`. A store may drop it rather than wait."""
         self.put(name, data)
 
     def mappable_path(self, name: str) -> str | None:
-        """The object's file, if it is on a local disk where mapping it into memory is safe."""
+        """The file of the object `name`, if it is on a local disk where mapping it is safe."""
         return None
 
     def check_exclusive_create(self) -> None:
@@ -97,6 +109,11 @@ class Storage(ABC):
     def __str__(self) -> str:
         """The location, for messages and to tell stores apart. It holds no secret."""
         return f"<{type(self).__name__}>"
+
+
+def requests_at_once(storage: Storage) -> int:
+    """The `threads` of an `ordered_map` of small requests."""
+    return 16 if storage.remote else 0
 
 
 def has_location(storage: Storage) -> bool:

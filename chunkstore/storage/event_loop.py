@@ -12,8 +12,13 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from chunkstore.threads import Pool
+
 T = TypeVar("T")
 Closer = Callable[[], Awaitable[Any]]
+
+_LOOKUP_THREADS = 8
+"""For what the loop cannot do itself, such as looking up a host's address."""
 
 
 class EventLoop:
@@ -25,6 +30,7 @@ class EventLoop:
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
+        self.loop.set_default_executor(Pool(_LOOKUP_THREADS))
         self.shared: dict[str, Any] = {}
         """What the modules above keep for this process. Only the loop's thread uses it."""
         self._pid = os.getpid()

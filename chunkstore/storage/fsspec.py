@@ -9,7 +9,6 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from itertools import groupby
@@ -41,6 +40,7 @@ from chunkstore.storage.urls import (
     temporary_name,
     temporary_stem,
 )
+from chunkstore.threads import ordered_map
 
 _GOOGLE = ("gs", "gcs")
 _AZURE = ("az", "abfs", "abfss")
@@ -261,8 +261,7 @@ class FsspecStorage(UrlStorage):
         def read_one(wanted: Range) -> bytes | None:
             return Storage.read_ranges(self, [wanted])[0]
 
-        with ThreadPoolExecutor(_READ_THREADS) as pool:
-            return list(pool.map(read_one, ranges))
+        return list(ordered_map(read_one, ranges, _READ_THREADS))
 
     def put(self, name: str, data: bytes) -> None:
         path = self._root + check_name(name)

@@ -7,7 +7,7 @@ import os
 import stat as modes
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
 from chunkstore.errors import StorageError
@@ -25,6 +25,7 @@ from chunkstore.storage.base import (
     probe_name,
 )
 from chunkstore.storage.urls import check_name, check_prefix, local_path, stem_if_temporary, temporary_stem
+from chunkstore.threads import Pool
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _MAX_SYNCED_FOLDERS = 4096
@@ -275,7 +276,7 @@ class _LocalSink(Sink):
     def __init__(self, path: str) -> None:
         with _translated("write", path):
             self._file = disk.PendingFile(path, bulk=True)
-        self._pool = ThreadPoolExecutor(1, "chunkstore-sync")
+        self._pool = Pool(1)
         self._syncing: Future[None] | None = None
         self._unsynced = 0
 

@@ -21,7 +21,14 @@ _live: WeakValueDictionary[str, Storage] = WeakValueDictionary()
 
 
 class MemoryStorage(Storage):
-    """Objects in a dict. It pickles as a reference, which is good only in this process and its forks."""
+    """Objects in a dict. It pickles as a reference, which is good only in this process and its forks.
+
+    Example:
+        >>> store = cs.MemoryStorage()
+        >>> _ = cs.copy(cs.open("photos"), store)
+        >>> len(cs.open(store))
+        10
+    """
 
     in_process = True
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from types import TracebackType
 
 from chunkstore.format.byte_ranges import Buffer
-from chunkstore.storage.base import Storage
+from chunkstore.storage.base import Storage, requests_at_once
+from chunkstore.threads import Pool, ordered_map
 
 _MAX_WAITING = 256
 
@@ -24,7 +25,7 @@ class Uploader:
         self.names: list[str] = []
         self._threads = 8 if storage.remote else 3
         self._budget = 64 << 20 if storage.remote else 48 << 20
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: Pool | None = None
         self._pending: deque[tuple[Future[None], int]] = deque()
         self._waiting = 0
 
@@ -34,7 +35,7 @@ class Uploader:
         while self._pending and self._must_wait(size):
             self._finish_one()
         if self._pool is None:
-            self._pool = ThreadPoolExecutor(self._threads, "chunkstore-upload")
+            self._pool = Pool(self._threads)
         if self.storage.remote:
             # A request takes one body. Joining here frees the parts, and the larger buffers that they view.
             parts = [b"".join(parts)]
@@ -85,10 +86,5 @@ class Uploader:
 
 def delete_all(storage: Storage, names: Sequence[str]) -> None:
     """Only a `Transaction` and `gc` know what may be deleted."""
-    if not storage.remote:
-        for name in names:
-            storage.delete(name)
-        return
-    with ThreadPoolExecutor(16) as pool:
-        for start in range(0, len(names), _MAX_WAITING):
-            list(pool.map(storage.delete, names[start : start + _MAX_WAITING]))
+    for _ in ordered_map(storage.delete, names, requests_at_once(storage)):
+        pass

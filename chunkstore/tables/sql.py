@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import closing, contextmanager, suppress
-from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
@@ -12,6 +11,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from chunkstore.checks import suggest
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import ChunkstoreError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY, Field
@@ -242,13 +242,12 @@ class _Statement:
         for known in self._names:
             if typed.startswith(f"{known}."):
                 spellings[typed.lower()] = sql_name(known, *typed[len(known) + 1 :].split("."))
-        near = get_close_matches(typed.lower(), spellings, 1, 0.75)
-        near = near or get_close_matches(name[0].lower(), spellings, 1, 0.7)
+        near = suggest(typed, spellings, 0.75) or suggest(name[0], spellings, 0.7)
         if not near:
             spellings = self._first_keys() | spellings
-            near = get_close_matches(typed.lower(), spellings, 1)
+            near = suggest(typed, spellings)
         if near:
-            return UnknownKeyError(f"There is no column {typed!r}. Did you mean {spellings[near[0]]}?")
+            return UnknownKeyError(f"There is no column {typed!r}. Did you mean {spellings[near]}?")
         error = unknown_field(typed, self._names[:-1])
         if quoted(typed) in self._typed:
             return UnknownKeyError(f"{error} Text goes in single quotes.")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from difflib import get_close_matches
 from itertools import islice
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 
+from chunkstore.checks import suggest
 from chunkstore.errors import UnknownKeyError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Ints
@@ -276,10 +276,9 @@ def _column_for(
 
 
 def _unknown_path(parent: KeyPath, key: str, known: list[str]) -> UnknownKeyError:
-    lowered = {name.lower(): name for name in known}
-    near = get_close_matches(key.lower(), lowered, 1)
+    near = suggest(key, known)
     if near:
-        remedy = f"Did you mean {sql_name(*parent, lowered[near[0]])}?"
+        remedy = f"Did you mean {sql_name(*parent, near)}?"
     elif known:
         remedy = f"The keys of {sql_name(*parent)} are: {', '.join(map(sql_name, known[:_LISTED_KEYS]))}"
         remedy += ", ..." if len(known) > _LISTED_KEYS else "."

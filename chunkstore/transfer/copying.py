@@ -60,9 +60,23 @@ def copy(
 ) -> ImportReport:
     """Write the samples of a dataset or a view, or of several in order, as one version of another dataset.
 
-    It has the same field names, kinds and attrs, and needs neither the originals nor their tars. Imported
-    shards that come whole and unchanged can still be restored. The same call again finishes it, and does
-    nothing after it has finished. Where the datasets' attrs differ, `attrs` must say which value is to hold.
+    The copy has the same fields and attrs, and needs neither the originals nor their tars. Imported shards
+    that come whole and unchanged can still be restored. The same call again finishes an interrupted copy,
+    and does nothing after a finished one.
+
+    Args:
+        datasets: One `Dataset`, or a list of them.
+        url, split, storage_options: Where the copy goes, as in `open`.
+        append: Add to the dataset that is there.
+        attrs: Attrs to set. Where those of the datasets differ, it must say which value is to hold.
+        on_duplicate, chunk_size, compression, message, single_writer: As in `create`.
+        workers: How many work at once. By default, one for each usable core.
+        executor: A `concurrent.futures.Executor` to do the work, such as Dask's `client.get_executor()`.
+        progress: Whether to show a bar. By default, only a terminal or a notebook gets one.
+
+    Example:
+        >>> cs.copy(cs.open("photos").where("cls = 0"), "class-0").samples
+        4
     """
     views = _check_datasets(datasets)
     check_choice("on_duplicate", on_duplicate, ("error", "keep"))

@@ -51,7 +51,12 @@ Function = Callable[[list[Sample]], Any]
 
 @dataclass(frozen=True, kw_only=True)
 class DeriveReport:
-    """What `derive` stored, and what it left out."""
+    """What `derive` stored, and what it left out.
+
+    Example:
+        >>> cs.derive(cs.open("photos")[:3], lambda batch: [1.0] * len(batch), into="weight")
+        DeriveReport(computed=3, errors=[])
+    """
 
     computed: int = 0
     """The samples that this call gave a value."""
@@ -87,12 +92,24 @@ def derive(
     single_writer: bool = False,
     progress: bool | None = None,
 ) -> DeriveReport:
-    """Store `function(samples)`, one value each, for the view's samples that still lack the field `into`.
+    """Compute a field for the samples of a view that lack it, and store it in the same dataset.
 
-    It commits every minute or so, and when it stops, so the same call again does only what is left. `None`
-    stores nothing. The function runs in the calling thread, unless `workers` asks for several threads, or
-    there is an `executor`. With `on_error="skip"`, a batch that fails is tried again one sample at a time.
-    A sample in which one of the view's fields has changed since is computed from the newest version.
+    It commits every minute or so, and when it stops, so the same call again does only what is left. A sample
+    in which one of the view's fields has changed meanwhile is computed from the newest version.
+
+    Args:
+        ds: The view that the function reads.
+        function: Takes a list of samples, and gives a value for each. `None` stores nothing.
+        into: The field's name.
+        batch_size: The most samples that the function is given at once.
+        on_error: With `"skip"`, the samples for which the function raises are left out, and reported.
+        workers: How many threads call the function. By default, only the caller's own does.
+        executor, message, single_writer, progress: As in `copy`.
+
+    Example:
+        >>> ds = cs.open("photos").select("txt").decode()
+        >>> cs.derive(ds, lambda batch: [len(sample["txt"]) for sample in batch], into="letters").computed
+        10
     """
     if not isinstance(ds, Dataset):
         raise UsageError(f"derive takes a Dataset from chunkstore.open, not a {type(ds).__name__}.")

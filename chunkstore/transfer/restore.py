@@ -47,7 +47,12 @@ _JOIN_BELOW = 16 << 10
 
 @dataclass(frozen=True, kw_only=True)
 class RestoreReport:
-    """What `restore_tars` wrote, or found written by an interrupted run."""
+    """What `restore_tars` wrote, or found written by an interrupted run.
+
+    Example:
+        >>> len(cs.restore_tars(cs.open("photos"), "again").paths)
+        2
+    """
 
     paths: list[str]
     """The shards, in the order of their import."""
@@ -83,8 +88,18 @@ def restore_tars(
 ) -> RestoreReport:
     """Write each imported shard again, byte for byte; a compressed one as the plain tar that it held.
 
-    A shard whose samples were changed or left out is refused, once the others have been written. Of a view,
-    only the shards that it has samples of are written.
+    A shard whose samples were changed or left out is refused, once the others have been written.
+
+    Args:
+        ds: The dataset. Of a view, only the shards that it has samples of are written.
+        folder, storage_options: Where the shards go, and the options for that store.
+        overwrite: Replace files that exist.
+        workers, executor, progress: As in `copy`.
+
+    Example:
+        >>> _ = cs.restore_tars(cs.open("photos"), "again")
+        >>> open("again/photos-000000.tar", "rb").read() == open("shards/photos-000000.tar", "rb").read()
+        True
     """
     if not isinstance(ds, Dataset):
         raise UsageError(f"restore_tars takes a Dataset from chunkstore.open, not a {type(ds).__name__}.")

@@ -41,7 +41,13 @@ Nor is one with values in tars, whose record would grow with each.
 
 @dataclass(frozen=True, kw_only=True)
 class CompactReport:
-    """What `compact` did."""
+    """What `compact` did.
+
+    Example:
+        >>> _ = cs.compact("photos")
+        >>> cs.compact("photos").changed
+        False
+    """
 
     version: int
     """The version that was committed or, if there was nothing to do, the newest."""
@@ -70,6 +76,16 @@ def compact(
     """Commit a version with the same samples, in few segments, and without deleted or replaced values.
 
     Values that are in tars stay there, and the tars are not read.
+
+    Args:
+        url, split, storage_options: As in `open`.
+        single_writer, progress: As in `copy`.
+
+    Example:
+        >>> with cs.edit("photos") as writer:
+        ...     writer.delete("photo3")
+        >>> cs.compact("photos").version
+        3
     """
     storage, base = open_newest(url, split, storage_options)
     base.check_writable()

@@ -31,7 +31,12 @@ _TOMBSTONE_SIZE = 160
 
 @dataclass(frozen=True, kw_only=True)
 class GcReport:
-    """What `gc` did or, with `dry_run`, would do."""
+    """What `gc` did or, with `dry_run`, would do.
+
+    Example:
+        >>> cs.gc("photos", dry_run=True).bytes_freed
+        0
+    """
 
     expired_versions: list[int]
     objects_freed: int
@@ -53,11 +58,19 @@ def gc(
     single_writer: bool = False,
     storage_options: Options = None,
 ) -> GcReport:
-    """Expire the versions that were superseded `older_than` ago, and free what nothing names.
+    """Expire old versions, and free the objects that nothing names, also of a job that never committed.
 
-    The newest `keep_versions` stay, and so do those of saved views. Uncommitted objects stay until they
-    are as old, so `older_than` should be longer than any writer or reader runs. It also frees what a first
-    import has left, where that never committed.
+    Args:
+        url, split, storage_options: As in `open`.
+        keep_versions: How many of the newest versions stay, however old. Those of saved views stay too.
+        older_than: How long ago a version must have been superseded, or an uncommitted object written. Make
+            it longer than any writer or reader runs.
+        dry_run: Only report what would go.
+        single_writer: As in `create`.
+
+    Example:
+        >>> cs.gc("photos", keep_versions=3).expired_versions
+        []
     """
     keep_versions = whole_number("keep_versions", keep_versions, 1)
     if not isinstance(older_than, timedelta) or older_than < timedelta(0):

@@ -41,7 +41,12 @@ _READ_AT_ONCE = 8 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport:
-    """What `verify` found. It is true if all is well."""
+    """What `verify` found. It is true if all is well.
+
+    Example:
+        >>> cs.verify("photos").damaged_keys
+        []
+    """
 
     ok: bool
     samples: int
@@ -65,10 +70,18 @@ def verify(
     source_root: str | PathLike[str] | None = None,
     source_options: Options = None,
 ) -> VerifyReport:
-    """Check the bytes of one version or, by default, of every version that is kept, straight from the store.
+    """Read a dataset's bytes straight from the store, and check them. `repair` mends what it finds.
 
-    For that version, or the newest, it also counts each field's values again, and checks that each id leads
-    to its sample. `repair` mends what it finds. `source_root` and `source_options` are those of `open`.
+    It also counts each field's values again, and checks that each id leads to its sample.
+
+    Args:
+        url, split, storage_options, source_root, source_options: As in `open`.
+        version: Check this version alone. By default, the bytes of all that are kept are checked.
+        progress: As in `copy`.
+
+    Example:
+        >>> cs.verify("photos").ok
+        True
     """
     access = TarAccess.of(source_root, source_options)
     try:

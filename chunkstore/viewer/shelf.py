@@ -53,6 +53,7 @@ class Shelf:
             choice = choice._replace(split="train" if "train" in splits else splits[0])
         ds = cs.open(self._url, **choice._asdict(), storage_options=options, **self._open_options)
         selection = selection_of(ds)
+        can_list = self._root.listable
         attrs = json.dumps(ds.attrs, indent=2, ensure_ascii=False, default=repr) if ds.attrs else ""
         return self.keep(ds) | {
             "url": printable(str(self._root)),
@@ -61,7 +62,7 @@ class Shelf:
             "split": choice.split,
             "splits": splits,
             "view": choice.view,
-            "views": list(cs.saved_views(self._url, split=choice.split, storage_options=options)),
+            "views": list(cs.saved_views(self._root, split=choice.split)) if can_list else [],
             "fields": [
                 row._asdict() | {"bytes": field.nbytes}
                 for field, row in zip(selection.fields, field_rows(selection), strict=True)
@@ -79,7 +80,7 @@ class Shelf:
                 "message": printable(info.message or ""),
                 "samples": info.samples,
             }
-            for info in reversed(cs.history(self._url, split=split, storage_options=self._storage_options))
+            for info in reversed(cs.history(self._root, split=split, skip_damaged=True))
         ]
 
     def keep(self, ds: cs.Dataset) -> dict[str, Any]:

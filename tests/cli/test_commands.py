@@ -197,7 +197,8 @@ def test_index_in_place_copy_compare_and_repair(run, tmp_path):
     assert "Leave out --in-place," in run("import 'pipe:cat tars/s-000.tar' other --in-place", 2)
 
     assert "Copied 60 samples" in run("copy index data")
-    assert "--append" in run("copy index data", 1)
+    assert run("copy index data --json")["unchanged"]
+    assert "--append" in run("copy index data --fields cls", 1)
     assert run("copy index data both --fields cls --on-duplicate keep --json")["duplicates"] == 60
     with cs.edit("data") as writer:
         writer.update("000003", {"txt": b"new"})

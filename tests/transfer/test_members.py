@@ -184,7 +184,7 @@ def test_scattered_members_and_links_in_any_wrapping(load, compression, piped):
     ]  # fmt: skip
     with pytest.raises(cs.ShardError, match=r"has a link, .* to something that is not in it"):
         load(tar_bytes(members), COMPRESSORS[compression], piped)
-    with pytest.warns(UserWarning, match="2 members were skipped"):
+    with pytest.warns(UserWarning, match="has 2 links to what is not in it"):
         found = load(tar_bytes(members), COMPRESSORS[compression], piped, on_error="skip")
     assert found == [
         sample("a", jpg=b"A", cls=b""), sample("d/b", jpg=b"B", cls=b"A"), sample("early", txt=b"L"),

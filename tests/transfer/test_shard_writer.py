@@ -79,7 +79,7 @@ def test_a_rerun_removes_what_a_killed_write_left(tmp_path, job):
 
 def test_targets_on_windows(monkeypatch):
     monkeypatch.setattr(paths, "_system_paths", ntpath)
-    monkeypatch.setattr(paths, "absolute", ntpath.normpath)
+    monkeypatch.setattr(os.path, "abspath", ntpath.normpath)
     targets = Targets(r"C:\out\%02d\part.tar", None, False)
     assert targets.beside("sizes.json") == r"C:\out\sizes.json"
     assert targets.name_in_folder(3) == "03/part.tar"
