@@ -9,7 +9,8 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from chunkstore.codecs.extensions import FORMATS, split_extension
+from chunkstore.codecs.extensions import DOCUMENTS
+from chunkstore.codecs.kinds import STR, format_of, type_of_field
 from chunkstore.codecs.npy import HEADER_PROBE, NpyHeader, parse_header
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import DecodeError, SchemaError, UnknownKeyError
@@ -21,12 +22,11 @@ from chunkstore.read.gathering import Gatherer
 from chunkstore.read.lookup import Ids, position_of, positions_of
 from chunkstore.read.passes import cut_batches, read_ahead
 from chunkstore.read.plans import Plan, together
-from chunkstore.read.selection import Selection, decode_value
+from chunkstore.read.selection import Selection, decode_values
 from chunkstore.read.slicing import read_part
 from chunkstore.read.typed import misfit
 from chunkstore.read.value_file import ValueFile
 
-_NUMBERS = ("int", "float", "bool", "scalar")
 _MASK_WINDOW = 1 << 20
 _SMALL_FIELD = 1 << 30
 _MAX_GATHERED_VALUE = 16 << 20
@@ -59,7 +59,7 @@ class FieldInfo:
 
 
 def describe_field(field: Field) -> FieldInfo:
-    is_number = field.kind in _NUMBERS
+    is_number = type_of_field(field).is_number
     return FieldInfo(
         name=field.name,
         kind=field.kind,
@@ -102,6 +102,7 @@ class FieldReader:
     def __init__(self, view: Selection, field: Field) -> None:
         self._selection = view
         self._field = field
+        self._type = type_of_field(field)
         self._snapshot = view.snapshot
         self._decode = view.decoder_of(field)
         self._is_npy = bool(self._decode and view.decoder and view.decoder.is_plain_npy(field.name))
@@ -171,15 +172,15 @@ class FieldReader:
         """The shape of the array at an `index` or id. An array or npy file tells it without being read."""
         position = position_of(self._selection, index)
         column, entry = self._entry(position)
-        if self._field.kind == "array" or self._is_npy:
+        if self._type.has_shapes or self._is_npy:
             return self._header(position, column, entry).shape
-        if self._field.kind in _NUMBERS:
+        if self._type.is_number:
             return ()
         return self._whole_array(position).shape
 
     def open(self, index: int | str) -> BinaryIO:
         """The bytes at an `index` or id as a seekable file, which fetches and checks only what is read."""
-        if self._field.kind not in ("bytes", "str"):
+        if not self._type.is_bytes and self._type != STR:
             raise SchemaError(
                 f"Only bytes and text open as a file, and field {self._field.name!r} is of kind "
                 f"{self._field.kind}. For a part of an array, index it, as in f[id, 10:20]."
@@ -193,7 +194,7 @@ class FieldReader:
         column, entry = self._entry(position)
         ranges = self._snapshot.run(column.value_ranges, entry)
         shape = describe_field(self._field).min_shape
-        if self._field.kind == "array":
+        if self._type.has_shapes:
             shape = self._header(position, column, entry).shape
         return Location(
             chunk_names=[name for name, _, _ in ranges],
@@ -209,16 +210,9 @@ class FieldReader:
         (values,) = self._snapshot.columns(positions, [self._field])
         if self._decode is None:
             return values
-        for place, data in enumerate(values):
-            if data is None:
-                continue
-            try:
-                values[place] = self._decode(data)
-            except Exception:
-                # The id is read only for the message.
-                key = self._key(positions[place])
-                values[place] = decode_value(self._decode, data, self._field.name, key)
-        return values
+        return decode_values(
+            self._decode, values, self._field.name, lambda at: self._key(positions[at].item())
+        )
 
     def _many(self, positions: Ints) -> Any:
         """One array if the values are numbers or arrays, and else a list."""
@@ -235,9 +229,8 @@ class FieldReader:
         return values
 
     def _are_decoded_numbers(self, values: list[Any]) -> bool:
-        _, extension = split_extension(self._field.name.lower().removesuffix(".gz"))
-        form = FORMATS.get(extension)
-        if not self._decode or form in ("json", "msgpack"):
+        form = format_of(self._field)
+        if not self._decode or form in DOCUMENTS:
             return False
         kinds = {type(value) for value in values if value is not None}
         if not kinds:
@@ -301,7 +294,7 @@ class FieldReader:
 
     def _part(self, position: Position, index: tuple[Any, ...]) -> Any:
         column, entry = self._entry(position)
-        if not (self._field.kind == "array" or self._is_npy):
+        if not (self._type.has_shapes or self._is_npy):
             return self._whole_array(position)[index]
         dtype, shape, fortran, offset = self._header(position, column, entry)
 

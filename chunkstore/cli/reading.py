@@ -19,8 +19,7 @@ from chunkstore.cli import options as flags
 from chunkstore.cli.bundles import Opened
 from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import flush, say, say_heading, say_json, say_table, tell, write
-from chunkstore.display.media import named_media_type
-from chunkstore.display.previews import read_previews
+from chunkstore.display.previews import playable_type, read_previews
 from chunkstore.display.text import FieldRow, field_rows, plain, printable, shortened
 from chunkstore.progress import counted, size_text
 from chunkstore.storage.paths import shared_folder
@@ -185,7 +184,7 @@ def _decoded(ds: cs.Dataset, index: int, names: Iterable[str]) -> dict[str, Any]
     decoding = ds.decode(image=None)
     values = {}
     for name in names:
-        is_playable = named_media_type(selection_of(ds).stored_field(name))
+        is_playable = playable_type(selection_of(ds).stored_field(name))
         source = ds if is_playable else decoding
         [value] = source.field(name).values([index])
         if value is not None or ds.field(name).sizes([index])[0] >= 0:

@@ -18,6 +18,7 @@ from chunkstore.codecs.extensions import FORMATS, split_extension
 from chunkstore.codecs.images import encode_image, image_format
 from chunkstore.codecs.npy import encode_npy, encode_npz
 from chunkstore.codecs.tenbin import encode_ten
+from chunkstore.codecs.values import from_torch, unmasked
 from chunkstore.format.limits import MAX_NESTING
 
 Encode = Callable[[Any], bytes]
@@ -124,26 +125,14 @@ def is_sound(value: Any) -> bool:
 def _is_picture(value: Any, extension: str) -> bool:
     if not _is_array(value):
         return is_image(value)
-    if isinstance(value, np.ndarray):
-        dtype = value.dtype.name
-    else:
-        dtype = str(value.dtype).removeprefix("torch.")
+    dtype = value.dtype.name if isinstance(value, np.ndarray) else str(value.dtype).removeprefix("torch.")
     return dtype in _PICTURE_DTYPES.get(extension, ())
 
 
 def _as_array(value: Any) -> np.ndarray:
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        raise TypeError("a masked array would lose its mask; store its data and its mask as two fields")
-    if isinstance(value, np.ndarray) or not _is_array(value):
-        return np.asarray(value)
-    tensor = value.detach().cpu().resolve_conj().resolve_neg()
-    if str(tensor.dtype) != "torch.bfloat16":
-        return tensor.numpy()
-    try:
-        import ml_dtypes
-    except ImportError:
-        raise TypeError("a bfloat16 tensor needs `pip install ml_dtypes`") from None
-    return tensor.view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
+    if isinstance(value, np.ndarray):
+        return np.asarray(unmasked(value))
+    return np.asarray(from_torch(value.cpu()) if _is_array(value) else value)
 
 
 def _encode_int(value: Any) -> bytes:

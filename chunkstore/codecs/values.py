@@ -1,56 +1,19 @@
-"""Typed values to stored bytes and back.
-
-Encoding raises `TypeError` or `ValueError`, with the cause alone; the writer adds the field and the id.
-"""
+"""Exact conversions of numbers, arrays, dicts and lists. Their errors give the cause alone."""
 
 from __future__ import annotations
 
-import math
-import struct
 import sys
-from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import numpy as np
 
-from chunkstore.codecs.encoding import encode_for_field, is_image, is_sound
 from chunkstore.errors import UnsupportedFormatError
-from chunkstore.format.limits import MAX_NESTING, MAX_RANK
-from chunkstore.format.manifest import Kind
-
-Shape = tuple[int, ...]
-Encoded = tuple[bytes, Shape | None]
+from chunkstore.format.limits import MAX_NESTING
 
 _NUMPY_TYPES = {np.dtype(code).name for code in "?bhilqBHILQefdgFDG"}
 _ML_PREFIXES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
-_WRONG_TYPE = "convert it, or use another field"
-_STRUCTS = {"int": struct.Struct("<q"), "float": struct.Struct("<d"), "bool": struct.Struct("?")}
-
-
-class ValueType(NamedTuple):
-    kind: Kind
-    dtype: str | None = None
-
-    def __str__(self) -> str:
-        if self.kind in ("array", "scalar"):
-            return f"{self.dtype} {self.kind}"
-        return "dict or list" if self.kind == "json" else self.kind
-
-
-BYTES = ValueType("bytes")
-_PLAIN: dict[type, ValueType] = {
-    bytes: BYTES,
-    bytearray: BYTES,
-    memoryview: BYTES,
-    str: ValueType("str"),
-    bool: ValueType("bool", "bool"),
-    int: ValueType("int", "int64"),
-    float: ValueType("float", "float64"),
-    dict: ValueType("json"),
-    list: ValueType("json"),
-}
 
 
 @cache
@@ -91,26 +54,10 @@ def from_torch(value: Any) -> Any:
     return value.view(getattr(torch, f"int{8 * value.element_size()}")).numpy().view(numpy_dtype(name))
 
 
-def type_of(value: Any) -> ValueType:
-    """The type that a field takes from its first value."""
-    if type(value) in _PLAIN:
-        return _PLAIN[type(value)]
-    value = from_torch(value)
-    if isinstance(value, np.ma.MaskedArray):
+def unmasked(array: np.ndarray) -> np.ndarray:
+    if hasattr(array, "mask"):
         raise TypeError("a masked array would lose its mask; store its data and its mask as two fields")
-    if isinstance(value, np.ndarray):
-        return ValueType("array", dtype_name(value.dtype))
-    if isinstance(value, np.generic) and not isinstance(value, str | bytes):
-        return ValueType("scalar", dtype_name(value.dtype))
-    for base, plain in _PLAIN.items():
-        if isinstance(value, base):
-            return plain
-    if is_image(value) or is_sound(value):
-        return BYTES
-    raise TypeError(
-        "a value must be bytes, str, a number, an array, a dict, a list, a PIL image or (array, rate); "
-        "convert it, or pass encoders="
-    )
+    return array
 
 
 def describe(value: Any) -> str:
@@ -120,43 +67,7 @@ def describe(value: Any) -> str:
     return type(value).__name__
 
 
-def encode_value(value: Any, field: str, kind: ValueType) -> Encoded:
-    """The bytes, and for an array the shape, of a value in a field of this type."""
-    given = type_of(value)
-    if kind == BYTES:
-        if isinstance(value, bytes | bytearray | memoryview):
-            return bytes(value), None
-        return encode_for_field(field, from_torch(value)), None
-    if given == kind:
-        if kind.kind == "str":
-            return value.encode("utf-8", "surrogatepass"), None
-        if kind.kind == "json":
-            return pack_plain(value), None
-        if kind.kind in _STRUCTS:
-            try:
-                return _STRUCTS[kind.kind].pack(value), None
-            except struct.error:
-                raise ValueError("it does not fit in 64 signed bits") from None
-    if kind.kind == "array":
-        return _encode_array(value, given, kind)
-    if kind.dtype is None or given.dtype is None or np.ndim(value):
-        raise TypeError(_WRONG_TYPE)
-    return cast_exactly(np.asarray(from_torch(value)), kind).tobytes(), None
-
-
-def _encode_array(value: Any, given: ValueType, kind: ValueType) -> Encoded:
-    if given.kind == "array":
-        array = np.asarray(from_torch(value))
-    elif type(value) is list:
-        array = _array_of_list(value)
-    else:
-        raise TypeError(_WRONG_TYPE)
-    if array.ndim > MAX_RANK:
-        raise ValueError(f"it has {array.ndim} axes, and the limit is {MAX_RANK}")
-    return cast_exactly(array, kind).tobytes(), array.shape
-
-
-def _array_of_list(numbers: list) -> np.ndarray:
+def array_of_list(numbers: list) -> np.ndarray:
     """NumPy makes floats of whole numbers that stand beside a float, which rounds the large ones."""
     array = np.asarray(numbers)
     if array.dtype.kind not in "fc" or array.itemsize < 8:
@@ -173,12 +84,12 @@ def _array_of_list(numbers: list) -> np.ndarray:
     return array
 
 
-def cast_exactly(array: np.ndarray, kind: ValueType) -> np.ndarray:
+def cast_exactly(array: np.ndarray, dtype: str | None) -> np.ndarray:
     """The array in a field's dtype, if that changes none of its numbers."""
-    target = numpy_dtype(kind.dtype)
+    target = numpy_dtype(dtype)
     if array.dtype == target:
         return array
-    if dtype_name(array.dtype) == kind.dtype:
+    if dtype_name(array.dtype) == dtype:
         return array.astype(target)
     if array.size and (array.dtype == bool) != (target == np.dtype(bool)):
         raise TypeError("booleans and numbers do not mix; convert it first")
@@ -189,7 +100,7 @@ def cast_exactly(array: np.ndarray, kind: ValueType) -> np.ndarray:
         is_equal = (back == array) & (result == array)
         is_nan_in_both = (result != result) & (array != array)
     if not (is_equal | is_nan_in_both).all():
-        raise ValueError(f"it would lose information; round or cast it to {kind.dtype} first")
+        raise ValueError(f"it would lose information; round or cast it to {dtype} first")
     return result
 
 
@@ -240,25 +151,3 @@ def _check_nesting(value: Any) -> None:
 
 def unpack_plain(data: bytes) -> Any:
     return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
-
-
-def value_decoder(kind: ValueType) -> Callable[[bytes], Any] | None:
-    """The function that makes a value of its bytes. Bytes need none, and arrays need `decode_array`."""
-    if kind.kind == "str":
-        return lambda data: data.decode("utf-8", "surrogatepass")
-    if kind.kind == "json":
-        return unpack_plain
-    if kind.kind == "scalar":
-        dtype = numpy_dtype(kind.dtype)
-        return lambda data: np.ndarray((), dtype, data)[()]
-    if kind.kind in _STRUCTS:
-        unpack = _STRUCTS[kind.kind].unpack
-        return lambda data: unpack(data)[0]
-    return None
-
-
-def decode_array(data: bytes | memoryview, dtype: np.dtype, shape: Shape) -> np.ndarray:
-    """A writable array that shares nothing with `data`."""
-    if len(data) != math.prod(shape) * dtype.itemsize:
-        raise ValueError("an array's size and shape disagree")
-    return np.ndarray(shape, dtype, data).copy()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.codecs.values import pack_plain
 from chunkstore.commit.change import Change, Read
 from chunkstore.errors import ConflictError, DatasetExistsError, SchemaError
@@ -22,7 +23,6 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.base import Storage
 from chunkstore.write import thresholds
 from chunkstore.write.differences import changed_since
-from chunkstore.write.schema import type_of_field
 from chunkstore.write.stored_values import shapes_in_rows, sizes_in_rows, values_in_rows
 
 _START_AGAIN = "Start again from the newest version."

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from chunkstore.codecs.decoding import Decoder
-from chunkstore.codecs.extensions import split_extension
+from chunkstore.codecs.extensions import inner_extension
+from chunkstore.codecs.kinds import type_of_field
+from chunkstore.codecs.media import FileType, named_type, sniff
 from chunkstore.codecs.npy import HEADER_PROBE, parse_header
-from chunkstore.display.media import named_media_type, sniffed_media_type
 from chunkstore.display.text import printable, range_note, shortened
-from chunkstore.display.thumbnails import Picture, has_image_signature, holds_pixels, open_picture
+from chunkstore.display.thumbnails import Picture, holds_pixels, open_picture
 from chunkstore.errors import ChunkstoreError, CorruptionError
 from chunkstore.format.manifest import KEY, Field
 from chunkstore.read.selection import Selection
@@ -59,13 +60,10 @@ class Preview:
         return shortened(self.note or self.kind, limit)
 
 
-def extension(name: str) -> str:
-    """The one under any gzip."""
-    return split_extension(name.lower().removesuffix(".gz"))[1]
-
-
-def is_gzipped(name: str) -> bool:
-    return split_extension(name)[1] == "gz"
+def playable_type(field: Field) -> FileType | None:
+    """The type of sound or video that a byte field's extension names."""
+    named = named_type(field.name)
+    return named if named and named.medium != "image" and type_of_field(field).is_bytes else None
 
 
 def read_previews(
@@ -104,9 +102,9 @@ def _read(selection: Selection, name: str, indexes: Sequence[int], limit: int) -
     field = selection.stored_field(name)
     positions = selection.positions_at(np.asarray(indexes, np.int64))
     (sizes,) = snapshot.sizes(positions, [field])
-    media_type = named_media_type(field)
-    if media_type:
-        return [None if size < 0 else _of_media(media_type, size) for size in sizes.tolist()]
+    playable = playable_type(field)
+    if playable:
+        return [None if size < 0 else Preview(playable.medium, size) for size in sizes.tolist()]
     (small_values,) = snapshot.columns(positions[(sizes >= 0) & (sizes <= limit)], [field])
     values = iter(small_values)
     previews: list[Preview | None] = []
@@ -130,15 +128,15 @@ def _of_stored(name: str, value: Any, size: int) -> Preview:
     if decode and isinstance(value, bytes):
         value = decode(value)
     if isinstance(value, bytes):
-        if extension(name) in IMAGE_EXTENSIONS:
+        if inner_extension(name) in IMAGE_EXTENSIONS:
             return _of_image(value, size)
-        if has_image_signature(value):
+        found = sniff(value)
+        if found and found.medium != "image":
+            return Preview(found.medium, size, value=value)
+        if found:
             # Nothing but its first bytes says that it is an image, and many a TIFF is beyond Pillow.
             with suppress(ValueError, OSError):
                 return _of_image(value, size)
-        media_type = sniffed_media_type(value)
-        if media_type:
-            return replace(_of_media(media_type, size), value=value)
         return _of_bytes(value[:MAX_TEXT], size, is_whole=len(value) <= MAX_TEXT)
     if isinstance(value, str):
         return _of_text("text", value, size, value)
@@ -153,15 +151,16 @@ def _of_stored(name: str, value: Any, size: int) -> Preview:
 
 
 def _of_large(snapshot: Snapshot, field: Field, position: int, size: int) -> Preview:
-    if field.kind == "array":
+    if type_of_field(field).has_shapes:
         (shape,) = snapshot.shapes(np.array([position]), field)
         return _of_shape(field.dtype, shape, size)
     start = b"".join(snapshot.stream(position, field, 0, HEADER_PROBE))
     if _DECODER.is_plain_npy(field.name):
         header = parse_header(start)
         return _of_shape(header.dtype, header.shape, size)
-    if has_image_signature(start) and size <= MAX_READ:
-        return Preview("image", size)
+    found = sniff(start)
+    if found and (found.medium != "image" or size <= MAX_READ):
+        return Preview(found.medium, size)
     return _of_bytes(start, size, is_whole=False)
 
 
@@ -177,35 +176,22 @@ def with_range(preview: Preview, picture: Picture) -> Preview:
     return replace(preview, note=preview.note + picture.range_note)
 
 
-def _of_media(media_type: str, size: int) -> Preview:
-    return Preview(media_type.partition("/")[0], size)
-
-
 def _of_shape(dtype: Any, shape: Sequence[int], size: int) -> Preview:
     kind = "image" if holds_pixels(dtype, tuple(shape)) and size <= MAX_READ else "array"
     return Preview(kind, size, note=f"{dtype}{list(shape)}")
 
 
 def _of_bytes(start: bytes, size: int, *, is_whole: bool) -> Preview:
-    media_type = sniffed_media_type(start)
-    if media_type:
-        return _of_media(media_type, size)
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(start, final=is_whole)
     except UnicodeDecodeError:
-        return _of_binary(start, size)
-    if "\0" in text:
-        return _of_binary(start, size)
+        text = None
+    if text is None or "\0" in text:
+        lines = [start[at : at + 16].hex(" ") for at in range(0, min(len(start), _HEX_BYTES), 16)]
+        return Preview("bytes", size, "\n".join(lines) + "\n…" * (len(start) > _HEX_BYTES), "binary")
     if is_whole:
         return Preview("text", size, _shown(text), value=start)
     return Preview("text", size, _shown(text), _CUT_NOTE)
-
-
-def _of_binary(start: bytes, size: int) -> Preview:
-    lines = [start[at : at + 16].hex(" ") for at in range(0, min(len(start), _HEX_BYTES), 16)]
-    if len(start) > _HEX_BYTES:
-        lines.append("…")
-    return Preview("bytes", size, "\n".join(lines), "binary")
 
 
 def _of_text(kind: str, text: str, size: int, value: Any) -> Preview:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.codecs.values import numpy_dtype
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.format.manifest import Field
 from chunkstore.progress import size_text
 from chunkstore.read.selection import Selection
@@ -98,21 +98,9 @@ def field_rows(selection: Selection) -> list[FieldRow]:
 
 
 def _field_row(field: Field) -> FieldRow:
-    kind = str(numpy_dtype(field.dtype)) if field.kind in ("array", "scalar") else field.kind
-    if field.kind == "array":
-        kind += _shape_bounds(field.min_shape, field.max_shape)
+    kind = type_of_field(field).label(field)
     stored = size_text(field.stored_nbytes)
     if field.compression:
         stored += f" {field.compression}"
     mean = size_text(field.nbytes / field.length) if field.length else ""
     return FieldRow(printable(field.name), kind, f"{field.length:,}", size_text(field.nbytes), mean, stored)
-
-
-def _shape_bounds(low: tuple[int, ...] | None, high: tuple[int, ...] | None) -> str:
-    if low is None or high is None or len(low) != len(high):
-        return "[...]"
-    return f"[{', '.join(map(_axis_bounds, low, high))}]"
-
-
-def _axis_bounds(low: int, high: int) -> str:
-    return str(low) if low == high else f"{low}..{high}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,9 +19,9 @@ MAX_PIXELS = 80_000_000
 # Only formats that Pillow decodes itself: it would hand PostScript to another program.
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "AVIF", "BMP", "TIFF", "PPM", "JPEG2000", "ICO", "QOI", "TGA")
 _BROWSER_TYPES = {"JPEG": "image/jpeg", "PNG": "image/png", "GIF": "image/gif", "WEBP": "image/webp"}
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _CHANNELS = (1, 3, 4)
 _SMALLEST_SIDE = 8
+_LARGE_SIDE = 2048
 _DIM = 64
 """Bytes that are all below this look black. They are most likely the classes of a mask."""
 _UNLABELLED = 255
@@ -32,12 +33,6 @@ class Picture(NamedTuple):
     data: bytes
     range_note: str = ""
     """The true range of an image file whose numbers were stretched over the greys."""
-
-
-def has_image_signature(data: bytes) -> bool:
-    is_webp = data[:4] == b"RIFF" and data[8:12] == b"WEBP"
-    is_bmp = data[:2] == b"BM" and data[6:10] == bytes(4) and data[15:18] == bytes(3)
-    return is_webp or is_bmp or data.startswith(_SIGNATURES)
 
 
 def holds_pixels(dtype: Any, shape: tuple[int, ...]) -> bool:
@@ -66,23 +61,17 @@ def open_picture(data: bytes) -> Image:
     return image
 
 
-def may_be_stretched(data: bytes) -> bool:
+def may_be_stretched(image: Image) -> bool:
     """As far as its header tells."""
-    return not _is_never_stretched(open_picture(data))
-
-
-def _is_never_stretched(image: Image) -> bool:
-    if is_deep(image):
-        return False
     is_colour_photo = image.format in ("JPEG", "MPO") and image.mode != "L"
-    return is_colour_photo or image.has_transparency_data
+    return is_deep(image) or not (is_colour_photo or image.has_transparency_data)
 
 
 def _numbers_to_stretch(image: Image) -> np.ndarray | None:
     """The pixels of a depth map or a mask, which would be all white or all black as they are."""
     if is_deep(image):
         return deep_numbers(image)
-    if _is_never_stretched(image):
+    if not may_be_stretched(image):
         return None
     pixels = np.asarray(image.convert("RGB"))
     grey = pixels[..., 0]
@@ -112,6 +101,16 @@ def render(value: bytes | np.ndarray, side: int) -> Picture:
     if fits and image.format in _BROWSER_TYPES:
         return Picture(_BROWSER_TYPES[image.format], value)
     return _encoded(ImageOps.exif_transpose(image), side)
+
+
+@lru_cache(maxsize=4)
+def _large_picture(data: bytes) -> Picture:
+    return render(data, _LARGE_SIDE)
+
+
+def render_large(value: bytes | np.ndarray) -> Picture:
+    """A page asks for a file's range, and then for its picture. One decoding serves both."""
+    return _large_picture(value) if isinstance(value, bytes) else render(value, _LARGE_SIDE)
 
 
 def _encoded(image: Image, side: int) -> Picture:

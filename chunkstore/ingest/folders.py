@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from chunkstore.checks import check_seed
-from chunkstore.codecs.values import ValueType
+from chunkstore.codecs.kinds import INT
 from chunkstore.errors import ShardError
 from chunkstore.format.names import encode_text
 from chunkstore.ingest.driver import ImportReport, import_change, report_of
@@ -160,7 +160,7 @@ class _ImageRun(Unit):
                     writer.named_column(name).add_one(row, data, None)
                     nbytes += len(data)
                 if sample.label is not None:
-                    labels = writer.named_column(LABEL, ValueType("int", "int64"))
+                    labels = writer.named_column(LABEL, INT)
                     labels.add_one(row, sample.label.to_bytes(8, "little"), None)
                 report(1)
         return Outcome(len(self.samples), nbytes)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from chunkstore.codecs.decoding import Decoder
-from chunkstore.codecs.extensions import FORMATS, split_extension
+from chunkstore.codecs.extensions import DOCUMENTS, FORMATS, format_of_name
 from chunkstore.errors import UsageError
 from chunkstore.format.limits import MAX_KEY
-from chunkstore.tables.forms import DOCUMENTS
 from chunkstore.tar.damage import TarDamage, quoted
 
 MAX_VALUE = 64 << 20
@@ -46,8 +45,7 @@ class SampleIds:
         self.field = source.field
         self._source = source
         self._prefix = prefix
-        _, extension = split_extension(source.field.removesuffix(".gz"))
-        self._is_document = FORMATS.get(extension) in DOCUMENTS
+        self._is_document = format_of_name(source.field) in DOCUMENTS
         # A label such as `007` is an id as it is written, and not as the number that it decodes to.
         self._decode = Decoder().for_field(source.field if self._is_document else _as_text(source.field))
         self._names: list[bytes] = []

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.codecs.npy import HEADER_PROBE, parse_header
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.format.manifest import Field
@@ -108,9 +109,10 @@ def gather(snapshot: Snapshot, positions: Ints, field: Field) -> Plan[np.ndarray
 
 def _layout_of(field: Field, column: Column, start: bytes) -> ValueLayout | None:
     """The layout of a value that begins with these bytes, if it has one."""
-    if not column.size or (field.kind == "array" and column.shape is None):
+    own = type_of_field(field)
+    if not column.size or (own.has_shapes and column.shape is None):
         return None
-    if field.kind == "bytes":
+    if own.is_bytes:
         try:
             dtype, shape, is_fortran, header_size = parse_header(start)
         except ValueError:
@@ -119,7 +121,7 @@ def _layout_of(field: Field, column: Column, start: bytes) -> ValueLayout | None
             return None
     else:
         dtype = numpy_dtype(field.dtype)
-        shape = (column.shape or ()) if field.kind == "array" else ()
+        shape = (column.shape or ()) if own.has_shapes else ()
         header_size = 0
     nbytes = math.prod(shape) * dtype.itemsize
     if not nbytes or header_size + nbytes != column.size:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chunkstore.checks import suggest
 from chunkstore.codecs.decoding import Decode, Decoder
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Index, Ints, Position
@@ -50,6 +51,17 @@ def decode_value(decode: Decode, data: bytes, field: str, key: str) -> Any:
             f"Cannot decode field {field!r} of sample {key!r}: {error or repr(error)}. Mend the sample, or "
             f"pass decoders={{{field!r}: None}} to get its bytes."
         ) from error
+
+
+def decode_values(decode: Decode, values: list[Any], field: str, key_at: Callable[[int], str]) -> list[Any]:
+    """Decode in place all that are not `None`. `key_at` gives the id at a place, for an error."""
+    for place, data in enumerate(values):
+        if data is not None:
+            try:
+                values[place] = decode(data)
+            except Exception:
+                values[place] = decode_value(decode, data, field, key_at(place))
+    return values
 
 
 class Criterion(NamedTuple):
@@ -157,7 +169,7 @@ class Selection:
         return known[name]
 
     def decoder_of(self, field: Field) -> Decode | None:
-        if self.decoder is None or field.kind != "bytes":
+        if self.decoder is None or not type_of_field(field).is_bytes:
             return None
         return self.decoder.for_field(field.name)
 

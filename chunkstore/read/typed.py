@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from chunkstore.codecs.values import ValueType, decode_array, numpy_dtype, value_decoder
+from chunkstore.codecs.kinds import BOOL, FLOAT, INT, type_of_field
+from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import ChunkstoreError
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.names import decode_text, segment_folder
@@ -27,14 +28,16 @@ def misfit(column: ColumnReader, field: Field) -> Damage:
 
 def converter(field: Field) -> Convert | None:
     """The function of a column, an entry and its bytes that gives the value. Bytes need none."""
-    if field.kind == "bytes":
+    own = type_of_field(field)
+    if own.is_bytes:
         return None
-    decode = value_decoder(ValueType(field.kind, field.dtype))
+    decode = own.decode
+    has_shapes = own.has_shapes
 
     def convert(column: ColumnReader, entry: Entry, data: bytes) -> Any:
         try:
-            if decode is None:
-                return decode_array(data, numpy_dtype(field.dtype), column.shape(entry))
+            if has_shapes:
+                return decode(data).reshape(column.shape(entry)).copy()
             return decode(data)
         except ChunkstoreError:
             raise
@@ -47,7 +50,7 @@ def converter(field: Field) -> Convert | None:
 def convert_all(field: Field, column: ColumnReader, entries: Ints, values: list[bytes]) -> list[Any]:
     if field.id == KEY_FIELD.id:
         return list(map(decode_text, values))
-    if field.kind in ("int", "float", "bool"):
+    if type_of_field(field) in (INT, FLOAT, BOOL):
         dtype = numpy_dtype(field.dtype)
         if column.column.size != dtype.itemsize:
             raise misfit(column, field)

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.commit.change import Change
 from chunkstore.errors import CorruptionError
 from chunkstore.format.index_map import IndexPage
@@ -196,7 +197,7 @@ def salvage_values(
                 continue
             column = folder.column(blank(field, field.id))
             for entry, value in _salvaged(place, found, donor):
-                shape = place.reader.shape(Entry(entry)) if field.kind == "array" else None
+                shape = place.reader.shape(Entry(entry)) if type_of_field(field).has_shapes else None
                 column.add_one(place.rows[entry], value, shape)
                 values += 1
             overlay = column.finish()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from chunkstore.codecs.decoding import Decode, Decoder
+from chunkstore.codecs.kinds import format_of, type_of_field
 from chunkstore.codecs.npy import encode_npy
-from chunkstore.codecs.values import numpy_dtype, unpack_plain
+from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import DecodeError, SchemaError
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
-from chunkstore.read.selection import decode_value
+from chunkstore.read.selection import decode_values
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.tables.buffers import StoredValues, read_stored
 from chunkstore.tables.settling import StandIns, text_array
@@ -66,21 +68,15 @@ class ArrowColumn:
         return self.snapshot.keys(stored.position_of(turn))[0]
 
     def _general_decoder(self) -> Decode:
-        decode = unpack_plain if self.field.kind == "json" else Decoder().for_field(self.field.name)
+        own = type_of_field(self.field)
+        decode = Decoder().for_field(self.field.name) if own.is_bytes else own.decode
         assert decode is not None
         return decode
 
     def _decoded(self, stored: StoredValues) -> list[Any]:
         """The values as `Dataset.decode` gives them, and with its errors."""
-        decode = self._general_decoder()
         values = stored.values.to_pylist()
-        for turn, data in enumerate(values):
-            try:
-                values[turn] = decode(data)
-            except Exception:
-                # The id is read only for the message.
-                values[turn] = decode_value(decode, data, self.field.name, self._key(stored, turn))
-        return values
+        return decode_values(self._general_decoder(), values, self.field.name, partial(self._key, stored))
 
 
 class PresenceColumn(ArrowColumn):
@@ -101,14 +97,12 @@ class TextColumn(ArrowColumn):
         return pa.string()
 
     def _convert(self, stored: StoredValues) -> pa.Array:
-        is_typed = self.field.kind == "str"
+        is_typed = not type_of_field(self.field).is_bytes
         # A gzip file never is UTF-8, so it takes the slow way too.
         with suppress(pa.ArrowInvalid):
             texts = stored.values.cast(pa.string())
             if is_typed or not pc.any(pc.starts_with(texts, _BOM)).as_py():
                 return texts
-        if is_typed:
-            return text_array(self.snapshot.columns(stored.own_positions(), [self.field])[0], self.stand_ins)
         return text_array(self._decoded(stored), self.stand_ins)
 
 
@@ -249,3 +243,11 @@ class SourceColumn(ArrowColumn):
 
     def read(self, positions: Ints) -> pa.Array:
         return text_array(self.snapshot.source_names(positions), self.stand_ins)
+
+
+def column_of(snapshot: Snapshot, field: Field) -> ArrowColumn:
+    """The column for any field that holds no documents."""
+    if field.dtype:
+        return ArrayColumn(snapshot, field)
+    by_format = {"text": TextColumn, "int": LabelColumn, "npy": NpyColumn}
+    return by_format.get(format_of(field) or "", ArrowColumn)(snapshot, field)

@@ -15,15 +15,15 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from chunkstore.codecs.kinds import format_of
 from chunkstore.errors import DecodeError
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.tables.arrow_columns import ArrowColumn
 from chunkstore.tables.buffers import StoredValues
-from chunkstore.tables.forms import KeyPath, format_of
 from chunkstore.tables.json_reader import as_lines, read_objects, readable_type
-from chunkstore.tables.references import sql_name
+from chunkstore.tables.references import KeyPath, sql_name
 from chunkstore.tables.settling import Settled, json_text
 
 _QuickDecoder = msgspec.json.Decoder | msgspec.msgpack.Decoder

@@ -9,16 +9,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from chunkstore.codecs.decoding import Decoder
+from chunkstore.codecs.extensions import DOCUMENTS
+from chunkstore.codecs.kinds import format_of, type_of_field
 from chunkstore.errors import SchemaError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.read.passes import cut_batches, read_ahead
-from chunkstore.read.selection import Selection, decode_value
-from chunkstore.tables.forms import TABULAR, format_of
+from chunkstore.read.selection import Selection, decode_values
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Path = tuple[Any, ...]
+
+_TABULAR = ("int", "text", *DOCUMENTS)
+"""A table is for labels, captions and metadata, so these are decoded even if the view does not decode."""
 
 
 def to_frame(selection: Selection, flatten: bool) -> pd.DataFrame:
@@ -53,16 +57,10 @@ def _stored_values(selection: Selection, field: Field) -> Iterator[Any]:
 
 def _values(selection: Selection, field: Field, keys: list[str]) -> list[Any]:
     decode = selection.decoder_of(field)
-    if selection.decoder is None and format_of(field) in TABULAR:
+    if selection.decoder is None and type_of_field(field).is_bytes and format_of(field) in _TABULAR:
         decode = Decoder().for_field(field.name)
-    stored = _stored_values(selection, field)
-    if decode is None:
-        return list(stored)
-    name = field.name
-    return [
-        None if data is None else decode_value(decode, data, name, key)
-        for data, key in zip(stored, keys, strict=True)
-    ]
+    stored = list(_stored_values(selection, field))
+    return decode_values(decode, stored, field.name, keys.__getitem__) if decode else stored
 
 
 def _spread(name: str, values: list[Any]) -> dict[Path, list[Any]]:

@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from chunkstore.codecs.extensions import FORMATS, split_extension
+from chunkstore.codecs.kinds import is_text, type_of_field
 from chunkstore.errors import SchemaError
 from chunkstore.format.manifest import KEY, Field
 from chunkstore.read.by_id import is_frame, is_pandas, labels_of
 from chunkstore.storage.resolve import Options
 from chunkstore.tables.extra import names_files
 from chunkstore.tables.files import Choose, TableFiles, check_unique_names, parquet_batches
-from chunkstore.tables.forms import is_text
 from chunkstore.write.staging import Staging
 
 _ROWS_AT_ONCE = 1 << 16
@@ -192,8 +192,8 @@ def _holds_arrays(name: str, kind: pa.DataType, field: Field | None) -> bool:
         kind = kind.value_type
     if not _is_number(kind):
         return False
-    if field and field.kind != "bytes":
-        return field.kind == "array"
+    if field and not type_of_field(field).is_bytes:
+        return type_of_field(field).has_shapes
     form = FORMATS.get(split_extension(name)[1])
     return form == "npy" or (form not in ("json", "msgpack") and not may_be_ragged)
 
@@ -227,6 +227,7 @@ def _as_one_array(name: str, items: pa.Array) -> np.ndarray | None:
 def _is_json_file(name: str, array: pa.Array, field: Field | None) -> bool:
     """Text in a column named `json` is a file's content. Taken for a string, it would be encoded twice."""
     is_string = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
-    if not is_string or FORMATS.get(split_extension(name)[1]) != "json" or (field and field.kind != "bytes"):
+    is_typed = field and not type_of_field(field).is_bytes
+    if not is_string or FORMATS.get(split_extension(name)[1]) != "json" or is_typed:
         return False
     return pc.all(pc.match_substring_regex(array, r"^\s*[\[{]")).as_py()

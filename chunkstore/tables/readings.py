@@ -18,7 +18,7 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.tables.arrow_columns import ArrowColumn
 from chunkstore.tables.buffers import StoredValues
 from chunkstore.tables.documents import DocumentColumn, Fetched
-from chunkstore.tables.forms import KeyPath
+from chunkstore.tables.references import KeyPath
 from chunkstore.tables.settling import Settled, json_text
 
 Kind = Literal["text", "number", "boolean", "presence", "validity", "json", "plain"]

@@ -12,6 +12,8 @@ from chunkstore.tables.syntax import Node, constant_of, nodes_of
 
 SOURCE = "__url__"
 
+KeyPath = tuple[str, ...]
+"""The keys that lead to a part of a value. The whole value has none."""
 Name = tuple[str, ...]
 """The parts of a dotted name."""
 

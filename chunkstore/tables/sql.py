@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from chunkstore.checks import suggest
+from chunkstore.codecs.kinds import is_document, type_of_field
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import ChunkstoreError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY, Field
@@ -20,7 +21,6 @@ from chunkstore.read.selection import Criterion, Selection, unknown_field
 from chunkstore.tables import syntax
 from chunkstore.tables.documents import DocumentColumn
 from chunkstore.tables.engine import TABLE, Engine
-from chunkstore.tables.forms import is_document
 from chunkstore.tables.readings import Need
 from chunkstore.tables.references import SOURCE, Name, References, Wanted, quoted, sql_name
 from chunkstore.tables.rewriting import Rewriter
@@ -286,7 +286,7 @@ def _as_parameter(value: Any) -> Any:
 
 
 def _is_float(field: Field) -> bool:
-    return bool(field.dtype) and field.kind != "array" and numpy_dtype(field.dtype).kind not in "biu"
+    return type_of_field(field).is_number and numpy_dtype(field.dtype).kind not in "biu"
 
 
 def _check_cases(names: list[Name]) -> None:

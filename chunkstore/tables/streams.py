@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from chunkstore.checks import suggest
+from chunkstore.codecs.kinds import is_document, type_of_field
 from chunkstore.errors import UnknownKeyError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Ints
@@ -17,17 +18,13 @@ from chunkstore.read.passes import cut_by_size, read_ahead
 from chunkstore.read.selection import Selection
 from chunkstore.storage.mapping import keep_freed_memory
 from chunkstore.tables.arrow_columns import (
-    ArrayColumn,
     ArrowColumn,
-    LabelColumn,
-    NpyColumn,
     PresenceColumn,
     SourceColumn,
-    TextColumn,
+    column_of,
 )
 from chunkstore.tables.documents import DocumentColumn, Fetched
-from chunkstore.tables.forms import KeyPath, format_of, is_document, is_text
-from chunkstore.tables.references import SOURCE, Wanted, sql_name
+from chunkstore.tables.references import SOURCE, KeyPath, Wanted, sql_name
 from chunkstore.tables.settling import StandIns
 from chunkstore.threads import usable_cores
 
@@ -105,7 +102,7 @@ class SampleTable:
     def _spans(selection: Selection, fields: list[Field], decodes: bool) -> Iterator[slice]:
         budget = _DECODED_BATCH_BYTES if decodes else _BATCH_BYTES
         most = _DECODED_BATCH_ROWS if decodes else _BATCH_ROWS
-        numbers = [field for field in fields if field.dtype and field.kind != "array"]
+        numbers = [field for field in fields if type_of_field(field).is_number]
         if numbers and len(numbers) == len(fields):
             most = max(budget // (8 * len(numbers)), 1)
         for first in range(0, len(selection), most):
@@ -252,7 +249,7 @@ class SampleTable:
 
 def is_left_as_bytes(selection: Selection, field: Field) -> bool:
     """Whether the view decodes, but not this field."""
-    return field.kind == "bytes" and selection.decoder is not None and not selection.decoder_of(field)
+    return type_of_field(field).is_bytes and selection.decoder is not None and not selection.decoder_of(field)
 
 
 def _column_for(
@@ -262,17 +259,9 @@ def _column_for(
     snapshot = selection.snapshot
     if is_left_as_bytes(selection, field):
         return ArrowColumn(snapshot, field)
-    if field.dtype:
-        return ArrayColumn(snapshot, field)
     if is_document(field):
         return DocumentColumn(snapshot, field, paths, skips_broken)
-    if is_text(field):
-        return TextColumn(snapshot, field)
-    if format_of(field) == "int":
-        return LabelColumn(snapshot, field)
-    if format_of(field) == "npy":
-        return NpyColumn(snapshot, field)
-    return ArrowColumn(snapshot, field)
+    return column_of(snapshot, field)
 
 
 def _unknown_path(parent: KeyPath, key: str, known: list[str]) -> UnknownKeyError:

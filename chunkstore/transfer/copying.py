@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from chunkstore.api.dataset import Dataset, identity_of, selection_of, title_of
 from chunkstore.checks import check_choice
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.commit.change import Change, check_message
 from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.imported import Source
@@ -33,7 +34,7 @@ from chunkstore.storage.resolve import Options, Url
 from chunkstore.transfer.attrs import merged_attrs
 from chunkstore.write import thresholds
 from chunkstore.write.layout import CompressionOption, Layout
-from chunkstore.write.schema import blank, check_attrs, type_of_field
+from chunkstore.write.schema import blank, check_attrs
 from chunkstore.write.segment_writer import SegmentWriter
 from chunkstore.write.stored_values import copy_field
 

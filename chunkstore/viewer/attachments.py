@@ -3,39 +3,33 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from chunkstore.api.dataset import Dataset, selection_of
-from chunkstore.codecs.npy import encode_header
-from chunkstore.codecs.values import numpy_dtype
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.display.text import plain
 from chunkstore.errors import UnknownKeyError
 
-_PIECE = 8 << 20
-_SUFFIXES = {"bytes": "", "str": ".txt", "array": ".npy"}
 
+class Attachment(NamedTuple):
+    """A file that is `head`, followed by so many stored bytes."""
 
-@dataclass(frozen=True)
-class Attachment:
-    """A file that is `head`, followed by stored bytes up to `size` in all."""
-
-    suffix: str
-    size: int
     head: bytes
-    read_stored: Callable[[int, int], bytes]
+    suffix: str = ""
+    stored_size: int = 0
+    stream: Callable[[int, int], Iterable[bytes]] = lambda start, end: ()
 
-    def pieces(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
-        end = self.size if end is None else end
+    @property
+    def size(self) -> int:
+        return len(self.head) + self.stored_size
+
+    def pieces(self, start: int = 0, end: int = 1 << 62) -> Iterator[bytes]:
         skip = len(self.head)
         if start < skip:
             yield self.head[start:end]
-        for at in range(max(start, skip), end, _PIECE):
-            yield self.read_stored(at - skip, min(at + _PIECE, end) - skip)
-
-
-def attachment_of_bytes(data: bytes) -> Attachment:
-    return Attachment("", len(data), b"", lambda start, end: data[start:end])
+        yield from self.stream(max(start - skip, 0), min(end - skip, self.stored_size))
 
 
 def attachment_of(ds: Dataset, index: int, name: str) -> Attachment:
@@ -46,18 +40,11 @@ def attachment_of(ds: Dataset, index: int, name: str) -> Attachment:
         raise UnknownKeyError(f"The sample at position {index} has no value for {name!r}.")
     selection = selection_of(ds)
     field = selection.stored_field(name)
+    own = type_of_field(field)
+    extension = "json" if own.extension is None else own.extension
+    suffix = f".{extension}" if extension and not f".{name}".endswith(f".{extension}") else ""
+    if own.extension is None:
+        return Attachment(json.dumps(plain(values[index])).encode(), suffix)
+    head = own.file_head(values.shape(index) if own.has_shapes else None)
     position = int(selection.rows[index])
-
-    def read_stored(start: int, end: int) -> bytes:
-        return b"".join(selection.snapshot.stream(position, field, start, end))
-
-    suffix = _SUFFIXES.get(field.kind, ".json")
-    head = b""
-    if field.kind == "array":
-        head = encode_header(numpy_dtype(field.dtype), values.shape(index))
-    elif suffix == ".json":
-        head = json.dumps(plain(values[index])).encode()
-        size = 0
-    if f".{name}".endswith(suffix):
-        suffix = ""
-    return Attachment(suffix, len(head) + size, head, read_stored)
+    return Attachment(head, suffix, size, partial(selection.snapshot.stream, position, field))

@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
-from chunkstore.display.media import named_media_type
+from chunkstore.codecs.extensions import inner_extension
+from chunkstore.codecs.kinds import STR, is_document, type_of_field
 from chunkstore.display.previews import (
     IMAGE_EXTENSIONS,
     Preview,
-    extension,
+    playable_type,
     read_ids,
     read_previews,
     shown_id,
@@ -23,7 +25,7 @@ from chunkstore.display.text import printable, shortened, shortened_id
 from chunkstore.display.thumbnails import holds_pixels
 from chunkstore.errors import CorruptionError
 from chunkstore.format.manifest import Field
-from chunkstore.threads import Pool
+from chunkstore.threads import ordered_map
 from chunkstore.viewer.details import THREADS, class_name, links_to
 from chunkstore.viewer.filters import equality_condition
 from chunkstore.viewer.words import CAPTION_WORDS, captions_in
@@ -52,21 +54,16 @@ class Chosen(NamedTuple):
 def cards(ds: Dataset, indexes: range, chosen: Chosen) -> list[dict[str, Any]]:
     selection = selection_of(ds)
     roles = _card_fields(selection.fields, chosen)
-    with Pool(THREADS) as pool:
-        keys = pool.submit(read_ids, selection, indexes)
-        reads = {
-            (role, field.name): pool.submit(_read_column, ds, role, field, indexes)
-            for role, fields in roles.items()
-            for field in fields
-        }
-    links = links_to(selection, indexes, keys.result())
+    shown = [(role, field) for role, fields in roles.items() for field in fields]
+    reads: list[Any] = [partial(read_ids, selection), *(partial(_read_column, ds, *each) for each in shown)]
+    keys, *columns = ordered_map(lambda read: read(indexes), reads, THREADS)
+    links = links_to(selection, indexes, keys)
     made = []
-    for place, key in enumerate(keys.result()):
-        card = {"position": indexes[place], "id": shortened_id(shown_id(key), 300), "link": links[place]}
-        for (role, name), read in reads.items():
-            preview = read.result()[place]
+    for index, key, link, *previews in zip(indexes, keys, links, *columns, strict=True):
+        card = {"position": index, "id": shortened_id(shown_id(key), 300), "link": link}
+        for (role, field), preview in zip(shown, previews, strict=True):
             if preview:
-                _add(card, ds, role, name, preview)
+                _add(card, ds, role, field.name, preview)
         made.append(card)
     return made
 
@@ -83,8 +80,7 @@ def _card_fields(fields: Sequence[Field], chosen: Chosen) -> dict[str, list[Fiel
         roles["caption"] = [chosen.caption]
     if roles["picture"] or chosen.picture:
         # Beside a picture, other fields matter only if they may hold its caption.
-        objects = [field for field in roles["other"] if "json" in (field.kind, extension(field.name))]
-        roles["other"] = [] if roles["caption"] else objects
+        roles["other"] = [] if roles["caption"] else list(filter(is_document, roles["other"]))
     return {role: own[: _FIELDS_IN_ROLE[role]] for role, own in roles.items()}
 
 
@@ -96,7 +92,7 @@ def _promise(field: Field) -> tuple[Any, ...]:
     """Less is better: by its name, and then by how common it is."""
     words = _words(field)
     is_aside = bool(words & (_ANNOTATION_WORDS | _IDENTIFIER_WORDS))
-    is_matrix = field.kind == "array" and field.dtype != "uint8"
+    is_matrix = type_of_field(field).has_shapes and field.dtype != "uint8"
     caption_rank = min(
         map(CAPTION_WORDS.index, words.intersection(CAPTION_WORDS)), default=len(CAPTION_WORDS)
     )
@@ -106,18 +102,19 @@ def _promise(field: Field) -> tuple[Any, ...]:
 def _role(field: Field) -> str:
     """What a field is to a card, as far as its name and type tell."""
     words = _words(field)
-    last = extension(field.name)
-    if field.kind == "bytes" and (last in IMAGE_EXTENSIONS or last in _PICTURE_WORDS):
+    last = inner_extension(field.name)
+    own = type_of_field(field)
+    if own.is_bytes and (last in IMAGE_EXTENSIONS or last in _PICTURE_WORDS):
         return "picture"
-    if field.kind == "array" and not words & _FEATURE_WORDS:
+    if own.has_shapes and not words & _FEATURE_WORDS:
         bounds = (field.min_shape or (), field.max_shape or ())
         if all(holds_pixels(field.dtype, shape) for shape in bounds):
             return "picture"
-    if named_media_type(field) or (field.kind == "bytes" and last in _MEDIA_WORDS):
+    if playable_type(field) or (own.is_bytes and last in _MEDIA_WORDS):
         return "media"
     if last in _LABEL_WORDS:
         return "label"
-    is_text = field.kind == "str" or last in CAPTION_WORDS
+    is_text = own == STR or last in CAPTION_WORDS
     return "caption" if is_text and not words & _IDENTIFIER_WORDS else "other"
 
 

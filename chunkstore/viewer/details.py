@@ -23,12 +23,11 @@ from chunkstore.display.previews import (
     with_range,
 )
 from chunkstore.display.text import printable, shortened, shortened_id
-from chunkstore.display.thumbnails import may_be_stretched
+from chunkstore.display.thumbnails import may_be_stretched, open_picture, render_large
 from chunkstore.errors import UnknownKeyError
 from chunkstore.progress import size_text
 from chunkstore.read.selection import Selection
 from chunkstore.threads import ordered_map
-from chunkstore.viewer.pictures import RecentPictures
 
 THREADS = 8
 _MAX_MATCHES = 100
@@ -84,22 +83,23 @@ def _no_such_id(ds: Dataset, key: str) -> UnknownKeyError:
     return UnknownKeyError(f"No sample has the id {shortened_id(key, 200)!r}{among}.")
 
 
-def describe_sample(ds: Dataset, index: int, pictures: RecentPictures) -> dict[str, Any]:
+def describe_sample(ds: Dataset, index: int) -> dict[str, Any]:
     selection = selection_of(ds)
-    fields = ordered_map(partial(_describe, ds, index, pictures), range(len(selection.fields)), THREADS)
+    fields = ordered_map(partial(_describe, ds, index), range(len(selection.fields)), THREADS)
     (key,) = read_ids(selection, [index])
     (link,) = links_to(selection, [index], [key])
     return {"position": index, "id": shown_id(key), "link": link, "fields": list(filter(None, fields))}
 
 
-def _describe(ds: Dataset, index: int, pictures: RecentPictures, number: int) -> dict[str, Any] | None:
+def _describe(ds: Dataset, index: int, number: int) -> dict[str, Any] | None:
     name = ds.field_names[number]
     (preview,) = read_previews(selection_of(ds), name, [index])
     if preview is None:
         return None
-    if preview.kind == "image" and isinstance(preview.value, bytes) and may_be_stretched(preview.value):
+    is_image_file = preview.kind == "image" and isinstance(preview.value, bytes)
+    if is_image_file and may_be_stretched(open_picture(preview.value)):
         try:
-            preview = with_range(preview, pictures.of(preview.value))
+            preview = with_range(preview, render_large(preview.value))
         except Exception as error:  # Pillow raises all sorts.
             preview = Preview("error", preview.size, decode_failure(name, error))
     described = {

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.codecs.kinds import BOOL, type_of_field
 from chunkstore.errors import UsageError
-from chunkstore.format.manifest import KEY
+from chunkstore.format.manifest import KEY_FIELD
 from chunkstore.read.selection import Selection
 from chunkstore.tables.extra import require_sql
 from chunkstore.tables.references import sql_name
@@ -44,9 +45,9 @@ def is_condition(selection: Selection, text: str) -> bool:
     start = _FIRST_NAME.match(text)
     if start is None:
         return False
-    kinds = {field.name.lower(): field.kind for field in selection.snapshot.manifest.schema} | {KEY: "str"}
-    kind = kinds.get(start[1].strip('"').lower())
-    return kind == "bool" or (kind is not None and bool(_AFTER_A_NAME.match(start[2])))
+    fields = {field.name.lower(): field for field in (KEY_FIELD, *selection.snapshot.manifest.schema)}
+    field = fields.get(start[1].strip('"').lower())
+    return field is not None and (type_of_field(field) == BOOL or bool(_AFTER_A_NAME.match(start[2])))
 
 
 class Matches(NamedTuple):

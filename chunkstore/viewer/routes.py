@@ -15,15 +15,16 @@ from urllib.parse import parse_qsl, quote
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.codecs.kinds import type_of_field
+from chunkstore.codecs.media import SIGNATURE_BYTES, sniff
 from chunkstore.display import previews
-from chunkstore.display.media import SIGNATURE_BYTES, named_media_type, sniffed_media_type
 from chunkstore.display.text import printable
-from chunkstore.display.thumbnails import Picture, render
+from chunkstore.display.thumbnails import Picture, render, render_large
 from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import Field
 from chunkstore.progress import size_text
 from chunkstore.viewer import details, filters
-from chunkstore.viewer.attachments import Attachment, attachment_of, attachment_of_bytes
+from chunkstore.viewer.attachments import Attachment, attachment_of
 from chunkstore.viewer.cards import Chosen, cards
 from chunkstore.viewer.shelf import Choice, Shelf
 
@@ -100,7 +101,7 @@ def all_routes() -> dict[str, Route]:
         "/api/sample": _sample,
         "/api/numbers": _numbers,
         "/thumbnail": lambda query: _picture(query, partial(render, side=THUMBNAIL_SIDE)),
-        "/picture": lambda query: _picture(query, query.shelf.pictures.of),
+        "/picture": lambda query: _picture(query, render_large),
         "/media": _media,
         "/download": _download,
     }
@@ -122,7 +123,7 @@ def _filter(query: Query) -> Answer:
 
 
 def _sample(query: Query) -> Answer:
-    return json_answer(details.describe_sample(query.dataset(), query.index(), query.shelf.pictures))
+    return json_answer(details.describe_sample(query.dataset(), query.index()))
 
 
 def _page(query: Query) -> Answer:
@@ -155,17 +156,14 @@ def _picture(query: Query, draw: Callable[[Any], Picture]) -> Answer:
 
 def _media(query: Query) -> Answer:
     field = query.field()
-    if previews.is_gzipped(field.name):
-        preview = query.preview()
-        if preview.kind in ("audio", "video") and preview.value:
-            return Answer(sniffed_media_type(preview.value) or "", attachment_of_bytes(preview.value))
-    attachment = attachment_of(query.dataset(), query.index(), field.name)
-    media_type = named_media_type(field)
-    if media_type is None and field.kind == "bytes":
-        media_type = sniffed_media_type(attachment.read_stored(0, SIGNATURE_BYTES))
-    if media_type is None:
+    if field.name.lower().endswith(".gz") and isinstance(plain := query.preview().value, bytes):
+        attachment = Attachment(plain)
+    else:
+        attachment = attachment_of(query.dataset(), query.index(), field.name)
+    found = previews.playable_type(field) or sniff(b"".join(attachment.pieces(0, SIGNATURE_BYTES)))
+    if found is None or found.medium == "image" or not type_of_field(field).is_bytes:
         raise UsageError(f"{field.name} is neither sound nor video.")
-    return Answer(media_type, attachment)
+    return Answer(found.media_type, attachment)
 
 
 def _download(query: Query) -> Answer:

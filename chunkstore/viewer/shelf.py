@@ -14,7 +14,6 @@ from chunkstore.api.dataset import identity_of, selection_of
 from chunkstore.display.text import field_rows, printable, shortened
 from chunkstore.progress import size_text
 from chunkstore.storage.resolve import Url, resolve
-from chunkstore.viewer.pictures import RecentPictures
 
 _MAX_OPEN = 32
 _MAX_ATTRS = 50_000
@@ -43,7 +42,6 @@ class Shelf:
         self._open_options = open_options
         self._opened: dict[str, cs.Dataset] = {}
         self._lock = threading.Lock()
-        self.pictures = RecentPictures()
 
     def describe(self, choice: Choice) -> dict[str, Any]:
         """Open a dataset, and say all that the page shows around its samples."""

@@ -13,12 +13,12 @@ import msgspec
 import numpy as np
 
 from chunkstore.codecs.decoding import Decoder
+from chunkstore.codecs.kinds import format_of, is_document, is_text, type_of_field
 from chunkstore.errors import UsageError
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.passes import cut_batches, read_ahead
 from chunkstore.read.selection import Selection
-from chunkstore.tables.forms import format_of, is_document, is_text
 
 CAPTION_WORDS = ("caption", "txt", "text", "transcript", "sentence", "question", "prompt", "title")
 """The names of the fields, and of the JSON keys, that may hold a caption; the likeliest first."""
@@ -66,9 +66,7 @@ def _texts(field: Field, values: list[Any]) -> list[str]:
 
 
 def _text_reader(field: Field) -> Callable[[Any], str]:
-    if field.kind == "str":
-        return str
-    if field.kind == "json":
+    if not type_of_field(field).is_bytes:
         return _text_of_decoded
     decode = Decoder().for_field(field.name)
     assert decode is not None

@@ -8,6 +8,7 @@ from itertools import zip_longest
 
 import numpy as np
 
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Column
@@ -16,7 +17,6 @@ from chunkstore.read.passes import cut_by_size
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.write import thresholds
-from chunkstore.write.schema import type_of_field
 
 
 def changed_since(samples: Selection, now: Snapshot) -> Iterator[tuple[Field, Ints]]:
@@ -71,7 +71,7 @@ class ComparedValues:
         return list(zip(map(bytes, values), self.shapes(some), strict=True))
 
     def shapes(self, some: Ints) -> Sequence[object]:
-        if self.field.kind != "array":
+        if not type_of_field(self.field).has_shapes:
             return [None] * len(some)
         return self.snapshot.shapes(self.positions[some], self.field)
 

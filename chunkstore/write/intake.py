@@ -9,16 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from chunkstore.codecs.values import (
-    BYTES,
-    ValueType,
-    cast_exactly,
-    describe,
-    dtype_name,
-    encode_value,
-    from_torch,
-    type_of,
-)
+from chunkstore.codecs.kinds import BYTES, Encoded, FieldType, field_type, type_of, type_of_field
+from chunkstore.codecs.values import cast_exactly, describe, dtype_name, from_torch
 from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.limits import MAX_KEY, MAX_RANK
 from chunkstore.format.manifest import Field
@@ -28,11 +20,10 @@ from chunkstore.read.plans import Where, within
 from chunkstore.write import thresholds
 from chunkstore.write.folder_writer import ColumnWriter
 from chunkstore.write.layout import Layout
-from chunkstore.write.schema import Shape, blank, check_field_count, check_key, type_of_field
+from chunkstore.write.schema import blank, check_field_count, check_key
 from chunkstore.write.segment_writer import new_field
 
 Encoders = Mapping[str, Callable[[Any], bytes]]
-Encoded = tuple[bytes, Shape | None]
 
 _FEW = 16
 
@@ -70,7 +61,7 @@ def _write_array(column: ColumnWriter, rows: Ints, array: np.ndarray, where: Whe
     for start in range(0, len(rows), step):
         own = rows[start : start + step]
         data = array[within(where, slice(start, start + len(own)))].tobytes()
-        shapes = [array.shape[1:]] * len(own) if column.field.kind == "array" else None
+        shapes = [array.shape[1:]] * len(own) if type_of_field(column.field).has_shapes else None
         column.add(own, data, np.full(len(own), size), shapes)
 
 
@@ -78,7 +69,7 @@ def _write_list(column: ColumnWriter, rows: Ints, items: list[Encoded | None], r
     if len(items) >= _FEW and None not in items:
         values, shapes = zip(*items, strict=True)
         sizes = np.fromiter(map(len, values), np.int64, len(values))
-        column.add(rows, values, sizes, shapes if column.field.kind == "array" else None)
+        column.add(rows, values, sizes, shapes if type_of_field(column.field).has_shapes else None)
         return
     for row, item in zip(rows.tolist(), items, strict=True):
         if item:
@@ -133,7 +124,7 @@ class Intake:
         chunk_size, compression = self._layout.settings(name, stored)
         return replace(blank(stored, next(self._ids)), chunk_size=chunk_size, compression=compression)
 
-    def _new_field(self, name: str, kind: ValueType) -> Field:
+    def _new_field(self, name: str, kind: FieldType) -> Field:
         return new_field(next(self._ids), name, kind, self._layout)
 
     def value(
@@ -143,12 +134,12 @@ class Intake:
         field = field or self.known_field(name)
         if given is None:
             return field, None
-        if field and field.kind == "bytes" and type(given) is bytes and name not in self._encoders:
+        if type(given) is bytes and field and type_of_field(field).is_bytes and name not in self._encoders:
             return field, (given, None)
         try:
             value = self._through_encoder(name, given)
             field = field or self._new_field(name, type_of(value))
-            return field, encode_value(value, name, type_of_field(field))
+            return field, type_of_field(field).encode(value, name)
         except SchemaError:
             raise
         except (TypeError, ValueError, OverflowError) as error:
@@ -188,7 +179,7 @@ class Intake:
         return Values(field, items)
 
     def _as_bytes(self, name: str, field: Field | None, values: Any) -> Values | None:
-        if (field and field.kind != "bytes") or set(map(type, values)) != {bytes}:
+        if (field and not type_of_field(field).is_bytes) or set(map(type, values)) != {bytes}:
             return None
         return Values(field or self._new_field(name, BYTES), [(value, None) for value in values])
 
@@ -197,20 +188,18 @@ class Intake:
         try:
             if isinstance(values, np.ndarray) and not isinstance(values, np.ma.MaskedArray):
                 array = np.asarray(values)
-                kind = ValueType("array" if array.ndim > 1 else "scalar", dtype_name(array.dtype))
+                kind = field_type("array" if array.ndim > 1 else "scalar", dtype_name(array.dtype))
             elif isinstance(values, list) and set(map(type, values)) in ({int}, {float}, {bool}):
                 array = np.array(values, type(values[0]))
                 kind = type_of(values[0])
             else:
                 return None
             field = field or self._new_field(name, kind)
-            if (
-                field.dtype is None
-                or (field.kind == "array") != (array.ndim > 1)
-                or array.ndim > MAX_RANK + 1
-            ):
+            own = type_of_field(field)
+            fits = own.has_shapes if array.ndim > 1 else own.is_number
+            if not fits or array.ndim > MAX_RANK + 1:
                 return None
-            return Values(field, cast_exactly(array, type_of_field(field)))
+            return Values(field, cast_exactly(array, field.dtype))
         except (TypeError, ValueError, OverflowError):
             return None  # One by one, the value at fault gets named.
 

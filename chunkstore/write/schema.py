@@ -9,13 +9,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from chunkstore.codecs.values import ValueType, pack_plain
+from chunkstore.codecs.values import pack_plain
 from chunkstore.errors import SchemaError
 from chunkstore.format.limits import MAX_FIELDS, MAX_KEY, MAX_NAME, RESERVED_FIELDS
 from chunkstore.format.manifest import Field
 from chunkstore.format.names import decode_text, encode_text
-
-Shape = tuple[int, ...]
+from chunkstore.format.segment import Shape
 
 
 def _checked_text(text: object, what: str, limit: int) -> bytes:
@@ -68,10 +67,6 @@ def taken(key: str, count: int = 1) -> SchemaError:
         f"The id {key!r} would be in the dataset twice{more}. Use another id, update the sample that has it, "
         "or pass on_duplicate='keep'."
     )
-
-
-def type_of_field(field: Field) -> ValueType:
-    return ValueType(field.kind, field.dtype)
 
 
 def widen(field: Field, low: Shape | None, high: Shape | None) -> Field:

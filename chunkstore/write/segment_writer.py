@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from chunkstore.codecs.values import BYTES, ValueType
+from chunkstore.codecs.kinds import BYTES, FieldType
 from chunkstore.format.imported import Source, encode_sources
 from chunkstore.format.key_runs import Hashes, Run, hash_keys
 from chunkstore.format.manifest import KEY_FIELD, Field
@@ -42,8 +42,8 @@ class Draft(Record, frozen=True):
         return MemoryRun(0, self.segment.span, hashes, np.arange(len(hashes)))
 
 
-def new_field(number: int, name: str, kind: ValueType, layout: Layout) -> Field:
-    return Field(number, check_field_name(name), *kind, *layout.settings(name))
+def new_field(number: int, name: str, kind: FieldType, layout: Layout) -> Field:
+    return Field(number, check_field_name(name), kind.kind, kind.dtype, *layout.settings(name))
 
 
 class SegmentWriter:
@@ -76,7 +76,7 @@ class SegmentWriter:
             column = self._columns[field.id] = self.folder.column(field)
         return column
 
-    def named_column(self, name: str, kind: ValueType = BYTES) -> ColumnWriter:
+    def named_column(self, name: str, kind: FieldType = BYTES) -> ColumnWriter:
         """For a caller that numbers no fields of its own."""
         return self.column(self._named_field(name, kind))
 
@@ -86,7 +86,7 @@ class SegmentWriter:
         self._tar_columns.append(column)
         return column
 
-    def _named_field(self, name: str, kind: ValueType) -> Field:
+    def _named_field(self, name: str, kind: FieldType) -> Field:
         if name not in self._named_fields:
             number = len(self._named_fields) + 1
             check_field_count(number, name)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.passes import Positions, cut_batches, pick_rows, read_ahead
@@ -37,7 +38,7 @@ def sizes_in_rows(snapshot: Snapshot, segment: SegmentReader, field: int, rows: 
 
 def shapes_in_rows(snapshot: Snapshot, segment: SegmentReader, field: Field, rows: Ints) -> list[Any] | None:
     """The shape of each value, if the field holds arrays."""
-    if field.kind != "array":
+    if not type_of_field(field).has_shapes:
         return None
     shapes: list[Any] = [None] * len(rows)
     if len(rows):
@@ -73,7 +74,7 @@ def copy_field(
         sizes = snapshot.sizes(batch, [field])[0]
         present = (sizes >= 0).nonzero()[0]
         own = batch[present]
-        shapes = snapshot.shapes(own, field) if field.kind == "array" else None
+        shapes = snapshot.shapes(own, field) if type_of_field(field).has_shapes else None
         values = None
         if sizes.sum() <= thresholds.STREAMED_BYTES:
             (values,) = snapshot.columns(own, [field], raw=True)

@@ -20,9 +20,7 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.resolve import Options
 from chunkstore.transfer.exporting.feed import export_iterable
 from chunkstore.transfer.exporting.journal import Journal
-from chunkstore.transfer.exporting.members import (
-    Style,
-)
+from chunkstore.transfer.exporting.members import Style
 from chunkstore.transfer.exporting.series import MAX_COUNT, MAX_SIZE, Cutter, ExportReport, ShardSeries
 from chunkstore.transfer.exporting.stored import ExportOrder, ExportTask, sample_sizes, write_shard
 from chunkstore.transfer.exporting.targets import Targets
@@ -54,7 +52,30 @@ def export_tars(
 ) -> ExportReport:
     """Write a dataset, a view or any samples as new WebDataset shards, the same on every run.
 
-    The same call again finishes an interrupted export of a dataset. The pattern `-` is standard output.
+    The same call again finishes an interrupted export of a dataset.
+
+    Args:
+        samples: A dataset or view, whose stored bytes go out unchanged; or dicts, each with a `__key__`.
+        pattern: A path or URL with `%06d` for the number, one file, `pipe:COMMAND`, or `-` for standard
+            output. An ending such as `.gz` or `.zst` compresses.
+        max_count, max_size: A shard is closed once it has so many samples, or bytes of values.
+        shards: Instead, so many shards of equal count, and one more for what is left over.
+        start_shard: The first shard's number.
+        shuffle_seed: Shuffles the samples. None keeps their order.
+        renumber: Replaces the ids with running numbers.
+        key_split: The dot at which readers end the id in a member's name: the "first", or the "last".
+        on_error: With "skip", a sample that cannot be written is left out, and listed in the report.
+        post: Called in this process with each finished shard's path.
+        sidecars: Index files to write beside the shards: "wids", "open_clip", "composer".
+        overwrite: Whether files that exist may be replaced.
+        workers: How many shards are written at once. By default, one for each core.
+        executor: Writes the shards in place of local workers, as Dask's does.
+        progress: Whether to show a bar. By default, only on a terminal.
+        storage_options: Options for the shards' store, such as credentials.
+
+    Example:
+        >>> cs.export_tars(cs.open("photos"), "out/train-%06d.tar", max_count=6).paths
+        ['out/train-000000.tar', 'out/train-000001.tar']
     """
     if isinstance(samples, str | bytes | os.PathLike | Mapping) or not isinstance(samples, Iterable):
         raise UsageError(

@@ -34,6 +34,16 @@ class ShardWriter:
     Use it in a `with` block. A shard appears only when it is whole: an exception that ends the block
     discards the unfinished one. A sample that is refused leaves the writer usable. A writer that is never
     closed is closed as a file would be, unless the program ends with an uncaught error.
+
+    Args:
+        pattern, max_count, max_size, post, start_shard, on_error, renumber, key_split: As for `export_tars`.
+        overwrite, storage_options: Likewise.
+
+    Example:
+        >>> with cs.ShardWriter("new/%06d.tar") as writer:
+        ...     writer.write({"__key__": "a", "txt": "a caption", "cls": 3})
+        >>> writer.paths
+        ['new/000000.tar']
     """
 
     def __init__(
@@ -64,7 +74,7 @@ class ShardWriter:
         return list(map(self._series.targets.reported, self._feed.done))
 
     def write(self, sample: Mapping[str, Any]) -> None:
-        """Add a dict of fields, with its id in `__key__`. Its values may be changed once this returns."""
+        """Add `sample`, a dict of fields with its id in `__key__`. Its values may change afterwards."""
         self._feed.add(sample)
 
     def close(self) -> None:

@@ -19,12 +19,8 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage import paths
 from chunkstore.storage.base import publishing
 from chunkstore.storage.urls import redact
-from chunkstore.transfer.exporting.members import (
-    Style,
-    Written,
-    is_compressed,
-)
-from chunkstore.transfer.exporting.sidecars import SIDECARS, IndexedShard
+from chunkstore.transfer.exporting.members import Style, Written, is_compressed
+from chunkstore.transfer.exporting.sidecars import SIDECARS
 from chunkstore.transfer.exporting.sinks import Comparison
 from chunkstore.transfer.exporting.targets import Targets
 from chunkstore.transfer.own_tars import OwnTars, own_tars_among
@@ -35,19 +31,28 @@ MAX_SIZE = 3e9
 
 @dataclass(frozen=True, kw_only=True)
 class ExportReport:
-    """What `export_tars` wrote, and what it left out."""
+    """What an export wrote, and what it left out.
+
+    Attributes:
+        paths: The shards, in order.
+        samples: How many they hold.
+        errors: Each sample that was left out, and why.
+        nbytes: The size of the shards, as they are stored.
+        resumed: The shards that an interrupted export had finished.
+        notes: What else is good to know, such as the fields that readers will lower-case.
+
+    Example:
+        >>> report = cs.export_tars(cs.open("photos"), "all.tar")
+        >>> report.paths, report.samples
+        (['all.tar'], 10)
+    """
 
     paths: list[str]
-    """The shards, in order."""
     samples: int
     errors: list[str]
-    """Each sample that was left out, and why."""
     nbytes: int
-    """The size of the shards, as they are stored."""
     resumed: int = 0
-    """The shards that an interrupted export had finished."""
     notes: list[str] = field(default_factory=list)
-    """What else is good to know, such as the fields that readers will lower-case."""
 
 
 def _at_least(name: str, value: Any, least: int, whole: bool = True) -> float:
@@ -211,10 +216,7 @@ class ShardSeries:
             return
         targets = self.targets
         title = re.sub(r"[-_.]*[0-9]*\..*", "", paths.name_of(targets.url(0))) or "shards"
-        shards = [
-            IndexedShard(targets.name_in_folder(number), written.samples, written.size, written.md5)
-            for number, written in done.items()
-        ]
+        shards = {targets.name_in_folder(number): written for number, written in done.items()}
         for kind, url in self.sidecars.items():
             try:
                 content = SIDECARS[kind][1](shards, title)

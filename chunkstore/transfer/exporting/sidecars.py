@@ -1,39 +1,37 @@
 """The index files that other readers want beside shards."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from chunkstore.ingest.shard_lists import META_KEYS
+from chunkstore.transfer.exporting.members import Written
+
+Shards = dict[str, Written]
+"""By their names in the sidecar's folder."""
 
 
-class IndexedShard(NamedTuple):
-    """One exported shard."""
-
-    name: str
-    samples: int
-    size: int
-    md5: str | None
-
-
-def _wids(shards: Sequence[IndexedShard], title: str) -> dict[str, Any]:
-    listed = [{"url": s.name, "nsamples": s.samples, "filesize": s.size, "md5sum": s.md5} for s in shards]
+def _wids(shards: Shards, title: str) -> dict[str, Any]:
+    listed = [
+        {"url": name, "nsamples": shard.samples, "filesize": shard.size, "md5sum": shard.md5}
+        for name, shard in shards.items()
+    ]
     return {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": title, "shardlist": listed}
 
 
-def _open_clip(shards: Sequence[IndexedShard], title: str) -> dict[str, Any]:
-    return {shard.name: shard.samples for shard in shards}
+def _open_clip(shards: Shards, title: str) -> dict[str, Any]:
+    return {name: shard.samples for name, shard in shards.items()}
 
 
-def _composer(shards: Sequence[IndexedShard], title: str) -> dict[str, Any]:
-    each = shards[0].samples if shards else 0
-    full = [shard for shard in shards if shard.samples == each]
-    rest = shards[len(full) :]
-    if list(shards[: len(full)]) != full or len(rest) > 1:
+def _composer(shards: Shards, title: str) -> dict[str, Any]:
+    counts = [shard.samples for shard in shards.values()] or [0]
+    if len(set(counts[:-1])) > 1:
         raise ValueError("the shards' counts differ")
-    return dict(zip(META_KEYS, (len(full), each, sum(shard.samples for shard in rest)), strict=True))
+    rest = 0 if counts[-1] == counts[0] else counts[-1]
+    full = len(shards) - (counts[-1] != counts[0])
+    return dict(zip(META_KEYS, (full, counts[0], rest), strict=True))
 
 
-SIDECARS: dict[str, tuple[str, Callable[[Sequence[IndexedShard], str], dict[str, Any]]]] = {
+SIDECARS: dict[str, tuple[str, Callable[[Shards, str], dict[str, Any]]]] = {
     "wids": ("shardindex.json", _wids),
     "open_clip": ("sizes.json", _open_clip),
     "composer": ("meta.json", _composer),

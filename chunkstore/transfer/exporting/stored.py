@@ -12,7 +12,7 @@ import numpy as np
 
 from chunkstore.codecs.encoding import encoder_for
 from chunkstore.codecs.extensions import split_extension
-from chunkstore.codecs.npy import encode_header
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import CorruptionError, SchemaError
 from chunkstore.format.manifest import KEY_FIELD, Field
@@ -113,9 +113,9 @@ class _SampleCopier:
         self._writer = writer
         self._snapshot = task.snapshot
         self._style = task.style
-        byte_fields = (field for field in task.fields if field.kind == "bytes")
+        byte_fields = (field for field in task.fields if type_of_field(field).is_bytes)
         self._bytes = sorted(byte_fields, key=lambda field: field.stored_name)
-        self._typed = [field for field in task.fields if field.kind != "bytes"]
+        self._typed = [field for field in task.fields if not type_of_field(field).is_bytes]
 
     def run(self, report: Report) -> None:
         for portion, columns in read_ahead(self._try_to_read, self._portions(), self._snapshot.remote):
@@ -222,11 +222,12 @@ class _SampleCopier:
             return []
         name = field.name
         head = b""
-        npy_name = field.kind == "array" and _npy_name(field)
+        own = type_of_field(field)
+        npy_name = own.has_shapes and _npy_name(field)
         if npy_name:
             name = npy_name
-            head = encode_header(numpy_dtype(field.dtype), snapshot.shapes(positions, field)[0])
-        elif field.kind != "bytes":
+            head = own.file_head(snapshot.shapes(positions, field)[0])
+        elif not own.is_bytes:
             return to_members(key, {name: snapshot.columns(positions, [field])[0][0]}, key_split)
         if self._style.on_error == "skip":
             # Damage must show before any of the sample is written.
