@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.cli import exports, imports, maintenance, reading
-from chunkstore.cli.bundles import Opened
+from chunkstore.cli.bundles import Crew, Opened
 from chunkstore.cli.demo_shards import write_shards
 from chunkstore.cli.output import say, say_heading
 
@@ -77,9 +77,11 @@ def _run(sources: list[str] | None, folder: Path) -> str:
     maintenance.verify(Opened(url=url))
     each = -(-len(ds) // _EXPORTED_SHARDS)
     _step("export", url, exported, "--max-count", str(each), "--shuffle-seed", "0", "--renumber", *chosen)
-    exports.export(url, exported, split=split, max_count=each, shuffle_seed=0, renumber=True)
+    exports.export(
+        Opened(url=url, split=split), exported, Crew(), max_count=each, shuffle_seed=0, renumber=True
+    )
     if "__url__" in ds.select().with_source()[0]:
         _step("restore", url, restored, *chosen)
-        exports.restore(url, restored, split=split)
+        exports.restore(Opened(url=url, split=split), restored)
         say("Each has the hash of the tar that was imported.")
     return url

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.cli import options as flags
+from chunkstore.cli.bundles import Crew, Opened, Reached
 from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
 from chunkstore.cli.output import pace, say, say_json, tell, writing
@@ -35,16 +36,14 @@ def _span(paths: Sequence[str]) -> list[str]:
 
 
 def export(
-    url: flags.Url,
+    source: Opened,
     pattern: Annotated[
         str,
         Argument(
             metavar="PATTERN", help="Such as out/train-%06d.tar; .gz and .zst compress. - is standard output."
         ),
     ],
-    version: flags.Version = None,
-    split: flags.Split = None,
-    view: flags.SavedView = None,
+    crew: Crew,
     where: Where = None,
     ids: IdsFile = None,
     fields: flags.Fields = None,
@@ -69,25 +68,12 @@ def export(
         str | None, Option(metavar="COMMAND", help="Run this for each finished shard, with its path added.")
     ] = None,
     overwrite: flags.Overwrite = False,
-    workers: flags.Workers = None,
-    scheduler: flags.Scheduler = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
     target_option: TargetOptions = None,
-    cache_dir: flags.CacheDir = None,
-    cache_size: flags.CacheSize = None,
-    no_cache: flags.NoCache = False,
-    progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
     """Write a dataset as new WebDataset shards."""
     started = time.monotonic()
-    storage_options = flags.pairs(storage_option)
-    reading = flags.cache_options(cache_dir, cache_size, no_cache)
-    reading |= flags.tar_options(source_root, source_option)
-    ds = cs.open(url, version=version, split=split, view=view, storage_options=storage_options, **reading)
-    ds = chosen(ds, where, ids)
+    ds = chosen(source.open(), where, ids)
     names = flags.listed(fields)
     if names:
         ds = ds.select(*names)
@@ -103,15 +89,14 @@ def export(
         sidecars=flags.listed(sidecars),
         post=None if post is None else _run_on_shard(post),
         overwrite=overwrite,
-        workers=workers,
-        storage_options=flags.target_options(pattern, target_option, url, storage_options),
+        storage_options=flags.target_options(pattern, target_option, source.url, source.storage_options),
     )
     is_piped = pattern == STDOUT
     if is_piped and json:
         raise cs.UsageError("The tar goes to standard output, so the report cannot. Leave out --json.")
     ending = writing() if is_piped else when_stopped(RUN_AGAIN)
-    with ending, flags.cluster(scheduler) as executor:
-        report = cs.export_tars(ds, pattern, executor=executor, progress=progress, **options)
+    with ending, crew.options() as running:
+        report = cs.export_tars(ds, pattern, **running, **options)
     if json:
         return say_json(report)
     samples = counted(report.samples, "sample")
@@ -137,31 +122,25 @@ def _run_on_shard(command: str) -> Callable[[str], None]:
 
 
 def restore(
-    url: flags.Url,
+    source: Reached,
     folder: Annotated[str, Argument(metavar="FOLDER", help="Where the shards go, each under its own name.")],
     version: flags.Version = None,
-    split: flags.Split = None,
     overwrite: flags.Overwrite = False,
     workers: flags.Workers = None,
-    storage_option: flags.StorageOptions = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
     target_option: TargetOptions = None,
     progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
     """Write the imported shards again, byte for byte."""
     started = time.monotonic()
-    storage_options = flags.pairs(storage_option)
-    tars = flags.tar_options(source_root, source_option)
-    ds = cs.open(url, version=version, split=split, storage_options=storage_options, cache_dir=None, **tars)
+    ds = cs.open(**source.place, version=version, cache_dir=None, **source.tars)
     with when_stopped(RUN_AGAIN):
         report = cs.restore_tars(
             ds,
             folder,
             overwrite=overwrite,
             workers=workers,
-            storage_options=flags.target_options(folder, target_option, url, storage_options),
+            storage_options=flags.target_options(folder, target_option, source.url, source.storage_options),
             progress=progress,
         )
     if json:
