@@ -109,7 +109,7 @@ def _cell_text(value: Any) -> str:
 
 
 def join(
-    url: flags.Url,
+    dataset: Reached,
     tables: Annotated[
         list[str], Argument(metavar="TABLE...", help="Parquet, CSV or JSON Lines: files, a folder or a glob.")
     ],
@@ -120,26 +120,16 @@ def join(
         str | None, Option(metavar="COLUMN", help="The table's key. [default: the last part of --on]")
     ] = None,
     columns: Annotated[list[str] | None, Option(metavar="A,B", help="Only these columns.")] = None,
-    split: flags.Split = None,
     message: Message = None,
     single_writer: flags.SingleWriter = False,
-    storage_option: flags.StorageOptions = None,
     table_option: Annotated[
         list[str] | None, flags.pairs_option(help="An option for the table's store.")
     ] = None,
-    source_root: flags.SourceRoot = None,
-    source_option: flags.SourceOptions = None,
     json: flags.Json = False,
 ) -> None:
     """Set fields from the rows of a table."""
-    with cs.edit(
-        url,
-        split=split,
-        message="join" if message is None else message,
-        single_writer=single_writer,
-        storage_options=flags.pairs(storage_option),
-        **flags.tar_options(source_root, source_option),
-    ) as writer:
+    message = "join" if message is None else message
+    with cs.edit(**dataset.place, **dataset.tars, message=message, single_writer=single_writer) as writer:
         report = writer.join(
             tables,
             storage_options=flags.pairs(table_option, "--table-option"),
@@ -147,7 +137,7 @@ def join(
         )
     if json:
         return say_json(report)
-    say(f"Joined {counted(report.matched, 'sample')}; {redact(url)} is at version {writer.version}.")
+    say(f"Joined {counted(report.matched, 'sample')}; {redact(dataset.url)} is at version {writer.version}.")
     if report.unmatched:
         say(f"  samples with no row: {report.unmatched:,}")
     if report.unused_rows:

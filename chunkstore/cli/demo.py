@@ -65,7 +65,7 @@ def _run(sources: list[str] | None, folder: Path) -> str:
         write_shards(folder / "shards")
         sources = [str(folder / "shards")]
     _step("import", *sources, url)
-    imports.import_(sources, url)
+    imports.import_(sources, url, written=imports.Written(), crew=Crew())
     split = next(iter(cs.splits(url)), None)
     chosen = ["--split", split] if split else []
     _step("info", url)

@@ -2,12 +2,14 @@
 
 import shlex
 import time
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.cli import options as flags
+from chunkstore.cli.bundles import Crew
 from chunkstore.cli.choosing import IdsFile, Where, chosen_of_each
 from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
 from chunkstore.cli.output import pace, say, say_json
@@ -21,11 +23,28 @@ from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import redact
 
 Append = Annotated[bool, Option("--append", help="Add to a dataset that exists.")]
-Attrs = Annotated[list[str] | None, flags.pairs_option(help="Metadata to keep with the dataset.")]
-ChunkSize = Annotated[int | None, flags.size_option("The size of the stored chunks.")]
-CompressionFlag = Annotated[
-    list[str] | None, Option(metavar="[FIELD=]zstd", help="Compress every field, or those named. Repeatable.")
-]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    """How a new dataset is stored."""
+
+    chunk_size: Annotated[int | None, flags.size_option("The size of the stored chunks.")] = None
+    compression: Annotated[
+        list[str] | None,
+        Option(metavar="[FIELD=]zstd", help="Compress every field, or those named. Repeatable."),
+    ] = None
+    attr: Annotated[list[str] | None, flags.pairs_option(help="Metadata to keep with the dataset.")] = None
+    single_writer: flags.SingleWriter = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return flags.given(
+            chunk_size=self.chunk_size,
+            compression=_compression(flags.listed(self.compression)),
+            attrs=flags.pairs(self.attr, "--attr"),
+            single_writer=self.single_writer,
+        )
 
 
 def import_(
@@ -69,28 +88,18 @@ def import_(
     shuffle_seed: Annotated[
         int | None, Option(metavar="N", help="Shuffle a folder of images, with this seed.")
     ] = None,
-    chunk_size: ChunkSize = None,
-    compression: CompressionFlag = None,
-    attr: Attrs = None,
-    workers: flags.Workers = None,
-    scheduler: flags.Scheduler = None,
-    single_writer: flags.SingleWriter = False,
+    *,
+    written: Written,
+    crew: Crew,
     storage_option: flags.StorageOptions = None,
     source_option: flags.SourceOptions = None,
-    progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
     """Import WebDataset shards, or a folder of images."""
     started = time.monotonic()
     source_options = flags.pairs(source_option, "--source-option")
-    shared = flags.given(
-        workers=workers,
-        chunk_size=chunk_size,
-        compression=_compression(flags.listed(compression)),
-        attrs=flags.pairs(attr, "--attr"),
-        single_writer=single_writer,
-        storage_options=flags.pairs(storage_option),
-        source_options=source_options,
+    shared = written.options | flags.given(
+        storage_options=flags.pairs(storage_option), source_options=source_options
     )
     for_tars = flags.given(
         in_place=in_place,
@@ -114,8 +123,8 @@ def import_(
     if not class_folders and for_images:
         raise cs.UsageError(f"{next(iter(for_images))}= is for a folder of images, not for shards.")
 
-    with when_stopped(RUN_AGAIN), flags.cluster(scheduler) as executor:
-        shared |= {"executor": executor, "progress": progress}
+    with when_stopped(RUN_AGAIN), crew.options() as workers:
+        shared |= workers
         if class_folders:
             report = cs.import_folder(sources[0], url, **for_images, **shared)
         else:
@@ -185,19 +194,15 @@ def copy(
     on_duplicate: Annotated[
         Literal["error", "keep"] | None, Option(help="What to do with a repeated id. [default: error]")
     ] = None,
-    chunk_size: ChunkSize = None,
-    compression: CompressionFlag = None,
-    attr: Attrs = None,
-    workers: flags.Workers = None,
-    scheduler: flags.Scheduler = None,
-    single_writer: flags.SingleWriter = False,
+    *,
+    written: Written,
+    crew: Crew,
     storage_option: flags.StorageOptions = None,
     source_root: flags.SourceRoot = None,
     source_option: flags.SourceOptions = None,
     target_option: Annotated[
         list[str] | None, flags.pairs_option(help="An option for the copy's store.")
     ] = None,
-    progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
     """Write datasets, or parts of them, as one that stands alone."""
@@ -205,22 +210,14 @@ def copy(
     reading = flags.tar_options(source_root, source_option)
     reading |= {"version": version, "view": view}
     grant = Grant(storage_options)
-    writing_options = flags.given(
-        append=append,
-        on_duplicate=on_duplicate,
-        chunk_size=chunk_size,
-        compression=_compression(flags.listed(compression)),
-        attrs=flags.pairs(attr, "--attr"),
-        workers=workers,
-        single_writer=single_writer,
-    )
+    writing_options = written.options | flags.given(append=append, on_duplicate=on_duplicate)
     places = list(map(grant.place, urls))
     remote = next((place.url for place in places if place.options), urls[0])
     writing_options["storage_options"] = flags.target_options(target, target_option, remote, storage_options)
     parts = _parts_by_split(places, split, fields, where, ids, reading)
     reports = {}
-    with when_stopped(RUN_AGAIN), flags.cluster(scheduler) as executor:
-        writing_options |= {"executor": executor, "progress": progress}
+    with when_stopped(RUN_AGAIN), crew.options() as workers:
+        writing_options |= workers
         for name, views in parts.items():
             started = time.monotonic()
             reports[name] = cs.copy(views, target, split=name, **writing_options)

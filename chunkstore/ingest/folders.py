@@ -67,15 +67,8 @@ def import_folder(
         layout: What the folders stand for: "classes", "splits/classes", "classes/splits", "splits" or "flat".
             By default one is chosen, unless another would fit too; the report names it.
         shuffle_seed: Store the samples in a shuffled order, and not class by class.
-        workers: How many work at once. By default, one for each usable core.
-        executor: Does the work in place of local workers, such as Dask's `client.get_executor()`.
-        chunk_size: The size of the stored chunks, in bytes.
-        compression: "zstd" for every field, or a dict by field.
-        attrs: Plain values to keep with the dataset.
-        message: A note for the log.
-        single_writer: Promise that nobody else is writing, which allows a store with no exclusive create.
-        progress: Whether to show a bar. By default, only in a terminal.
-        storage_options: For the dataset's store.
+        workers, executor, progress: As in `copy`.
+        chunk_size, compression, attrs, message, single_writer, storage_options: As in `create`.
         source_options: For the folder's store. By default `storage_options`, if those may go there.
 
     Example:

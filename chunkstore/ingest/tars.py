@@ -77,22 +77,15 @@ def import_tars(
         sources: Paths, URLs, patterns, folders, a file that lists shards, "pipe:COMMAND", or "-".
         url: Where the dataset goes.
         in_place: Leave large values in the shards, which must then be kept, and store only their places.
-        workers: How many work at once. By default, one for each usable core.
-        executor: Does the work in place of local workers, such as Dask's `client.get_executor()`.
+        workers, executor, progress: As in `copy`.
+        chunk_size, compression, attrs, message, single_writer, storage_options: As in `create`.
         append: Add to a dataset that exists. Shards that it has already are passed over.
         on_error: Whether a bad shard is an error, is left out, or gives the samples before its damage.
         on_duplicate: Whether a repeated id is kept, is an error, or ids get the shard's name as a prefix.
         key_split: Which dot of a member's name ends its id. "first" by default, unless ids have dots.
         id_from: A field or a JSON key, such as "json.uid", that gives each id in place of the members' name.
         fields: Import only these.
-        chunk_size: The size of the stored chunks, in bytes.
-        compression: "zstd" for every field, or a dict by field.
-        attrs: Plain values to keep with the dataset.
         split: Import into this split. A folder of folders of shards gives a split for each.
-        message: A note for the log.
-        single_writer: Promise that nobody else is writing, which allows a store with no exclusive create.
-        progress: Whether to show a bar. By default, only in a terminal.
-        storage_options: For the dataset's store.
         source_options: For the shards' store. By default `storage_options`, if those may go there.
 
     Example:
