@@ -37,6 +37,4 @@ def suggest(typed: object, known: Iterable[str], cutoff: float = 0.6) -> str | N
 
 
 def check_seed(seed: object) -> int | None:
-    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
-        raise UsageError(f"shuffle_seed must be a whole number or None, not {seed!r}.")
-    return None if seed is None else int(seed)
+    return None if seed is None else whole_number("shuffle_seed", seed, None)

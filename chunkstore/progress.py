@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.progress import Progress, Task
@@ -32,23 +32,19 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes / 1000:,.1f} PB"
 
 
-class Bar(NamedTuple):
-    """`advance(n)` records that `n` more units are done. Any thread may call it."""
-
-    advance: Callable[[int], None]
-
-
 @contextmanager
-def track(label: str, total: int | None, enabled: bool | None, unit: str = "bytes") -> Iterator[Bar]:
-    """Show a bar while the block runs. `enabled=None` shows it only in a terminal or a notebook."""
+def track(
+    label: str, total: int | None, enabled: bool | None, unit: str = "bytes"
+) -> Iterator[Callable[[int], None]]:
+    """Show a bar, and give the function that advances it. `None` shows it in a terminal or a notebook."""
     if enabled is None:
         enabled = _is_watched()
     if not enabled:
-        yield Bar(lambda amount: None)
+        yield lambda amount: None
         return
     with _display() as display:
         task = display.add_task(label, total=total, unit=unit)
-        yield Bar(partial(display.advance, task))
+        yield partial(display.advance, task)
         # A total may be an estimate, and a job that has finished should look it.
         display.update(task, total=display.tasks[0].completed)
 
@@ -83,12 +79,10 @@ def _display() -> Progress:
 
 
 def _amount_and_rate(task: Task) -> str:
-    from rich.filesize import decimal
-
     unit = task.fields["unit"]
 
     def show(amount: float) -> str:
-        return decimal(int(amount)) if unit == "bytes" else f"{int(amount):,} {unit}"
+        return size_text(amount) if unit == "bytes" else f"{int(amount):,} {unit}"
 
     text = show(task.completed)
     if task.total is not None:

@@ -18,7 +18,8 @@ LAYERS = [
     {"errors", "checks", "threads", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs"},
     {"read"}, {"write"}, {"commit"}, {"jobs"}, {"upkeep"}, {"tables"}, {"display"}, {"api"}, {"tar"},
     {"ingest"}, {"transfer"}, {"repair"},
-    {"loading"}, {"frameworks"}, {"loader"}, {"__init__"}, {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
+    {"loading"}, {"frameworks"}, {"loader"}, {"__init__"},
+    {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},
 ]  # fmt: skip
 BELOW_TAR = {"errors", "checks", "progress", "format", "storage"}
 """All that the code for tars may know: no dataset."""

@@ -32,8 +32,9 @@ def _write(folder: Path, segments: int) -> None:
     copies = [replace(real, base=number * ROWS) for number in range(1, segments)]
     more = len(copies)
     first = snapshot.manifest
-    with Uploader(snapshot.storage) as uploader:
-        groups = regroup(snapshot, uploader, {}, copies)
+    uploader = Uploader(snapshot.storage)
+    groups = regroup(snapshot, uploader, {}, copies)
+    uploader.wait()
     schema = tuple(
         add_totals(f, f.length * more, f.nbytes * more, f.stored_nbytes * more) for f in first.schema
     )

@@ -119,7 +119,7 @@ def revert(
     storage = versions.split_storage(root, split)
     readable, _ = versions.last_readable(storage)
     base = versions.require_dataset(root, split, readable)
-    old = versions.read_version(storage, versions.check_version(version))
+    old = versions.read_version(storage, version)
     old.check_writable()
     if message is None:
         message = f"to version {version}"

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from chunkstore.api.fields import FieldInfo, FieldReader, describe_field
+from chunkstore.checks import check_choice
 from chunkstore.codecs.decoding import AllowPickle, Audio, Decode, Decoder
 from chunkstore.commit import saved_views
 from chunkstore.errors import UsageError
@@ -21,7 +22,7 @@ from chunkstore.read.matching import carry_over
 from chunkstore.read.passes import cut_batches, read_ahead
 from chunkstore.read.selection import Criterion, Sample, Selection
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.read.versions import check_version, newest, not_found, read_version, remember
+from chunkstore.read.versions import newest, not_found, read_version, remember
 from chunkstore.tables.extra import require_sql
 from chunkstore.tables.frames import to_frame
 
@@ -171,8 +172,7 @@ class Dataset:
 
     def take(self, ids: Ids, missing: Literal["raise", "none"] = "raise") -> list[Any]:
         """The samples with these `ids` or positions, in that order. `missing="none"` allows unknown ids."""
-        if missing not in ("raise", "none"):
-            raise UsageError(f"missing must be 'raise' or 'none', not {missing!r}.")
+        check_choice("missing", missing, ("raise", "none"))
         return lookup.take(self._selection, ids, allow_missing=missing == "none")
 
     def __getitems__(self, ids: Ids | Callable[[], list[Sample]]) -> list[Sample]:
@@ -309,7 +309,7 @@ class Dataset:
 
     def _version(self, version: int | None) -> Snapshot:
         storage = self._selection.snapshot.storage
-        manifest = newest(storage) if version is None else read_version(storage, check_version(version))
+        manifest = newest(storage) if version is None else read_version(storage, version)
         if manifest is None:
             raise not_found(storage, None)
         remember(storage, manifest, self._selection.snapshot.options.cache)

@@ -12,10 +12,9 @@ from chunkstore.commit import saved_views as stored_views
 from chunkstore.errors import CorruptionError, DatasetNotFoundError, StorageError, UsageError
 from chunkstore.format import names
 from chunkstore.format.manifest import Manifest
-from chunkstore.format.records import Damage
 from chunkstore.format.views import SavedView
 from chunkstore.read import versions
-from chunkstore.read.fetching import corruption
+from chunkstore.read.fetching import as_corruption
 from chunkstore.read.options import ReadOptions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
@@ -84,10 +83,8 @@ def open(
     )
     if saved is None:
         return Dataset(whole)
-    try:
+    with as_corruption(storage):
         return Dataset(whole.but(rows=saved.positions(manifest.samples)))
-    except Damage as error:
-        raise corruption(storage, error) from None
 
 
 def _find_manifest(
@@ -98,7 +95,7 @@ def _find_manifest(
             raise UsageError(f"The view {saved.name!r} is of version {saved.version}. Leave out version=.")
         return versions.reopen(storage, saved.version, saved.commit, cache)
     if version is not None:
-        return _pinned(storage, versions.check_version(version), cache)
+        return _pinned(storage, version, cache)
     return versions.newest(storage)
 
 

@@ -59,7 +59,8 @@ class Opened(Reached):
 
     @property
     def reading(self) -> dict[str, Any]:
-        return flags.cache_options(self.cache_dir, self.cache_size, self.no_cache) | self.tars
+        cache = flags.given(cache_dir=self.cache_dir, cache_size=self.cache_size)
+        return ({"cache_dir": None} if self.no_cache else cache) | self.tars
 
     def open(self, place: dict[str, Any] | None = None) -> cs.Dataset:
         return cs.open(**(place or self.place), version=self.version, view=self.view, **self.reading)

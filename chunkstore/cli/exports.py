@@ -5,8 +5,7 @@ import shlex
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -18,12 +17,6 @@ from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
 from chunkstore.cli.output import pace, say, say_json, tell, writing
 from chunkstore.progress import counted
 from chunkstore.transfer.exporting.targets import STDOUT
-
-
-class OnSampleError(StrEnum):
-    raise_ = "raise"
-    skip = "skip"
-
 
 TargetOptions = Annotated[list[str] | None, flags.pairs_option(help="An option for the shards' store.")]
 ShuffleSeed = Annotated[int | None, Option(metavar="N", help="Shuffle the samples, with this seed.")]
@@ -59,7 +52,7 @@ def export(
     renumber: Annotated[bool, Option("--renumber", help="Replace the ids with running numbers.")] = False,
     key_split: flags.KeySplitFlag = None,
     on_error: Annotated[
-        OnSampleError | None, Option(help="What to do with a bad sample. [default: raise]")
+        Literal["raise", "skip"] | None, Option(help="What to do with a bad sample. [default: raise]")
     ] = None,
     sidecars: Annotated[
         list[str] | None, Option(metavar="A,B", help="Index files to write: wids, open_clip, composer.")
@@ -84,8 +77,8 @@ def export(
         start_shard=start_shard,
         shuffle_seed=shuffle_seed,
         renumber=renumber,
-        key_split=key_split and key_split.value,
-        on_error=on_error and on_error.value,
+        key_split=key_split,
+        on_error=on_error,
         sidecars=flags.listed(sidecars),
         post=None if post is None else _run_on_shard(post),
         overwrite=overwrite,

@@ -108,7 +108,7 @@ def import_(
         fields=flags.listed(fields),
         on_error=on_error,
         on_duplicate=on_duplicate,
-        key_split=key_split and key_split.value,
+        key_split=key_split,
         id_from=id_from,
     )
     for_images = flags.given(shuffle_seed=shuffle_seed, layout=layout)

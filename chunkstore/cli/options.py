@@ -7,8 +7,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from datetime import timedelta
 from decimal import Decimal
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -53,11 +52,6 @@ def pairs_option(*names: str, help: str) -> Any:
     return Option(*names, metavar="KEY=VALUE", help=f"{help} Repeatable; a value that is JSON is parsed.")
 
 
-class KeySplit(StrEnum):
-    first = "first"
-    last = "last"
-
-
 Url = Annotated[str, Argument(metavar="URL", help="The dataset: a path, or a URL such as s3://bucket/name.")]
 Version = Annotated[int | None, Option(min=1, metavar="N", help="This version, not the newest.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="This split.")]
@@ -85,7 +79,7 @@ SingleWriter = Annotated[
     bool, Option("--single-writer", help="Nobody else is writing, so allow a store with no exclusive create.")
 ]
 KeySplitFlag = Annotated[
-    KeySplit | None, Option(help="Which dot of a file's name ends the id. [default: first]")
+    Literal["first", "last"] | None, Option(help="Which dot of a file's name ends the id. [default: first]")
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
 
@@ -122,12 +116,6 @@ def pairs(values: list[str] | None, flag: str = "--storage-option") -> dict[str,
         except ValueError:
             parsed[key] = text
     return parsed or None
-
-
-def cache_options(cache_dir: str | None, cache_size: int | None, no_cache: bool) -> dict[str, Any]:
-    if no_cache:
-        return {"cache_dir": None}
-    return given(cache_dir=cache_dir, cache_size=cache_size)
 
 
 def tar_options(source_root: str | None, source_option: list[str] | None) -> dict[str, Any]:

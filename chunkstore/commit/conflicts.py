@@ -14,7 +14,7 @@ from chunkstore.errors import ConflictError, DatasetExistsError, SchemaError
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
 from chunkstore.format.names import decode_text
 from chunkstore.format.rows import Ints
-from chunkstore.format.segment import Layer, Segment
+from chunkstore.format.segment import Segment
 from chunkstore.read.matching import WINDOW, positions_from, same_samples
 from chunkstore.read.passes import cut_by_size
 from chunkstore.read.segments import SegmentReader
@@ -214,16 +214,12 @@ def check_rows(
         refuse(_changed_rows(current, before, now, field, deleted), "updated", "which this one deletes")
 
 
-def _layers_of(reader: SegmentReader, field: Field) -> list[Layer]:
-    return [layer for layer in reader.segment.layers if layer.field == field.id]
-
-
 def _changed_rows(
     current: Snapshot, before: SegmentReader, now: SegmentReader, field: Field, rows: Ints
 ) -> Ints:
     """Those of these rows that have been given another value of the field."""
-    old_layers = _layers_of(before, field)
-    new_layers = _layers_of(now, field)
+    old_layers = before.segment.layers_of(field.id)
+    new_layers = now.segment.layers_of(field.id)
     shared = 0
     while shared < min(len(old_layers), len(new_layers)) and old_layers[shared] == new_layers[shared]:
         shared += 1

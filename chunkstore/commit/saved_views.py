@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from chunkstore.errors import ConflictError, DatasetExistsError, DatasetNotFoundError
 from chunkstore.format import names
 from chunkstore.format.manifest import Manifest
-from chunkstore.format.records import Damage
 from chunkstore.format.views import SavedView, decode_view, encode_view
-from chunkstore.read.fetching import corruption
+from chunkstore.read.fetching import as_corruption
 from chunkstore.read.passes import Positions
 from chunkstore.read.versions import check_label, newest, read_header
-from chunkstore.storage.base import Storage
+from chunkstore.storage.base import Storage, read_if_there
 
 
 def save(storage: Storage, manifest: Manifest, positions: Positions, name: str, overwrite: bool) -> None:
@@ -20,7 +19,7 @@ def save(storage: Storage, manifest: Manifest, positions: Positions, name: str, 
     target = names.view_name(check_label(name, "view"))
     data = encode_view(name, manifest, positions)
     _check_kept(storage, manifest)
-    earlier = _read_if_there(storage, target) if overwrite else None
+    earlier = read_if_there(storage, target) if overwrite else None
     try:
         if overwrite:
             storage.put(target, data)
@@ -28,7 +27,7 @@ def save(storage: Storage, manifest: Manifest, positions: Positions, name: str, 
             storage.create(target, data)
     except FileExistsError:
         # A lost reply makes the retry collide with our own view.
-        earlier = _read_if_there(storage, target)
+        earlier = read_if_there(storage, target)
         if earlier != data:
             raise DatasetExistsError(
                 f"{storage} has a saved view {name!r} already. Pass overwrite=True, or use another name."
@@ -57,23 +56,14 @@ def _check_kept(storage: Storage, manifest: Manifest) -> None:
         )
 
 
-def _read_if_there(storage: Storage, target: str) -> bytes | None:
-    try:
-        return storage.read(target)
-    except FileNotFoundError:
-        return None
-
-
 def _parse(storage: Storage, target: str, data: bytes) -> SavedView:
-    try:
+    with as_corruption(storage):
         return decode_view(data, target)
-    except Damage as error:
-        raise corruption(storage, error) from None
 
 
 def load(storage: Storage, name: str) -> SavedView:
     target = names.view_name(check_label(name, "view"))
-    data = _read_if_there(storage, target)
+    data = read_if_there(storage, target)
     if data is None:
         raise _unknown(storage, name)
     return _parse(storage, target, data)
@@ -81,7 +71,7 @@ def load(storage: Storage, name: str) -> SavedView:
 
 def delete(storage: Storage, name: str) -> None:
     target = names.view_name(check_label(name, "view"))
-    if _read_if_there(storage, target) is None:
+    if read_if_there(storage, target) is None:
         raise _unknown(storage, name)
     storage.delete(target)
 
@@ -97,7 +87,7 @@ def stored_views(storage: Storage) -> Iterator[tuple[str, bytes]]:
     if not storage.listable:
         return
     for target in sorted(info.name for info in storage.list(names.VIEWS) if names.is_view(info.name)):
-        data = _read_if_there(storage, target)
+        data = read_if_there(storage, target)
         if data is not None:
             yield target, data
 

@@ -119,6 +119,9 @@ class Segment(Record, frozen=True):
         if self.live < 0 or self.rows != (self.numbers.count if self.numbers else self.span):
             raise ValueError("a segment's row counts disagree")
 
+    def layers_of(self, field: int) -> list[Layer]:
+        return [layer for layer in self.layers if layer.field == field]
+
     @property
     def live(self) -> int:
         return self.rows - (self.deleted.count if self.deleted else 0)

@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from chunkstore.errors import ChunkstoreError
@@ -140,7 +140,7 @@ class _Tally:
         self.amounts = memoryview(bytearray(size)).cast("q")
         if path is None:
             return
-        with open(path, "r+b") as file:
+        with open(path, "a+b") as file:
             if os.path.getsize(path) == 0:
                 # Real blocks, since a write to a hole on a full disk would be a SIGBUS.
                 file.write(bytes(size))
@@ -164,17 +164,13 @@ class _Tally:
 
 def _shared_tally(slots: int, stack: ExitStack) -> _Tally:
     """Windows lets nobody else open a `NamedTemporaryFile`, and deletes no file that is still mapped."""
-    descriptor, path = tempfile.mkstemp(prefix="chunkstore-")
-    os.close(descriptor)
-    stack.callback(_remove_quietly, path)
+    folder = stack.enter_context(
+        tempfile.TemporaryDirectory(prefix="chunkstore-", ignore_cleanup_errors=True)
+    )
+    path = os.path.join(folder, "tally")
     tally = _Tally(slots, path)
     stack.callback(tally.unmap)
     return tally
-
-
-def _remove_quietly(path: str) -> None:
-    with suppress(OSError):
-        os.unlink(path)
 
 
 class _Call:

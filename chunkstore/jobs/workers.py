@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -58,10 +57,8 @@ class Workers:
         processes: bool = False,
     ) -> Generator[tuple[int, Result], None, None]:
         """Yield each task's index and result, as they finish, under a bar that the tasks' reports advance."""
-        with track(label, total, self.progress, unit) as bar:
-            results = run_tasks(function, tasks, self.count, self.executor, processes, bar.advance)
-            with closing(results):
-                yield from results
+        with track(label, total, self.progress, unit) as advance:
+            yield from run_tasks(function, tasks, self.count, self.executor, processes, advance)
 
     def map(self, function: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
         """The results in order, with no bar."""

@@ -26,10 +26,6 @@ def is_pandas(value: Any) -> bool:
     return pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
 
 
-def index_of(frame: Any) -> Any:
-    return frame.index
-
-
 def labels_of(value: Any) -> list[str] | None:
     """The index of a `Series` or a frame, if it is text. They are ids if it says so, or if any is one."""
     if not is_pandas(value):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -37,6 +37,14 @@ def corruption(storage: Storage, error: Damage) -> CorruptionError:
         f"The dataset at {storage} is damaged: {error}. `chunkstore verify` lists the samples that this "
         "affects, and `chunkstore repair` mends it. If gc has expired this version, open the newest."
     )
+
+
+@contextmanager
+def as_corruption(storage: Storage) -> Iterator[None]:
+    try:
+        yield
+    except Damage as error:
+        raise corruption(storage, error) from None
 
 
 class Fetcher:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -112,7 +112,7 @@ def split_ids(selection: Selection, ids: Ids, masks: bool = False) -> tuple[Ints
         return as_array(selection.rows[ids]), {}
     length = len(selection)
     if by_id.is_frame(ids) and by_id.labels_of(ids) is not None:
-        ids = by_id.index_of(ids)
+        ids = cast(Any, ids).index
     items = _as_sequence(ids)
     if isinstance(items, np.ndarray):
         if items.ndim != 1:

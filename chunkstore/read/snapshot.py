@@ -21,13 +21,13 @@ from chunkstore.format.manifest import (
     Field,
     Manifest,
 )
-from chunkstore.format.records import Blob, Damage, damage
+from chunkstore.format.records import Blob, damage
 from chunkstore.format.rows import Entry, Ints, Position
 from chunkstore.format.segment import Tar
 from chunkstore.read.catalog import Catalog
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.compiled import FORM, LocalReader
-from chunkstore.read.fetching import ONE_PASS_MEMORY, Fetcher, corruption
+from chunkstore.read.fetching import ONE_PASS_MEMORY, Fetcher, as_corruption, corruption
 from chunkstore.read.key_index import KeyIndex
 from chunkstore.read.mapped import why_field_is_unmapped, why_unmapped
 from chunkstore.read.options import DEFAULT, ReadOptions
@@ -74,10 +74,8 @@ class Snapshot:
             tars = TarFiles(storage, options.tars, manifest.commit)
         self.fetcher = Fetcher(storage, options.cache, options.memory_map, options.memory, tars)
         self.run = self.fetcher.run
-        try:
+        with as_corruption(storage):
             self.catalog = Catalog(manifest, self.fetcher)
-        except Damage as error:
-            raise corruption(storage, error) from None
         self.key_index = KeyIndex(manifest.runs, self.fetcher)
         self.remote = storage.remote or self._has_remote_tars()
         """Whether values come over a network, so that reads should be large, made ahead and cached."""

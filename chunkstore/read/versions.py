@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from numbers import Integral
-from typing import TypeVar
 
+from chunkstore.checks import whole_number
 from chunkstore.errors import CorruptionError, DatasetNotFoundError, StorageError, UsageError
 from chunkstore.format import names
 from chunkstore.format.limits import MAX_NAME, MAX_VERSION
 from chunkstore.format.manifest import Header, Manifest, decode_manifest, encode_manifest
 from chunkstore.format.records import Damage, damage
-from chunkstore.read.fetching import corruption
-from chunkstore.storage.base import ObjectInfo, Storage, requests_at_once
+from chunkstore.read.fetching import as_corruption, corruption
+from chunkstore.storage.base import ObjectInfo, Storage, read_if_there, requests_at_once
 from chunkstore.storage.cache import DiskCache
 from chunkstore.storage.prefixed import child
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.threads import Pool, ordered_map
-
-T = TypeVar("T")
 
 _LISTED_AT_OPEN = 30
 """Fewer than the first page of a listing on S3. Past these, the newest version is found by probing."""
@@ -33,12 +30,6 @@ def check_label(label: object, what: str) -> str:
         if isinstance(label, str) and 0 < len(names.encode_text(label)) <= MAX_NAME:
             return label
     raise UsageError(f"The name of a {what} must be text of 1 to {MAX_NAME:,} bytes, not {label!r:.80}.")
-
-
-def check_version(version: object) -> int:
-    if isinstance(version, bool) or not isinstance(version, Integral):
-        raise UsageError(f"version must be a whole number, not {version!r}. `history` lists them.")
-    return int(version)
 
 
 def split_storage(root: Storage, split: str | None) -> Storage:
@@ -69,7 +60,7 @@ def committed_splits(root: Storage, manifest: Manifest) -> list[str]:
         except CorruptionError:
             return True
 
-    found = _map_requests(root, is_committed, manifest.splits)
+    found = ordered_map(is_committed, manifest.splits, requests_at_once(root))
     return [split for split, is_there in zip(manifest.splits, found, strict=True) if is_there]
 
 
@@ -112,12 +103,10 @@ def kept_versions(last: Manifest) -> list[int]:
 
 def parse_header(storage: Storage, version: int, data: bytes) -> Header:
     name = names.manifest_name(version)
-    try:
+    with as_corruption(storage):
         header = decode_manifest(data, name)
         if header.version != version:
             raise damage(name, f"holds version {header.version}")
-    except Damage as error:
-        raise corruption(storage, error) from None
     return header
 
 
@@ -125,10 +114,8 @@ def read_header(storage: Storage, version: int) -> Header | None:
     """A manifest or its tombstone; `None` if there is neither."""
     if not 1 <= version <= MAX_VERSION:
         return None
-    try:
-        return parse_header(storage, version, storage.read(names.manifest_name(version)))
-    except FileNotFoundError:
-        return None
+    data = read_if_there(storage, names.manifest_name(version))
+    return None if data is None else parse_header(storage, version, data)
 
 
 def read_headers(storage: Storage, versions: Sequence[int]) -> Iterator[Header | CorruptionError]:
@@ -140,11 +127,7 @@ def read_headers(storage: Storage, versions: Sequence[int]) -> Iterator[Header |
         except CorruptionError as error:
             return error
 
-    return _map_requests(storage, read, versions)
-
-
-def _map_requests(storage: Storage, request: Callable[..., T], items: Iterable[object]) -> Iterator[T]:
-    return ordered_map(request, items, requests_at_once(storage))
+    return ordered_map(read, versions, requests_at_once(storage))
 
 
 def missing_manifest(storage: Storage, version: int) -> CorruptionError:
@@ -250,14 +233,11 @@ def _exists(storage: Storage, version: int, may_be_forbidden: bool = True) -> bo
     if version > MAX_VERSION:
         return False
     try:
-        storage.read(names.manifest_name(version))
-    except FileNotFoundError:
-        return False
+        return read_if_there(storage, names.manifest_name(version)) is not None
     except StorageError as error:
         if not (may_be_forbidden and _is_forbidden(error)):
             raise
         return False
-    return True
 
 
 def _is_forbidden(error: StorageError) -> bool:
@@ -266,6 +246,7 @@ def _is_forbidden(error: StorageError) -> bool:
 
 
 def read_version(storage: Storage, version: int) -> Manifest:
+    version = whole_number("version", version, None)
     header = read_header(storage, version)
     if isinstance(header, Manifest) and not header.is_vacant:
         return header

@@ -16,9 +16,9 @@ from chunkstore.read import versions
 from chunkstore.read.snapshot import uncached
 from chunkstore.repair import manifests
 from chunkstore.repair.blocks import Chunks, PlacedColumn
-from chunkstore.repair.gate import Gate, read_if_there
+from chunkstore.repair.gate import Gate
 from chunkstore.repair.proofs import Claims
-from chunkstore.storage.base import ObjectInfo, Storage
+from chunkstore.storage.base import ObjectInfo, Storage, read_if_there
 from chunkstore.upkeep.inventory import Inventory
 from chunkstore.upkeep.verify import Inspection
 

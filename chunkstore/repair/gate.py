@@ -8,7 +8,7 @@ from chunkstore.commit.transaction import Transaction
 from chunkstore.format import names
 from chunkstore.format.manifest import Manifest
 from chunkstore.read import versions
-from chunkstore.storage.base import Storage
+from chunkstore.storage.base import Storage, read_if_there
 
 Proof = Callable[[bytes], bool]
 """Tells whether these are an object's right bytes, all of them, by the dataset's own checksums."""
@@ -67,10 +67,3 @@ class Gate:
         if own != base or (is_taken and not isinstance(following, Manifest)):
             return None
         return Transaction(self.storage)
-
-
-def read_if_there(storage: Storage, name: str) -> bytes | None:
-    try:
-        return storage.read(name)
-    except FileNotFoundError:
-        return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from chunkstore.errors import StorageError
 from chunkstore.format.byte_ranges import Buffer, Range
+from chunkstore.format.names import probe_name
 from chunkstore.storage.confidential import reduce_confidentially
 from chunkstore.storage.urls import redact
 
@@ -137,8 +137,10 @@ class UrlStorage(Storage):
         return redact(self.url).rstrip("/")
 
 
-def probe_name() -> str:
-    return f"probes/{secrets.token_hex(16)}"
+def read_if_there(storage: Storage, name: str) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return storage.read(name)
+    return None
 
 
 def probe_exclusive_create(storage: Storage, create: Callable[[str, bytes], None], cause: str) -> None:

@@ -11,8 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 from fsspec.core import url_to_fs
@@ -42,8 +41,6 @@ from chunkstore.storage.urls import (
 )
 from chunkstore.threads import ordered_map
 
-_GOOGLE = ("gs", "gcs")
-_AZURE = ("az", "abfs", "abfss")
 _THREAD_SAFE = ("hf", "hdfs", "arrow_hdfs", "webhdfs", "memory")
 """As are all asynchronous file systems. Any other gets one call at a time; paramiko's would deadlock."""
 _READ_THREADS = 32
@@ -176,29 +173,8 @@ def _make_parent(system: Any, path: str) -> None:
         system.makedirs(folder, exist_ok=True)
 
 
-class _Cloud(NamedTuple):
-    storage: type
-    files: type
-
-
-def _cloud_of(url: str) -> _Cloud | None:
-    if scheme_of(url) in _GOOGLE:
-        from chunkstore.storage import google
-
-        return _Cloud(google.GoogleStorage, google.GoogleFiles)
-    if scheme_of(url) in _AZURE:
-        from chunkstore.storage import azure
-
-        return _Cloud(azure.AzureStorage, azure.AzureFiles)
-    return None
-
-
 class FsspecStorage(UrlStorage):
-    """A folder at any URL that fsspec knows. Google's store and Azure get classes of their own."""
-
-    def __new__(cls, url: str, options: dict[str, Any]) -> FsspecStorage:
-        cloud = _cloud_of(url)
-        return cloud.storage(url, options) if cloud else super().__new__(cls)
+    """A folder at any URL that fsspec knows."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         super().__init__(url, options)
@@ -298,43 +274,8 @@ class FsspecStorage(UrlStorage):
 
 
 class FsspecFiles(Files):
-    """Files at any URL that fsspec knows. Google's store and Azure get classes of their own."""
+    """Files at any URL that fsspec knows."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
-        self._by_kind: dict[type, Files] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._options,)
-
-    def _at(self, url: str) -> Files:
-        cloud = _cloud_of(url)
-        kind = cloud.files if cloud else _OtherFiles
-        if kind not in self._by_kind:
-            self._by_kind[kind] = kind(self._options)
-        return self._by_kind[kind]
-
-    def stat(self, url: str) -> Stat | None:
-        return self._at(url).stat(url)
-
-    def children(self, url: str) -> dict[str, bool]:
-        return self._at(url).children(url)
-
-    def read(self, url: str, stat: Stat | None = None) -> Reader:
-        return self._at(url).read(url, stat)
-
-    def write(self, url: str) -> Sink:
-        return self._at(url).write(url)
-
-    def remove(self, url: str) -> None:
-        self._at(url).remove(url)
-
-    def remove_leftovers(self, urls: Iterable[str]) -> None:
-        for files, own in groupby(urls, self._at):
-            files.remove_leftovers(own)
-
-
-class _OtherFiles(Files):
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
 

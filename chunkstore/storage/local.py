@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 from chunkstore.errors import StorageError
 from chunkstore.format.byte_ranges import Buffer
-from chunkstore.format.names import LATEST
+from chunkstore.format.names import LATEST, probe_name
 from chunkstore.storage import disk, platform
 from chunkstore.storage.base import (
     Files,
@@ -22,7 +22,6 @@ from chunkstore.storage.base import (
     Stat,
     Storage,
     needs_single_writer,
-    probe_name,
 )
 from chunkstore.storage.urls import check_name, check_prefix, local_path, stem_if_temporary, temporary_stem
 from chunkstore.threads import Pool

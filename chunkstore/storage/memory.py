@@ -20,7 +20,20 @@ _MAX_WRITE_TIMES = 100_000
 _live: WeakValueDictionary[str, Storage] = WeakValueDictionary()
 
 
-class MemoryStorage(Storage):
+class _InProcess(Storage):
+    """It pickles as a reference, which is good only in this process and its forks."""
+
+    in_process = True
+
+    def __init__(self) -> None:
+        self._token = secrets.token_hex(8)
+        _live[self._token] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (self._token,)
+
+
+class MemoryStorage(_InProcess):
     """Objects in a dict. It pickles as a reference, which is good only in this process and its forks.
 
     Example:
@@ -30,12 +43,10 @@ class MemoryStorage(Storage):
         10
     """
 
-    in_process = True
-
     def __init__(self) -> None:
         # Each use is one atomic dict operation, so there is no lock for a fork to copy while it is held.
         self._objects: dict[str, tuple[bytes, float]] = {}
-        self._token = _register(self)
+        super().__init__()
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         entry = self._objects.get(check_name(name))
@@ -61,9 +72,6 @@ class MemoryStorage(Storage):
 
     def delete(self, name: str) -> None:
         self._objects.pop(check_name(name), None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _find, (self._token,)
 
     def __str__(self) -> str:
         return f"<memory {self._token}>"
@@ -108,17 +116,16 @@ class _WriteTimes:
         return self._times.get((id(mapping), name), self._before_all)
 
 
-class MappingStorage(Storage):
-    """Objects as the `bytes` values of the user's own mapping. It pickles as `MemoryStorage` does."""
+class MappingStorage(_InProcess):
+    """Objects as the `bytes` values of the user's own mapping."""
 
-    in_process = True
     # One mapping may be behind many stores, and may not be safe across threads, so all share these.
     _lock = threading.RLock()
     _times = _WriteTimes()
 
     def __init__(self, mapping: MutableMapping[str, bytes]) -> None:
         self._mapping = mapping
-        self._token = _register(self)
+        super().__init__()
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         with self._lock:
@@ -153,21 +160,12 @@ class MappingStorage(Storage):
         with self._lock:
             self._mapping.pop(check_name(name), None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _find, (self._token,)
-
     def __str__(self) -> str:
         return f"<{type(self._mapping).__name__} at {id(self._mapping):#x}>"
 
 
 def _renew_lock() -> None:
     MappingStorage._lock = threading.RLock()
-
-
-def _register(storage: Storage) -> str:
-    token = secrets.token_hex(8)
-    _live[token] = storage
-    return token
 
 
 def _find(token: str) -> Storage:

@@ -30,7 +30,7 @@ CLOUDS = {
 }
 """In these schemes the options choose the server, and the URL only a bucket on it."""
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
-_STORES = {"s3": "S3", "s3a": "S3", "http": "Http", "https": "Http"}
+_STORES = {"s3": "S3", "gs": "Google", "az": "Azure", "http": "Http", "https": "Http"}
 """The schemes that have a module of their own. fsspec serves the others."""
 _LINKS = re.compile(r"::(?![^\[]*\])")
 """What joins the links of a chain, and is not inside the brackets of an IPv6 address."""
@@ -164,7 +164,7 @@ class Place:
 
     def _remote(self, role: str) -> Any:
         """A remote store is slow to import, so that waits until it is used."""
-        kind = _STORES.get(self.scheme, "Fsspec")
+        kind = _STORES.get(CLOUDS.get(self.scheme, self.scheme), "Fsspec")
         return getattr(import_module(f"chunkstore.storage.{kind.lower()}"), kind + role)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from types import TracebackType
 
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.storage.base import Storage, requests_at_once
@@ -17,7 +16,7 @@ _MAX_WAITING = 256
 class Uploader:
     """Lists in `names` each object before its upload starts, and never deletes one.
 
-    A failure is raised by a later call. Leaving the block waits for all, unless it is left by an error.
+    A failure is raised by a later call.
     """
 
     def __init__(self, storage: Storage) -> None:
@@ -70,18 +69,6 @@ class Uploader:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
             self._pool = None
-
-    def __enter__(self) -> Uploader:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        try:
-            if error is None:
-                self.wait()
-        finally:
-            self.stop()
 
 
 def delete_all(storage: Storage, names: Sequence[str]) -> None:

@@ -20,12 +20,12 @@ from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.imported import Source
 from chunkstore.format.manifest import Field
 from chunkstore.format.names import decode_text
-from chunkstore.format.records import Damage, damage
+from chunkstore.format.records import damage
 from chunkstore.format.residue import Frame, unpack_frames
 from chunkstore.ingest.shards import plain_name
 from chunkstore.jobs.tasks import Report
 from chunkstore.jobs.workers import Workers
-from chunkstore.read.fetching import corruption
+from chunkstore.read.fetching import as_corruption, corruption
 from chunkstore.read.passes import as_array, read_ahead
 from chunkstore.read.plans import read_blob, scatter
 from chunkstore.read.selection import Selection
@@ -276,13 +276,11 @@ def _is_restored(task: _RestoreTask, files: Files) -> bool:
 
 def _frames(task: _RestoreTask) -> Iterator[Frame]:
     for blob in task.source.residue or ():
-        try:
+        with as_corruption(task.snapshot.storage):
             for frame in unpack_frames(task.snapshot.run(read_blob, blob), blob.name):
                 if len(frame.rows) and not 0 <= frame.rows.min() <= frame.rows.max() < task.source.rows:
                     raise damage(blob.name, "holds a malformed residue")
                 yield frame
-        except Damage as error:
-            raise corruption(task.snapshot.storage, error) from None
 
 
 def _values(task: _RestoreTask, frame: Frame, code: int, field: Field) -> list[Any]:

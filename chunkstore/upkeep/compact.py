@@ -107,10 +107,8 @@ def _compact(snapshot: Snapshot, single_writer: bool, progress: bool | None) -> 
     check_writable(snapshot.storage, single_writer)
     total = sum(_stored_bytes(segment) for pack in packs for segment in pack)
     with Transaction(snapshot.storage) as transaction:
-        with track("compact", total, progress) as bar:
-            rewrites = [
-                rewrite_pack(snapshot, pack, fields, transaction.uploader, bar.advance) for pack in packs
-            ]
+        with track("compact", total, progress) as advance:
+            rewrites = [rewrite_pack(snapshot, pack, fields, transaction.uploader, advance) for pack in packs]
             key_index = index_anew(transaction.uploader, snapshot, range(len(snapshot)))
         change = Change(operation="compact", base=base, rewrites=rewrites, key_index=key_index)
         manifest = transaction.commit(change)
@@ -182,13 +180,9 @@ def _needs_work(snapshot: Snapshot, pack: Sequence[Segment], fields: Mapping[int
     return not all(field in fields and _is_clean(snapshot, pack[0], fields[field]) for field in used)
 
 
-def _layers_of(segment: Segment, field: Field) -> list[Layer]:
-    return [layer for layer in segment.layers if layer.field == field.id]
-
-
 def _is_clean(snapshot: Snapshot, segment: Segment, field: Field) -> bool:
     """Whether the field's columns hold just what is live, and the dataset itself stores at most one."""
-    layers = _layers_of(segment, field)
+    layers = segment.layers_of(field.id)
     columns = [layer.column for layer in layers if layer.column and layer.column.count == layer.rows.count]
     stored = [column for column in columns if not column.tar]
     if segment.deleted or len(columns) < len(layers) or len(stored) > 1:
@@ -223,7 +217,7 @@ def rewrite_pack(
     layers: list[Layer] = []
     for field in (field for field in fields.values() if field.id in used):
         if len(pack) == 1 and _is_clean(snapshot, pack[0], field):
-            clean = _layers_of(pack[0], field)
+            clean = pack[0].layers_of(field.id)
             layers += clean
             advance(sum(layer.column.own_bytes for layer in clean if layer.column))
         elif len(pack) == 1 and pack[0].tars:

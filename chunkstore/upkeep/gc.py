@@ -249,8 +249,9 @@ class _Sweep:
     def remove(self) -> None:
         # Tombstones come first, so that no version that can be opened names a missing object.
         headers = versions.read_headers(self._storage, self.expired)
-        with Uploader(self._storage) as uploader:
-            for version, header in zip(self.expired, headers, strict=True):
-                commit = header.commit if isinstance(header, Header) else names.NO_ID
-                uploader.put(names.manifest_name(version), [encode_tombstone(version, commit)])
+        uploader = Uploader(self._storage)
+        for version, header in zip(self.expired, headers, strict=True):
+            commit = header.commit if isinstance(header, Header) else names.NO_ID
+            uploader.put(names.manifest_name(version), [encode_tombstone(version, commit)])
+        uploader.wait()
         delete_all(self._storage, self.garbage)

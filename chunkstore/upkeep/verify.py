@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, TypeVar
@@ -119,7 +120,7 @@ def _find_version(
     root = resolve(url, options)
     storage = versions.split_storage(root, split)
     versions.require_dataset(root, split, versions.last_readable(storage)[0])
-    return storage, versions.read_version(storage, versions.check_version(version))
+    return storage, versions.read_version(storage, version)
 
 
 def inspect(
@@ -132,8 +133,8 @@ def inspect(
 ) -> Inspection:
     """The columns in `sound` are not read again. Without `access`, nor are any tars."""
     total = sum(max(field.stored_nbytes, field.nbytes * (not field.compression)) for field in manifest.schema)
-    with track("verify", total, progress) as bar:
-        inspection = Inspection(storage, access, bar.advance, sound)
+    with track("verify", total, progress) as advance:
+        inspection = Inspection(storage, access, advance, sound)
         inspection.check_main_version(uncached(storage, manifest, access or OWN_STORE))
         if with_history:
             inspection.check_history(manifest)
@@ -240,10 +241,8 @@ class Inspection:
             pass
 
     def _check_copy(self) -> None:
-        try:
+        with suppress(FileNotFoundError):
             decode_manifest(self._storage.read(names.LATEST), names.LATEST)
-        except FileNotFoundError:
-            return
 
     def _read_header(self, version: int) -> Header:
         header = versions.read_header(self._storage, version)

@@ -36,8 +36,6 @@ class Shelf:
     def __init__(
         self, url: Url, *, storage_options: Mapping[str, Any] | None = None, **open_options: Any
     ) -> None:
-        self._url = url
-        self._storage_options = storage_options
         self._root = resolve(url, storage_options)
         self._open_options = open_options
         self._opened: dict[str, cs.Dataset] = {}
@@ -45,11 +43,10 @@ class Shelf:
 
     def describe(self, choice: Choice) -> dict[str, Any]:
         """Open a dataset, and say all that the page shows around its samples."""
-        options = self._storage_options
-        splits = list(cs.splits(self._url, storage_options=options))
+        splits = cs.splits(self._root)
         if choice.split is None and splits:
             choice = choice._replace(split="train" if "train" in splits else splits[0])
-        ds = cs.open(self._url, **choice._asdict(), storage_options=options, **self._open_options)
+        ds = cs.open(self._root, **choice._asdict(), **self._open_options)
         selection = selection_of(ds)
         can_list = self._root.listable
         attrs = json.dumps(ds.attrs, indent=2, ensure_ascii=False, default=repr) if ds.attrs else ""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
+from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
 from chunkstore.format.limits import MAX_CHUNK_SIZE
 from chunkstore.format.manifest import KEY_FIELD, Field, Manifest
@@ -35,12 +35,9 @@ class Layout:
     def of(cls, chunk_size: int | None, compression: CompressionOption) -> Layout:
         """From a caller's options, which it checks."""
         if chunk_size is not None:
-            is_whole = isinstance(chunk_size, Integral) and not isinstance(chunk_size, bool)
-            if not is_whole or not 0 < chunk_size <= MAX_CHUNK_SIZE:
-                raise UsageError(
-                    f"chunk_size must be a number of bytes from 1 to {MAX_CHUNK_SIZE:,}, not {chunk_size!r}."
-                )
-            chunk_size = int(chunk_size)
+            chunk_size = whole_number("chunk_size", chunk_size, 1)
+            if chunk_size > MAX_CHUNK_SIZE:
+                raise UsageError(f"chunk_size must be at most {MAX_CHUNK_SIZE:,} bytes, not {chunk_size:,}.")
         methods = [compression]
         if isinstance(compression, Mapping):
             compression = dict(compression)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -136,7 +136,7 @@ class Staging:
                 f"The sample at place {int(gone.argmax())} of the ids was deleted by this writer."
             )
         if by_id.is_frame(ids):
-            ids = by_id.index_of(ids)
+            ids = cast(Any, ids).index
         if any(map(by_id.is_pandas, columns.values())):
             keys = self._keys_at(places, ids)
             samples = self._index_for(ids, columns)

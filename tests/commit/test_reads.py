@@ -6,6 +6,7 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.cli import curating
+from chunkstore.cli.bundles import Reached
 from tests.support import build
 
 
@@ -170,7 +171,9 @@ def test_the_copy_that_a_delete_of_duplicates_keeps_must_still_be_there(tmp_path
     chosen = curating.chosen
     monkeypatch.setattr(curating, "chosen", lambda *given: edit(tmp_path, ("delete", "a")) or chosen(*given))
     with pytest.raises(cs.ConflictError, match="deleted sample 'a'"):
-        curating.delete(str(tmp_path), where="__key__ NOT IN (SELECT min(__key__) FROM samples GROUP BY sha)")
+        curating.delete(
+            Reached(url=str(tmp_path)), where="__key__ NOT IN (SELECT min(__key__) FROM samples GROUP BY sha)"
+        )
     assert list(cs.open(tmp_path).keys()) == ["b"]
 
 

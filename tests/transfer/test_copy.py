@@ -72,7 +72,7 @@ def test_a_copy_is_refused_where_it_would_lose_or_mix_something():
     other = build(cs.MemoryStorage(), [{"__key__": "b", "x": "text"}], attrs={"classes": ["dog"], "more": 1})
     store = cs.MemoryStorage()
     with pytest.raises(cs.SchemaError, match="Field 'x' holds"):
-        cs.copy([one, other], store)
+        cs.copy([one, other], store, attrs={"classes": ["cat", "dog"]})
     with pytest.raises(cs.SchemaError, match="'a' would be in the dataset twice"):
         cs.copy([one, one], store)
     for wrong in ("path", [], [one, None]):

@@ -111,10 +111,10 @@ def export_iterable(
         series.check_free(range(series.first, series.first + len(counts)))
     feed = _Feed(series, counts)
     try:
-        with track("export", total, progress, "samples") as bar:
+        with track("export", total, progress, "samples") as advance:
             for sample in samples:
                 feed.add(sample)
-                bar.advance(1)
+                advance(1)
     except BaseException:
         feed.discard()
         raise
