@@ -36,6 +36,7 @@ from chunkstore.transfer.deriving import DeriveReport, derive
 from chunkstore.transfer.exporting.export import export_tars
 from chunkstore.transfer.exporting.feed import ShardWriter
 from chunkstore.transfer.exporting.series import ExportReport
+from chunkstore.transfer.mapping import MapReport, map
 from chunkstore.transfer.restore import RestoreReport, restore_tars
 from chunkstore.upkeep.compact import CompactReport, compact
 from chunkstore.upkeep.gc import GcReport, gc
@@ -63,6 +64,7 @@ __all__ = [
     "JoinReport",
     "Loader",
     "Location",
+    "MapReport",
     "MemoryStorage",
     "Mix",
     "ObjectInfo",
@@ -92,6 +94,7 @@ __all__ = [
     "import_folder",
     "import_tars",
     "load_mix",
+    "map",
     "mix",
     "open",
     "read_array",

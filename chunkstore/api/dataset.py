@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
 from itertools import chain
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, cast, overload
@@ -16,6 +17,7 @@ from chunkstore.codecs.decoding import AllowPickle, Audio, Decode, Decoder
 from chunkstore.commit import saved_views
 from chunkstore.errors import UsageError
 from chunkstore.format.manifest import KEY, KEY_FIELD
+from chunkstore.jobs.workers import Workers
 from chunkstore.read import lookup
 from chunkstore.read.lookup import Ids
 from chunkstore.read.matching import carry_over
@@ -253,17 +255,30 @@ class Dataset:
         indexes = np.fromiter(verdicts, bool, len(self)).nonzero()[0]
         return Dataset(self._selection.chosen(indexes, Criterion(selection.fields)))
 
-    def where(self, condition: str, *parameters: Any) -> Dataset:
-        """A view of the samples for which a DuckDB `condition` is true, such as `json.width >= ?`.
+    def where(
+        self,
+        condition: str,
+        *parameters: Any,
+        workers: int | None = None,
+        executor: Executor | None = None,
+        progress: bool | None = False,
+    ) -> Dataset:
+        """A view of the samples for which a DuckDB condition is true. It needs the extra `sql`.
 
-        The `parameters` take the places of its question marks.
-        The columns are those of `to_arrow`, for every stored field, and only those that are named are read.
-        Null and NaN pass no comparison. It reaches no file, network or extension, and needs the extra `sql`.
+        Null and NaN pass no comparison. The condition reaches no file, network or extension.
+
+        Args:
+            condition: Such as `json.width >= ?`. The columns are those of `to_arrow`, for every stored field,
+                and only those that are named are read.
+            parameters: The values of its question marks.
+            workers, executor, progress: As in `copy`, but by default it has one worker and no bar. A
+                condition with a subquery over `samples` runs in this process.
         """
         require_sql("where")
-        from chunkstore.tables.sql import where
+        from chunkstore.tables.fanning import where_on
 
-        return Dataset(where(self._selection, condition, parameters))
+        crew = Workers(1 if workers is None else workers, executor, progress)
+        return Dataset(where_on(crew, self._selection, condition, parameters))
 
     def with_source(self) -> Dataset:
         """A view whose imported samples have `__url__`, the name of the shard that they came from."""

@@ -123,7 +123,7 @@ class VersionInfo:
     version: int
     time: datetime
     operation: str
-    """create, edit, import, revert, compact, gc, copy or repair."""
+    """create, edit, import, revert, compact, gc, copy, map or repair."""
     message: str
     samples: int
 

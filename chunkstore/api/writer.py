@@ -18,6 +18,7 @@ from chunkstore.commit.transaction import State, Transaction, check_base_is_kept
 from chunkstore.errors import CorruptionError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY, Manifest
 from chunkstore.format.names import NO_ID
+from chunkstore.format.rows import Ints
 from chunkstore.read import by_id, lookup
 from chunkstore.read.matching import carry_over
 from chunkstore.read.options import ReadOptions
@@ -116,6 +117,7 @@ class Writer:
         self._base = base
         self._mode = mode
         self._reads: list[Read] = []
+        self._progress: tuple[bytes, Ints] | None = None
         self._transaction = Transaction(self._root, self._split)
         kept = base if mode == "edit" else None
         whole = Selection.whole(Snapshot(self._transaction.storage, kept or _NO_DATASET, self._options))
@@ -370,6 +372,7 @@ class Writer:
             base=self._base,
             mode=self._mode,
             reads=self._reads,
+            progress=self._progress,
             read_attrs=self._watched.looked_up,
             layout=staging.layout,
             drafts=drafts,
@@ -430,6 +433,11 @@ def staging_of(writer: Writer) -> Staging:
 def state_read(writer: Writer, read: Read) -> None:
     """Have the writer's next commit depend on values of its base, for the package's own use."""
     writer._reads.append(read)
+
+
+def state_progress(writer: Writer, job: bytes, numbers: Ints) -> None:
+    """Have the writer's next commit record that a job has done the samples with these row numbers."""
+    writer._progress = job, numbers
 
 
 def delete_chosen(writer: Writer, view: Selection) -> None:

@@ -41,8 +41,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "gc": maintenance.gc,
     "demo": demo.demo,
 }
+COMMANDS = {name: unbundled(command) for name, command in COMMANDS.items()}
 for name, command in COMMANDS.items():
-    app.command(name)(guarded(unbundled(command), COMMANDS))
+    app.command(name)(guarded(command, COMMANDS))
 
 
 def _show_release(asked: bool) -> None:

@@ -74,7 +74,7 @@ def _run(sources: list[str] | None, folder: Path) -> str:
     _step("get", url, "--position", str(len(ds) // 2), *chosen)
     reading.get(Opened(url=url, split=split), str(len(ds) // 2), position=True)
     _step("verify", url)
-    maintenance.verify(Opened(url=url))
+    maintenance.verify(Opened(url=url), Crew())
     each = -(-len(ds) // _EXPORTED_SHARDS)
     _step("export", url, exported, "--max-count", str(each), "--shuffle-seed", "0", "--renumber", *chosen)
     exports.export(

@@ -10,7 +10,7 @@ from typer import Argument, Option
 import chunkstore as cs
 from chunkstore.api.dataset import title_of
 from chunkstore.cli import options as flags
-from chunkstore.cli.bundles import Reached, Stored
+from chunkstore.cli.bundles import Crew, Reached, Stored
 from chunkstore.cli.output import say, say_heading, say_json, say_table
 from chunkstore.progress import counted, size_text
 from chunkstore.repair.mending import WrongSourceError
@@ -38,8 +38,8 @@ def _for_splits(
 
 def verify(
     dataset: Reached,
+    crew: Crew,
     version: flags.Version = None,
-    progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
     """Read everything, and check it against its checksums."""
@@ -50,8 +50,10 @@ def verify(
         _say_some("problem", report.problems)
         _say_some("damaged sample", report.damaged_keys)
 
-    work = partial(cs.verify, version=version, progress=progress, **dataset.tars)
-    if not all(report.ok for report in _for_splits(dataset, json, work, show)):
+    with crew.options() as options:
+        work = partial(cs.verify, version=version, **options, **dataset.tars)
+        reports = _for_splits(dataset, json, work, show)
+    if not all(report.ok for report in reports):
         raise cs.CorruptionError(
             "The dataset is damaged. `chunkstore repair URL` rebuilds its key index and its totals. To mend "
             "values too, add a copy of the dataset's files, or the tars that it imported: "
@@ -189,13 +191,14 @@ def revert(
 
 def compact(
     dataset: Stored,
+    crew: Crew,
     single_writer: flags.SingleWriter = False,
-    progress: flags.Progress = None,
     json: flags.Json = False,
 ) -> None:
     """Rewrite small and changed segments, leaving out deleted values."""
-    work = partial(cs.compact, single_writer=single_writer, progress=progress)
-    _for_splits(dataset, json, work, lambda report: say(str(report)))
+    with crew.options() as options:
+        work = partial(cs.compact, single_writer=single_writer, **options)
+        _for_splits(dataset, json, work, lambda report: say(str(report)))
 
 
 def gc(

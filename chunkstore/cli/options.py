@@ -44,6 +44,13 @@ def parse_age(text: str) -> timedelta:
     return timedelta(seconds=float(seconds))
 
 
+def parse_part(text: str) -> Any:
+    match = re.fullmatch(r" *([0-9]{1,9}) */ *([0-9]{1,9}) *", text)
+    if match is None:
+        raise BadParameter(f"{text!r} is not a share such as 0/100. They count from 0.")
+    return int(match[1]), int(match[2])
+
+
 def size_option(help: str) -> Any:
     return Option(parser=parse_size, metavar="SIZE", help=help)
 
@@ -75,6 +82,9 @@ Workers = Annotated[
     int | None, Option(min=1, metavar="N", help="Work in parallel. [default: the usable cores]")
 ]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Do the work on this Dask cluster.")]
+Part = Annotated[
+    Any, Option(parser=parse_part, metavar="I/N", help="Do share I of N, from 0. The last to finish commits.")
+]
 SingleWriter = Annotated[
     bool, Option("--single-writer", help="Nobody else is writing, so allow a store with no exclusive create.")
 ]

@@ -27,6 +27,7 @@ from chunkstore.format.manifest import (
     decode_manifest,
     encode_manifest,
 )
+from chunkstore.format.progress import Progress
 from chunkstore.format.records import Blob, Damage, damage
 from chunkstore.format.rows import Ints, RowMap
 from chunkstore.format.segment import Layer, Segment
@@ -44,6 +45,7 @@ from chunkstore.write.segment_writer import Draft
 from chunkstore.write.stored_values import sizes_in_rows
 
 _JOBS_KEPT = 64
+_INLINE_PROGRESS = 256
 
 
 def apply(
@@ -107,6 +109,7 @@ def _with_content_of(start: Manifest, other: Manifest) -> Manifest:
         compression=other.compression,
         filled=0,
         jobs=other.jobs,
+        progress=other.progress,
     )
 
 
@@ -186,6 +189,7 @@ class _Application:
             attrs=self._attrs(),
             filled=self._manifest.version if change.fills else self._manifest.filled,
             jobs=self._jobs(),
+            progress=self._progress(),
         )
 
     def _jobs(self) -> tuple[DoneJob, ...]:
@@ -197,6 +201,16 @@ class _Application:
             return jobs
         others = [job for job in jobs if job.fingerprint != change.job]
         return (*others, DoneJob(change.job, self._manifest.version))[-_JOBS_KEPT:]
+
+    def _progress(self) -> tuple[Progress, ...]:
+        if self._change.progress is None:
+            return self._manifest.progress
+        job, numbers = self._change.progress
+        done = self._current.done_by(job).plus(numbers)
+        packed = done.pack()
+        stored = packed if len(packed) <= _INLINE_PROGRESS else store_page(self._uploader, packed)
+        others = (other for other in self._manifest.progress if other.job != job)
+        return (*others, Progress(job, len(done.bounds), stored))
 
     def _adopt(self, ours: Field) -> int:
         """The dataset's id for one of the change's fields, which it gains if need be."""

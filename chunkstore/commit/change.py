@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from chunkstore.errors import UsageError
 from chunkstore.format.key_runs import Run
 from chunkstore.format.manifest import Field, Manifest
+from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Segment
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
@@ -96,6 +97,8 @@ class Change:
     """A name for the root's list of splits."""
     job: bytes | None = None
     """The fingerprint of the long job that it completes."""
+    progress: tuple[bytes, Ints] | None = None
+    """The fingerprint of a job that overwrites samples, and the row numbers that it has now done."""
 
     # Upkeep.
     rewrites: Sequence[Rewrite] = ()

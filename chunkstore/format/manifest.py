@@ -10,6 +10,7 @@ from chunkstore.errors import UnsupportedFormatError
 from chunkstore.format.key_runs import Run
 from chunkstore.format.limits import MAX_VERSION
 from chunkstore.format.names import NO_ID, decode_text, manifest_name
+from chunkstore.format.progress import Progress
 from chunkstore.format.records import Blob, Count, Id, Record, damage, decode, encode, seal, unseal
 from chunkstore.format.segment import ChunkSize, Compression, Segment, Shape
 
@@ -138,6 +139,7 @@ class Manifest(Header, frozen=True, kw_only=True):
     fence: Fence = Fence()
     jobs: tuple[DoneJob, ...] = ()
     """The last few, oldest first."""
+    progress: tuple[Progress, ...] = ()
 
     @property
     def fields(self) -> dict[str, Field]:

@@ -45,6 +45,10 @@ class ImportReport:
     errors: list[str] = field(default_factory=list)
     nbytes: int = 0
     unchanged: bool = False
+    committed: bool = False
+    """Whether this call has committed the result."""
+    parts_to_come: list[int] = field(default_factory=list)
+    """With `part`, the shares that the commit still waits for. Until then, the counts are of this share."""
     resumed: int = 0
     splits: dict[str, int] = field(default_factory=dict)
     layout: str | None = None
@@ -62,7 +66,9 @@ def report_of(jobs: Sequence[Job], **more: Any) -> ImportReport:
         duplicates=sum(job.transaction.repeats.samples for job in jobs),
         errors=[decode_text(error) for outcome in outcomes for error in outcome.errors],
         nbytes=sum(outcome.nbytes for outcome in outcomes),
-        unchanged=not any(job.committed for job in jobs),
+        unchanged=not any(job.committed or job.parts_to_come for job in jobs),
+        committed=any(job.committed for job in jobs) and not jobs[-1].is_overtaken,
+        parts_to_come=sorted({number for job in jobs for number in job.parts_to_come}),
         resumed=sum(job.resumed for job in jobs),
         splits={name: count for name, count in samples.items() if name is not None},
     )

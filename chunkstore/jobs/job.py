@@ -6,11 +6,12 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.commit.change import Change
 from chunkstore.commit.fences import out_of_reach
 from chunkstore.commit.transaction import Transaction, find_destination
-from chunkstore.errors import ConflictError, CorruptionError, DatasetExistsError
-from chunkstore.format.manifest import Fence, Manifest
+from chunkstore.errors import ConflictError, CorruptionError, DatasetExistsError, SchemaError
+from chunkstore.format.manifest import Fence, Field, Manifest
 from chunkstore.jobs.receipts import Outcome, Receipt, ReceiptFolder, fingerprint_of
 from chunkstore.jobs.units import Unit
 from chunkstore.jobs.workers import Workers
@@ -37,8 +38,11 @@ class Job:
     """Gathers a receipt for each unit, from earlier runs or from tasks, and commits them all or none.
 
     Attributes:
-        resumed: The units whose receipts were there before.
+        own: The units that this run answers for: all, or those of its share.
+        resumed: How many of those had their receipts before.
         committed: The version that this run has committed.
+        is_overtaken: Whether another run has committed the job while this one was at work.
+        parts_to_come: The shares that the commit waits for.
     """
 
     def __init__(
@@ -48,14 +52,18 @@ class Job:
         change: Change,
         request: object,
         settings: object = (),
+        *,
+        retries_errors: bool = False,
     ) -> None:
         """
         Args:
             destination: Where the version goes.
             units: The input, in order.
             change: What to commit with their segments.
-            request: The caller's options that decide the result, as plain values.
+            request: The caller's options that decide the result, as plain values. With `None`, the dataset
+                does not record the job.
             settings: What else decides the segments, and may be different once they are committed.
+            retries_errors: Whether to do again the units in which an earlier run has skipped something.
         """
         self.destination = destination
         self.units = units
@@ -64,7 +72,12 @@ class Job:
         self.transaction = Transaction(destination.root, destination.split)
         options = fingerprint_of((request, settings, change.layout, change.fields))
         self.folder = ReceiptFolder(destination.storage, f"imports/{options.hex()}/")
+        self.own = range(len(units))
         self.resumed = 0
+        self.is_overtaken = False
+        self.parts_to_come: list[int] = []
+        self._retries_errors = retries_errors
+        self._fields: dict[str, Field] = {}
         self.committed: Manifest | None = None
         self._receipts: dict[int, Receipt] = {}
         """By the index of its first unit."""
@@ -90,28 +103,43 @@ class Job:
 
     def _fingerprint(self, of_units: Iterable[bytes]) -> bytes | None:
         of_units = list(of_units)
-        return fingerprint_of((self.request, of_units)) if all(of_units) else None
+        return (
+            fingerprint_of((self.request, of_units)) if self.request is not None and all(of_units) else None
+        )
 
     def resume(self) -> None:
-        """Take the stored receipts whose units are unchanged and whose objects are safe from `gc`."""
+        """Take what earlier runs have done of its own units."""
+        self.resumed = self.take_receipts([self.own], with_errors=not self._retries_errors)
+
+    def take_receipts(self, stretches: Sequence[range], with_errors: bool = True) -> int:
+        """Take the stored receipts whose units are unchanged and whose objects are safe from `gc`.
+
+        Returns:
+            How many units of the stretches they cover.
+        """
         storage = self.folder.storage
-        lengths = self.folder.lengths() if self.units else {}
+        lengths = self.folder.lengths() if any(stretches) else {}
         if not lengths:
-            return
+            return 0
         spans = [
             range(first, first + length)
-            for first, unit in enumerate(self.units)
-            for length in lengths.get(unit.name, ())
-            if first + length <= len(self.units)
+            for stretch in stretches
+            for first in stretch
+            for length in lengths.get(self.units[first].name, ())
+            if first + length <= stretch.stop
         ]
+        found = {}
         read = ordered_map(self._read_receipt, spans, requests_at_once(storage))
-        found = {span: receipt for span, receipt in zip(spans, read, strict=True) if receipt}
+        for span, receipt in zip(spans, read, strict=True):
+            if receipt and (with_errors or not any(outcome.errors for outcome in receipt.outcomes)):
+                found[span] = receipt
         last = last_commit(storage)
         objects = (name for receipt in found.values() for name in receipt.objects)
         lost = out_of_reach(storage, last.fence if last else Fence(), objects)
-        for span in _best_cover([span for span in found if lost.isdisjoint(found[span].objects)]):
+        cover = _best_cover([span for span in found if lost.isdisjoint(found[span].objects)])
+        for span in cover:
             self.add(span.start, [found[span]])
-            self.resumed += len(span)
+        return sum(map(len, cover))
 
     def _read_receipt(self, span: range) -> Receipt | None:
         receipt = self.folder.read(self.folder.name_of(self.units[span.start].name, len(span)))
@@ -120,13 +148,13 @@ class Job:
         return None
 
     def gaps(self) -> list[range]:
-        """The stretches of consecutive units that have no receipt."""
+        """The stretches of its own units that have no receipt."""
         gaps = []
-        start = 0
+        start = self.own.start
         for first, receipt in sorted(self._receipts.items()):
             gaps.append(range(start, first))
             start = first + len(receipt.outcomes)
-        gaps.append(range(start, len(self.units)))
+        gaps.append(range(start, self.own.stop))
         return [gap for gap in gaps if gap]
 
     def add(self, first: int, receipts: Sequence[Receipt]) -> None:
@@ -139,6 +167,10 @@ class Job:
                 self.transaction.adopt(receipt.objects)
             self._receipts[first] = receipt
             first += len(receipt.outcomes)
+        for field in (field for receipt in receipts for field in receipt.draft.fields):
+            known = self._fields.setdefault(field.name, field)
+            if type_of_field(known) != type_of_field(field):
+                raise mixed_types(known, field)
 
     def commit(self, workers: Workers) -> None:
         """Commit the change with the segments of all the units, unless another run gets in first."""
@@ -150,10 +182,25 @@ class Job:
             self.committed = self.transaction.commit(change, workers.map)
             change.layout.warn_of_unused(self.committed.fields)
         except (ConflictError, CorruptionError, DatasetExistsError):
-            newest = last_commit(self.folder.storage)
-            jobs = newest.jobs if newest else ()
-            if not any(job.fingerprint == change.job and job.version > change.base_version for job in jobs):
+            if not self.look_for_winner():
                 raise
+
+    def look_for_winner(self) -> bool:
+        """Find out whether another run has committed the job since this one began."""
+        newest = last_commit(self.folder.storage)
+        since = self.destination.base.version if self.destination.base else 0
+        done = {job.fingerprint for job in newest.jobs if job.version > since} if newest else set()
+        if done:
+            own = self.change.job or self._fingerprint(unit.fingerprint() for unit in self.units)
+            self.is_overtaken = own in done
+        return self.is_overtaken
+
+
+def mixed_types(one: Field, other: Field) -> SchemaError:
+    return SchemaError(
+        f"Field {one.name!r} gets {type_of_field(one)} from some samples, and {type_of_field(other)} from "
+        "others. Give it one kind of value, as with float(); a function that is changed needs a new job name."
+    )
 
 
 def _best_cover(spans: list[range]) -> list[range]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from chunkstore.format import names
 from chunkstore.format.records import Count, Damage, Record, decode, seal, unseal
 from chunkstore.storage.base import Storage
 from chunkstore.write.segment_writer import Draft
+
+_NAME = re.compile(r"([0-9a-f]{32})([1-9a-f][0-9a-f]*)")
+"""Only hexadecimal digits, or `gc` would not take it for one of ours."""
 
 
 def fingerprint_of(facts: object) -> bytes:
@@ -56,7 +60,7 @@ class ReceiptFolder(NamedTuple):
     prefix: str
 
     def name_of(self, first_unit: str, length: int) -> str:
-        return f"{self.prefix}{first_unit}-{length}"
+        return f"{self.prefix}{first_unit}{length:x}"
 
     def put(self, first_unit: str, receipt: Receipt) -> None:
         self.storage.put(self.name_of(first_unit, len(receipt.outcomes)), seal(receipt))
@@ -65,9 +69,9 @@ class ReceiptFolder(NamedTuple):
         """By the name of a unit, the length of each receipt that starts with it."""
         found = defaultdict(list)
         for info in self.storage.list(self.prefix):
-            first_unit, _, length = info.name.removeprefix(self.prefix).partition("-")
-            if length.isdecimal() and int(length):
-                found[first_unit].append(int(length))
+            match = _NAME.fullmatch(info.name.removeprefix(self.prefix))
+            if match:
+                found[match[1]].append(int(match[2], 16))
         return found
 
     def read(self, name: str) -> Receipt | None:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from chunkstore.commit.transaction import check_writable
 from chunkstore.errors import DatasetExistsError
 from chunkstore.jobs.job import Job
+from chunkstore.jobs.parts import Part, Share
 from chunkstore.jobs.units import Unit, UnitTask, write_units
 from chunkstore.jobs.workers import Workers
 from chunkstore.storage.base import Storage
@@ -21,10 +22,16 @@ class Runner(Workers):
     """The workers of a call that writes a dataset, and the one loop that they go through."""
 
     def __init__(
-        self, workers: int | None, executor: Executor | None, progress: bool | None, single_writer: bool
+        self,
+        workers: int | None,
+        executor: Executor | None,
+        progress: bool | None,
+        single_writer: bool,
+        part: object = None,
     ) -> None:
         super().__init__(workers, executor, progress)
         self._single_writer = single_writer
+        self._part = Part.of(part)
 
     def root_at(self, url: Url, options: Options) -> Storage:
         """The store that they are to write to."""
@@ -49,9 +56,10 @@ class Runner(Workers):
         *,
         unit: str = "bytes",
         processes: bool = False,
+        tasks_each: int = 1,
         check: Callable[[], None] | None = None,
     ) -> None:
-        """Do what is left of the jobs, and commit each.
+        """Do what is left of the jobs, and commit each. Of shares, only the last one commits.
 
         Leaving early removes the segments that have no stored receipt, and keeps the others for the next run.
 
@@ -59,26 +67,33 @@ class Runner(Workers):
             jobs: One for each split.
             unit: What the units' reports count, for the progress bar.
             processes: Whether local workers may be processes, and not threads.
+            tasks_each: The fewest tasks for each of several workers.
             check: Called when all have their outcomes. It may refuse, and then none is committed.
         """
         if not jobs:
             return
         root = jobs[0].destination.root
         check_writable(root, self._single_writer)
+        shares = [Share(job, self._part) for job in jobs] if self._part else []
+        for share in shares:
+            share.claim()
         with ExitStack() as stack:
             for job in jobs:
                 stack.enter_context(job.transaction)
                 job.resume()
-            self._fill_gaps(jobs, unit, processes and not root.in_process)
+            self._fill_gaps(jobs, unit, processes and not root.in_process, tasks_each)
+            if shares and not _are_all_in(jobs, shares):
+                return
             if check:
                 check()
             for job in jobs:
                 job.commit(self)
 
-    def _fill_gaps(self, jobs: Sequence[Job], unit: str, processes: bool) -> None:
+    def _fill_gaps(self, jobs: Sequence[Job], unit: str, processes: bool, tasks_each: int) -> None:
         gaps = [(job, gap) for job in jobs for gap in job.gaps()]
         left = [job.units[index] for job, gap in gaps for index in gap]
-        target = _task_weight(left, self.least_tasks)
+        is_shared_out = self.count > 1 and not self.executor
+        target = _task_weight(left, self.least_tasks * (tasks_each if is_shared_out else 1))
         tasks = []
         starts = []
         for job, gap in gaps:
@@ -92,6 +107,18 @@ class Runner(Workers):
         for index, receipts in self.run(jobs[0].change.operation, write_units, tasks, total, unit, processes):
             job, first = starts[index]
             job.add(first, receipts)
+
+
+def _are_all_in(jobs: Sequence[Job], shares: Sequence[Share]) -> bool:
+    """Hand this share in. The last one gathers the others' receipts; the rest note which are to come."""
+    missing = [share.hand_in() for share in shares]
+    if not any(missing):
+        missing = [share.gather() for share in shares]
+    # A commit removes the marks and the receipts, which a share that runs twice may then miss.
+    waiting = [own for job, own in zip(jobs, missing, strict=True) if own and not job.look_for_winner()]
+    for job in jobs:
+        job.parts_to_come = sorted(set().union(*waiting))
+    return not any(missing)
 
 
 def _task_weight(units: Sequence[Unit], workers: int) -> float:

@@ -12,8 +12,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from chunkstore.errors import ChunkstoreError
@@ -35,31 +36,34 @@ _MAX_PROCESSES = 60 if sys.platform == "win32" else sys.maxsize
 
 def run_tasks(
     function: Callable[[Task, Report], Result],
-    tasks: Sequence[Task],
+    tasks: Iterable[Task],
     workers: int = 1,
     executor: futures.Executor | None = None,
     processes: bool = False,
     advance: Report = lambda amount: None,
 ) -> Generator[tuple[int, Result], None, None]:
-    """Yield `(index, function(task, report))` for each task, as they finish. Tasks start in order.
+    """Yield `(index, function(task, report))` for each task, as they finish. Tasks are taken in order.
 
     Amounts given to `report` reach `advance` in the calling thread: live from local workers, and when
     the task ends from a remote one. After an error, Ctrl-C or `close()`, no task starts, and `report`
     raises in the local ones that still run, so that they unwind. With `processes`, this process is one
     of the workers, which hides the time that the others take to start.
     """
-    count = min(workers, len(tasks))
+    rest = iter(tasks)
+    firsts = list(islice(rest, _EXECUTOR_SLOTS if executor else workers))
+    count = len(firsts)
+    tasks = chain(firsts, rest)
     if executor is None and count <= 1:
         for index, task in enumerate(tasks):
             yield index, function(task, advance)
         return
-    if not tasks:
+    if not count:
         return
     with ExitStack() as stack:
         if executor is not None:
-            slots = [executor] * min(len(tasks), _EXECUTOR_SLOTS)
+            slots = [executor] * count
             tally = _Tally(len(slots))
-        elif processes and _can_start_processes(function, tasks[0]):
+        elif processes and _can_start_processes(function, firsts[0]):
             count = min(count, _MAX_PROCESSES)
             tally = _shared_tally(count, stack)
             thread = stack.enter_context(Pool(1))
@@ -72,7 +76,7 @@ def run_tasks(
 
 def _dispatch(
     function: Callable[[Task, Report], Result],
-    tasks: Sequence[Task],
+    tasks: Iterable[Task],
     slots: list[futures.Executor],
     tally: _Tally,
     advance: Report,

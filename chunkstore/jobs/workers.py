@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -51,7 +51,7 @@ class Workers:
         self,
         label: str,
         function: Callable[[Task, Report], Result],
-        tasks: Sequence[Task],
+        tasks: Iterable[Task],
         total: int | None,
         unit: str = "bytes",
         processes: bool = False,

@@ -21,6 +21,7 @@ from chunkstore.format.manifest import (
     Field,
     Manifest,
 )
+from chunkstore.format.progress import RowNumbers
 from chunkstore.format.records import Blob, damage
 from chunkstore.format.rows import Entry, Ints, Position
 from chunkstore.format.segment import Tar
@@ -68,6 +69,7 @@ class Snapshot:
         self.manifest = manifest
         self.options = options
         self._length = manifest.samples
+        self._done: dict[bytes, RowNumbers] = {}
         self._packed_attrs: bytes | Blob = manifest.attrs
         tars = None
         if TARS_IN_PLACE in manifest.reader_features:
@@ -157,6 +159,19 @@ class Snapshot:
             if isinstance(attrs, dict):
                 return attrs
         raise corruption(self.storage, damage(self.manifest.name, "holds malformed attrs"))
+
+    def done_by(self, job: bytes) -> RowNumbers:
+        """The samples that the job with this fingerprint has overwritten."""
+        if job not in self._done:
+            self._done[job] = self._read_progress(job)
+        return self._done[job]
+
+    def _read_progress(self, job: bytes) -> RowNumbers:
+        for record in (own for own in self.manifest.progress if own.job == job):
+            packed = self.run(read_blob, record.packed) if isinstance(record.packed, Blob) else record.packed
+            with as_corruption(self.storage):
+                return RowNumbers.unpack(packed, record.bounds, self.manifest.name)
+        return RowNumbers(np.empty(0, np.int64))
 
     def parts(self, positions: Ints, field: Field, spread: Spread | None = None) -> Plan[list[Part]]:
         """Where the field's values at these positions are. An absent one is in no part."""

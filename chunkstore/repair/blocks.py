@@ -27,7 +27,7 @@ from chunkstore.repair.gate import Gate
 from chunkstore.repair.proofs import completes_blocks
 from chunkstore.repair.steps import kept_snapshots
 from chunkstore.storage.base import Storage
-from chunkstore.upkeep.compact import fields_by_id, rewrite_pack
+from chunkstore.upkeep.rewriting import fields_by_id, rewrite_pack
 from chunkstore.upkeep.verify import Inspection, entries_in_block
 from chunkstore.write.folder_writer import FolderWriter
 from chunkstore.write.pending import SegmentEdit

@@ -12,6 +12,7 @@ from chunkstore.commit.transaction import check_writable
 from chunkstore.errors import ChunkstoreError, CorruptionError, UsageError
 from chunkstore.ingest.pipes import PIPE
 from chunkstore.ingest.shards import STDIN, find_shards
+from chunkstore.jobs.workers import Workers
 from chunkstore.read import versions
 from chunkstore.read.tar_locations import TarAccess
 from chunkstore.repair import blocks, copy_donors, manifests, steps, tar_donors
@@ -185,7 +186,7 @@ class _Repair:
             self.doubts += copy_donors.doubts(gate.storage, copy)
         self._find_last()
         yield from manifests.mark_expired(gate, self._last)
-        self.found = inspect(gate.storage, self._last, self._access, self._progress)
+        self.found = inspect(gate.storage, self._last, self._access, Workers(None, None, self._progress))
         # What a round mends, such as an index, may have hidden further damage.
         while copy and (mended := self._take(copy_donors.take_objects(gate, copy, self._last, self.found))):
             yield from mended
@@ -211,5 +212,7 @@ class _Repair:
         if mended:
             self._find_last()
             sound = self.found.sound_columns
-            self.found = inspect(self._gate.storage, self._last, self._access, self._progress, sound=sound)
+            self.found = inspect(
+                self._gate.storage, self._last, self._access, Workers(None, None, self._progress), sound=sound
+            )
         return mended

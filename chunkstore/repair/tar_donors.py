@@ -31,7 +31,7 @@ from chunkstore.repair.blocks import PlacedColumn
 from chunkstore.repair.steps import kept_snapshots
 from chunkstore.storage.base import Storage
 from chunkstore.storage.local import LocalStorage
-from chunkstore.upkeep.compact import fields_by_id
+from chunkstore.upkeep.rewriting import fields_by_id
 from chunkstore.upkeep.verify import entries_in_block
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from typing import Any
@@ -22,7 +22,7 @@ from chunkstore.tables import syntax
 from chunkstore.tables.documents import DocumentColumn
 from chunkstore.tables.engine import TABLE, Engine
 from chunkstore.tables.readings import Need
-from chunkstore.tables.references import SOURCE, Name, References, Wanted, quoted, sql_name
+from chunkstore.tables.references import SOURCE, KeyPath, Name, References, Wanted, quoted, sql_name
 from chunkstore.tables.rewriting import Rewriter
 from chunkstore.tables.settled_uses import fit_to_table
 from chunkstore.tables.settling import STAND_IN, json_text, not_unicode, with_stand_ins, without_nan
@@ -38,6 +38,9 @@ _SAMPLES_FOR_HINTS = 100
 _ENGINE_ERRORS = (duckdb.Error, pa.ArrowException, OSError)
 """An error that DuckDB meets after its first batch comes through Arrow."""
 
+UnseenKeys = set[tuple[str, KeyPath]]
+"""The keys that a condition names and no judged sample has, each with its field."""
+
 
 def where(
     selection: Selection,
@@ -49,24 +52,31 @@ def where(
     if engine is None:
         with closing(Engine()) as own:
             return where(selection, condition, parameters, own)
+    statement = condition_on(selection, condition, parameters, engine)
+    return selection.chosen(statement.matching_indexes(), statement.criterion)
+
+
+def condition_on(
+    selection: Selection, condition: str, parameters: Sequence[Any], engine: Engine
+) -> Statement:
     if not isinstance(condition, str) or not condition.strip():
         raise UsageError(
             f'A condition is SQL, such as "cls = 3"; not {condition!r:.60}. For a function, use filter.'
         )
-    statement = _Statement(selection, _SELECT + condition, parameters, engine, "condition")
+    statement = Statement(selection, _SELECT + condition, parameters, engine, "condition")
     if statement.tree["type"] != "SELECT_NODE" or any(map(statement.tree.get, _CLAUSES)):
         raise UsageError("A condition is only what follows WHERE. For ORDER BY, LIMIT and such, use a query.")
-    return selection.chosen(statement.matching_indexes(), statement.criterion)
+    return statement
 
 
 @contextmanager
 def query(selection: Selection, sql: str) -> Iterator[pa.RecordBatchReader]:
     """The result of one SELECT over the table `samples`. It must be read inside the block."""
     with closing(Engine(threads=usable_cores())) as engine:
-        yield _Statement(selection, sql, (), engine, "query").result()
+        yield Statement(selection, sql, (), engine, "query").result()
 
 
-class _Statement:
+class Statement:
     """One SELECT, parsed, and the table of what it names."""
 
     def __init__(
@@ -121,22 +131,42 @@ class _Statement:
         fields = tuple(field for field in schema if field.name in self._references.wanted)
         return Criterion(fields, self._selection.rows if self._references.table_count > 1 else None)
 
-    def matching_indexes(self) -> Ints:
-        references = self._references
-        is_by_sample = references.table_count == 1 and not references.wants_all
+    @property
+    def is_by_sample(self) -> bool:
+        """Whether a condition can judge each sample alone."""
+        is_plain = self._references.table_count == 1 and not self._references.wants_all
+        with self._explaining():
+            return is_plain and not self._rewriter.shadows(self._documents)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            if is_by_sample and not self._rewriter.shadows(self._documents):
-                found = self._judge_batches()
-            else:
-                self._settle()
-                indexes = self._engine.run(self._sql, self._parameters, _Rescanned(self, hides_nan=True))[0]
-                # A subquery becomes a join, which keeps no order.
-                found = [np.sort(indexes.to_numpy(), kind="stable")]
+            yield
         except _ENGINE_ERRORS as error:
             raise self._explain(error) from None
-        return np.concatenate([np.empty(0, np.int64), *found])
 
-    def _judge_batches(self) -> list[Ints]:
+    def matching_indexes(self) -> Ints:
+        if self.is_by_sample:
+            indexes, unseen = self.judge(lambda amount: None)
+            self.check_keys(unseen)
+            return indexes
+        with self._explaining():
+            self._settle()
+            found = self._engine.run(self._sql, self._parameters, _Rescanned(self, hides_nan=True))[0]
+        # A subquery becomes a join, which keeps no order.
+        return np.sort(found.to_numpy(), kind="stable").astype(np.int64)
+
+    def judge(self, advance: Callable[[int], None]) -> tuple[Ints, UnseenKeys]:
+        """The indexes that meet a condition which `is_by_sample`."""
+        with self._explaining():
+            return self._judge_batches(advance)
+
+    def check_keys(self, unseen: UnseenKeys) -> None:
+        """Refuse a key that no sample of the whole version has."""
+        for name, path in sorted(unseen):
+            self._table.check_key(self._documents[name], path, self._engine.check)
+
+    def _judge_batches(self, advance: Callable[[int], None]) -> tuple[Ints, UnseenKeys]:
         table = self._table
         if table.settles:
             # The first batch shows what arrays hold, which decides where a NaN may be.
@@ -150,14 +180,13 @@ class _Statement:
         # A mistaken name is found before anything is read. The first batch, if there is one, shows the rest.
         if self._has_doubtful_name() or not len(self._selection):
             self._engine.run(self._sql, self._parameters, judge.empty_table())
-        found = []
+        found = [np.empty(0, np.int64)]
         for span in table.spans([self._documents[name] for name in judge.sources]):
             self._engine.check()
             found.append(judge.matching(span, self._hide_nan(table.read(span, {}))))
-        for name, source in judge.sources.items():
-            for path in sorted(source.unseen):
-                table.check_key(self._documents[name], path, self._engine.check)
-        return found
+            advance(len(range(len(self._selection))[span]))
+        unseen = {(name, path) for name, source in judge.sources.items() for path in source.unseen}
+        return np.concatenate(found), unseen
 
     def _has_doubtful_name(self) -> bool:
         return bool(set(self._references.unknown) - {(_INDEX,)})
@@ -183,11 +212,9 @@ class _Statement:
         return pa.record_batch(arrays, schema=batch.schema)
 
     def result(self) -> pa.RecordBatchReader:
-        try:
+        with self._explaining():
             self._settle()
             reader = self._engine.stream(self._sql, self._parameters, _Rescanned(self, hides_nan=False))
-        except _ENGINE_ERRORS as error:
-            raise self._explain(error) from None
         # `*` also gives the columns that were added for uses.
         shown = [
             place for place, name in enumerate(reader.schema.names) if name not in self._rewriter.columns
@@ -197,13 +224,11 @@ class _Statement:
 
     def _explained(self, reader: pa.RecordBatchReader, shown: list[int]) -> Iterator[pa.RecordBatch]:
         stand_ins = self._table.stand_ins
-        try:
+        with self._explaining():
             for batch in (whole.select(shown) for whole in reader):
                 if stand_ins and STAND_IN.search(json_text([own.to_pylist() for own in batch.columns])):
                     raise not_unicode(stand_ins[0])
                 yield batch
-        except _ENGINE_ERRORS as error:
-            raise self._explain(error) from None
 
     def scan(self, hides_nan: bool) -> pa.RecordBatchReader:
         def batches() -> Iterator[pa.RecordBatch]:
@@ -267,7 +292,7 @@ class _Statement:
 class _Rescanned:
     """What DuckDB takes for a table, and may scan several times."""
 
-    def __init__(self, statement: _Statement, hides_nan: bool) -> None:
+    def __init__(self, statement: Statement, hides_nan: bool) -> None:
         self._statement = statement
         self._hides_nan = hides_nan
 

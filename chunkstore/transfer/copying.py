@@ -55,6 +55,7 @@ def copy(
     message: str = "",
     workers: int | None = None,
     executor: Executor | None = None,
+    part: tuple[int, int] | None = None,
     single_writer: bool = False,
     progress: bool | None = None,
     storage_options: Options = None,
@@ -73,6 +74,8 @@ def copy(
         on_duplicate, chunk_size, compression, message, single_writer: As in `create`.
         workers: How many work at once. By default, one for each usable core.
         executor: A `concurrent.futures.Executor` to do the work, such as Dask's `client.get_executor()`.
+        part: `(i, n)` makes this call do share `i` of `n`, from 0, as a task of a job array does. The call
+            that finishes the last share commits.
         progress: Whether to show a bar. By default, only a terminal or a notebook gets one.
 
     Example:
@@ -80,35 +83,48 @@ def copy(
         4
     """
     views = _check_datasets(datasets)
-    check_choice("on_duplicate", on_duplicate, ("error", "keep"))
-    runner = Runner(workers, executor, progress, single_writer)
+    runner = Runner(workers, executor, progress, single_writer, part)
     destination = Destination.of(runner.root_at(url, storage_options), split)
     for view in views:
         runner.check_reach(selection_of(view).snapshot.storage)
+    options = Layout.of(chunk_size, compression)
+    change = copy_change("copy", destination, views, append, on_duplicate, options, attrs, message)
+    fields = _merge_fields(views, change.base, change.layout)
+    change.fields = list(fields.values())
+    pieces = list(_cut(views, fields, Snapshot(destination.storage, change.base) if change.base else None))
+    request = ("copy", list(map(identity_of, views)), options, check_attrs(attrs or {}))
+    shard_names = [shard.name for piece in pieces for shard in piece.shards]
+    job = Job(destination, pieces, change, request, shard_names)
+    runner.finish(runner.unfinished([job]))
+    whole_shards = sum(decode(outcome.facts, int, "a receipt") for outcome in job.outcomes)
+    report = report_of([job], shards=whole_shards, splits={})
+    return report if report.parts_to_come else dataclasses.replace(report, samples=sum(map(len, views)))
+
+
+def copy_change(
+    operation: str,
+    destination: Destination,
+    views: list[Dataset],
+    append: bool,
+    on_duplicate: str,
+    options: Layout,
+    attrs: Mapping[str, Any] | None,
+    message: str,
+) -> Change:
+    """What a job that makes a dataset of these views commits, with the caller's options checked."""
+    check_choice("on_duplicate", on_duplicate, ("error", "keep"))
     base = destination.base if append else None
     existing = Snapshot(destination.storage, base) if base else None
-    layout = _layout_for(Layout.of(chunk_size, compression), base, selection_of(views[0]).snapshot.manifest)
-    fields = _merge_fields(views, base, layout)
-    given_attrs = check_attrs(attrs or {})
-    change = Change(
-        operation="copy",
+    return Change(
+        operation=operation,
         message=check_message(message),
         base=base,
         mode="edit" if append else "create",
-        layout=layout,
-        fields=list(fields.values()),
+        layout=_layout_for(options, base, selection_of(views[0]).snapshot.manifest),
         old_attrs={} if existing is None else existing.attrs,
-        attrs=merged_attrs(existing, views, given_attrs),
+        attrs=merged_attrs(existing, views, check_attrs(attrs or {})),
         duplicates="refuse" if on_duplicate == "error" else "count",
     )
-    pieces = list(_cut(views, fields, existing))
-    request = ("copy", list(map(identity_of, views)), chunk_size, compression, given_attrs)
-    job = Job(
-        destination, pieces, change, request, [shard.name for piece in pieces for shard in piece.shards]
-    )
-    runner.finish(runner.unfinished([job]))
-    whole_shards = sum(decode(outcome.facts, int, "a receipt") for outcome in job.outcomes)
-    return report_of([job], samples=sum(map(len, views)), shards=whole_shards, splits={})
 
 
 def _check_datasets(given: Any) -> list[Dataset]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,31 +12,45 @@ from chunkstore.format.records import damage
 from chunkstore.format.rows import Ints
 from chunkstore.read.key_index import read_buckets
 from chunkstore.read.plans import Plan
+from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.write.key_merging import entries_of, windows_of
 from chunkstore.write.stored_values import sizes_in_rows
 
 _BUCKETS_AT_ONCE = 256
+_ROWS_AT_ONCE = 1 << 18
+
+
+def segment_totals(snapshot: Snapshot, reader: SegmentReader) -> np.ndarray:
+    """A row of `Totals` for each field of the version, from one segment's index maps alone."""
+    totals = np.zeros((len(snapshot.manifest.schema), len(Totals._fields)), np.int64)
+    rows = reader.live_rows()
+    for place, field in enumerate(snapshot.manifest.schema):
+        layers = [layer for layer in reader.segment.layers if layer.field == field.id]
+        totals[place, 2] = sum(layer.column.own_bytes for layer in layers if layer.column)
+        for start in range(0, len(rows), _ROWS_AT_ONCE) if layers else ():
+            sizes = sizes_in_rows(snapshot, reader, field.id, rows[start : start + _ROWS_AT_ONCE])
+            sizes = sizes[sizes >= 0]
+            totals[place, :2] += len(sizes), sizes.sum()
+    return totals
+
+
+def by_field(snapshot: Snapshot, totals: np.ndarray) -> dict[int, Totals]:
+    return {
+        field.id: Totals(*own) for field, own in zip(snapshot.manifest.schema, totals.tolist(), strict=True)
+    }
 
 
 def true_totals(snapshot: Snapshot) -> dict[int, Totals]:
-    """By the id of each field, from the index maps alone."""
-    fields = {field.id for field in snapshot.manifest.schema}
-    sums: dict[int, Ints] = defaultdict(lambda: np.zeros(3, np.int64))
-    for reader in snapshot.catalog:
-        rows = reader.live_rows()
-        layers = reader.segment.layers
-        for field in fields.intersection(layer.field for layer in layers):
-            sizes = sizes_in_rows(snapshot, reader, field, rows)
-            sizes = sizes[sizes >= 0]
-            stored = sum(layer.column.own_bytes for layer in layers if layer.column and layer.field == field)
-            sums[field] += (len(sizes), sizes.sum(), stored)
-    return {field: Totals(*sums[field].tolist()) for field in fields}
+    """By the id of each field."""
+    nothing = np.zeros((len(snapshot.manifest.schema), len(Totals._fields)), np.int64)
+    return by_field(snapshot, sum((segment_totals(snapshot, reader) for reader in snapshot.catalog), nothing))
 
 
-def wrong_totals(snapshot: Snapshot) -> dict[int, Totals]:
+def wrong_totals(snapshot: Snapshot, truth: dict[int, Totals] | None = None) -> dict[int, Totals]:
     """For each field whose totals are wrong, what they lack."""
-    truth = true_totals(snapshot)
+    if truth is None:
+        truth = true_totals(snapshot)
     corrections = {}
     for field in snapshot.manifest.schema:
         length, nbytes, stored = truth[field.id]
@@ -71,19 +84,24 @@ def unindexed(snapshot: Snapshot) -> Ints:
     are each summed up in one pass first, and ids are looked up only if the sums differ.
     """
     windows = windows_of(range(len(snapshot)))
-    difference = 0
-    for window in windows:
-        entries = entries_of(snapshot, window)
-        difference += _digest(entries.hashes, entries.rows + entries.base)
+    difference = sum(digest_of_samples(snapshot, window) for window in windows)
     for run in snapshot.manifest.runs:
-        for buckets in bucket_batches(run):
-            hashes, numbers = snapshot.run(read_entries, run, buckets)
-            is_live = snapshot.positions_of(numbers) >= 0
-            difference -= _digest(hashes[is_live], numbers[is_live])
+        difference -= sum(digest_of_buckets(snapshot, run, buckets) for buckets in bucket_batches(run))
     missed = [np.zeros(0, np.int64)]
     if difference % (1 << 64):
         missed += [_look_up(snapshot, window) for window in windows]
     return np.concatenate(missed)
+
+
+def digest_of_samples(snapshot: Snapshot, window: range) -> int:
+    entries = entries_of(snapshot, window)
+    return _digest(entries.hashes, entries.rows + entries.base)
+
+
+def digest_of_buckets(snapshot: Snapshot, run: Run, buckets: range) -> int:
+    hashes, numbers = snapshot.run(read_entries, run, buckets)
+    is_live = snapshot.positions_of(numbers) >= 0
+    return _digest(hashes[is_live], numbers[is_live])
 
 
 def _digest(hashes: Hashes, numbers: Ints) -> int:

@@ -64,8 +64,9 @@ class Inventory:
         for run in manifest.runs:
             for name, part in zip(run.objects, run.parts, strict=True):
                 self._add_table(name, part.table, run.part_buckets)
-        if isinstance(manifest.attrs, Blob):
-            self._add_blob(manifest.attrs)
+        for packed in (manifest.attrs, *(record.packed for record in manifest.progress)):
+            if isinstance(packed, Blob):
+                self._add_blob(packed)
         for index, group in enumerate(manifest.groups):
             if group.page:
                 self._add_blob(group.page)

@@ -5,14 +5,17 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from os import PathLike
 from typing import Any, TypeVar
 
 import numpy as np
 
 from chunkstore.commit import saved_views
+from chunkstore.commit.change import Totals
 from chunkstore.errors import CorruptionError
 from chunkstore.format import names
 from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
@@ -22,10 +25,11 @@ from chunkstore.format.records import Damage, damage
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import PAGE_BITS, Column
 from chunkstore.format.views import decode_view
-from chunkstore.progress import counted, track
+from chunkstore.jobs.workers import Workers
+from chunkstore.progress import counted
 from chunkstore.read import versions
 from chunkstore.read.columns import ColumnReader
-from chunkstore.read.passes import Positions, cut_batches, cut_by_size, read_ahead
+from chunkstore.read.passes import Positions, cut_batches, read_ahead
 from chunkstore.read.plans import read_blob
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.snapshot import Snapshot, uncached
@@ -34,10 +38,11 @@ from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.upkeep import audit, traces
 from chunkstore.upkeep.inventory import Visits
+from chunkstore.upkeep.screening import READ_AT_ONCE, Screened, blocks_to_read, screen
 
 T = TypeVar("T")
 
-_READ_AT_ONCE = 8 << 20
+_VERSIONS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +71,8 @@ def verify(
     *,
     version: int | None = None,
     split: str | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
     progress: bool | None = None,
     storage_options: Options = None,
     source_root: str | PathLike[str] | None = None,
@@ -78,16 +85,18 @@ def verify(
     Args:
         url, split, storage_options, source_root, source_options: As in `open`.
         version: Check this version alone. By default, the bytes of all that are kept are checked.
-        progress: As in `copy`.
+        workers, executor, progress: As in `copy`.
 
     Example:
         >>> cs.verify("photos").ok
         True
     """
     access = TarAccess.of(source_root, source_options)
+    crew = Workers(workers, executor, progress)
     try:
         storage, manifest = _find_version(url, version, split, storage_options)
-        inspection = inspect(storage, manifest, access, progress, with_history=version is None)
+        crew.check_reach(storage)
+        inspection = inspect(storage, manifest, access, crew, with_history=version is None)
     except CorruptionError as error:
         return VerifyReport(ok=False, samples=0, nbytes=0, problems=[str(error)], damaged_keys=[])
     problems = list(inspection.problems)
@@ -106,7 +115,8 @@ def problems_of_splits(root: Storage) -> list[str]:
     """The damage in the manifests that list a dataset's splits."""
     try:
         last, _ = versions.last_readable(root)
-        problems = list(inspect(root, last, None, False).problems) if last else ["every manifest is missing"]
+        quiet = Workers(1, None, False)
+        problems = list(inspect(root, last, None, quiet).problems) if last else ["every manifest is missing"]
     except CorruptionError as error:
         problems = [str(error)]
     return [f"in the list of splits, {problem}" for problem in problems]
@@ -127,17 +137,15 @@ def inspect(
     storage: Storage,
     manifest: Manifest,
     access: TarAccess | None,
-    progress: bool | None,
+    workers: Workers,
     with_history: bool = True,
     sound: Collection[Column] = (),
 ) -> Inspection:
     """The columns in `sound` are not read again. Without `access`, nor are any tars."""
-    total = sum(max(field.stored_nbytes, field.nbytes * (not field.compression)) for field in manifest.schema)
-    with track("verify", total, progress) as advance:
-        inspection = Inspection(storage, access, advance, sound)
-        inspection.check_main_version(uncached(storage, manifest, access or OWN_STORE))
-        if with_history:
-            inspection.check_history(manifest)
+    inspection = Inspection(storage, access, workers, sound)
+    inspection.check_main_version(uncached(storage, manifest, access or OWN_STORE))
+    if with_history:
+        inspection.check_history(manifest)
     return inspection
 
 
@@ -148,7 +156,7 @@ class Inspection:
         self,
         storage: Storage,
         access: TarAccess | None,
-        advance: Callable[[int], None],
+        workers: Workers,
         sound: Collection[Column],
     ) -> None:
         self.problems: dict[str, None] = {}
@@ -165,7 +173,8 @@ class Inspection:
         self.nbytes = 0
         self._storage = storage
         self._access = access
-        self._advance = advance
+        self._workers = workers
+        self._screened_segments = Visits()
         self._visits = Visits()
         self._bad_buckets: dict[Run, list[int]] = {}
         self._bad_entries: dict[Column, np.ndarray] = {}
@@ -190,12 +199,18 @@ class Inspection:
     def check_main_version(self, snapshot: Snapshot) -> None:
         """It must come first: the samples that damage affects are worked out for this version alone."""
         affected = [np.zeros(0, np.int64)]
+        screened = self._screen(snapshot, self._new_columns(snapshot), is_main=True)
+        if screened.is_indexed:
+            for run in snapshot.manifest.runs:
+                self._visits.is_first(run)
         for reader in self._check_objects(snapshot):
-            affected += self._affected_in(snapshot, reader)
-        self._try(self._check_totals, snapshot)
+            # The totals and the ids are read through every stack of layers.
+            if self.problems or screened.totals is None or not screened.is_indexed:
+                affected += self._affected_in(snapshot, reader)
+        self._try(self._check_totals, snapshot, screened.totals)
         if self._bad_buckets:
             affected += self._behind_bad_buckets(snapshot)
-        else:
+        elif not screened.is_indexed:
             affected.append(self._check_ids(snapshot))
         self.damaged_positions = np.unique(np.concatenate(affected))
         readable = self._readable_keys(snapshot, self.damaged_positions)
@@ -204,8 +219,28 @@ class Inspection:
         if nameless:
             self.problems[f"the ids of {nameless:,} damaged samples cannot be read either"] = None
 
-    def _check_totals(self, snapshot: Snapshot) -> None:
-        corrections = audit.wrong_totals(snapshot)
+    def _new_columns(self, snapshot: Snapshot) -> list[Column]:
+        """The columns that no version before has shown. Damage is passed over here, and noted later."""
+        columns = []
+        for group, record in enumerate(snapshot.manifest.groups):
+            if record.page and not self._screened_segments.is_first(record.page):
+                continue
+            with suppress(CorruptionError):
+                for index, listed in enumerate(snapshot.run(snapshot.catalog.listing, group)):
+                    if self._screened_segments.is_first(listed):
+                        layers = snapshot.catalog.segment_of(group, index).segment.layers
+                        columns += [layer.column for layer in layers if layer.column]
+        return [column for column in columns if self._access or not column.tar]
+
+    def _screen(self, snapshot: Snapshot, columns: list[Column], is_main: bool) -> Screened:
+        unread = [column for column in dict.fromkeys(columns) if column not in self.sound_columns]
+        screened = screen(snapshot, unread, self._workers, is_main)
+        self.sound_columns |= screened.columns
+        self.nbytes += sum(column.stored for column in screened.columns)
+        return screened
+
+    def _check_totals(self, snapshot: Snapshot, truth: dict[int, Totals] | None) -> None:
+        corrections = audit.wrong_totals(snapshot, truth)
         wrong = [field.name for field in snapshot.manifest.schema if field.id in corrections]
         if wrong:
             version = snapshot.manifest.version
@@ -228,17 +263,32 @@ class Inspection:
     def check_history(self, last: Manifest) -> None:
         """The other versions that are kept, the tombstones, the copy, the saved views, and what is lost."""
         self._try(self._check_copy)
-        for version in range(last.version, 0, -1):
-            header = self._try(self._read_header, version)
-            if isinstance(header, Manifest) and version != last.version and last.fence.keeps(version):
-                self._try(self._check_older, header)
+        older = (self._try(self._read_header, version) for version in range(last.version, 0, -1))
+        kept = (
+            header
+            for header in older
+            if isinstance(header, Manifest)
+            and header.version != last.version
+            and last.fence.keeps(header.version)
+        )
+        while manifests := list(islice(kept, _VERSIONS_AT_ONCE)):
+            self._check_older(manifests)
         for name, data in saved_views.stored_views(self._storage):
             self._try(self._check_view, name, data, last)
         self.problems.update(dict.fromkeys(self._try(traces.lost_versions, self._storage) or ()))
 
-    def _check_older(self, manifest: Manifest) -> None:
-        for _ in self._check_objects(uncached(self._storage, manifest, self._access or OWN_STORE)):
-            pass
+    def _check_older(self, manifests: list[Manifest]) -> None:
+        def opened() -> Iterator[Snapshot]:
+            for manifest in manifests:
+                snapshot = self._try(uncached, self._storage, manifest, self._access or OWN_STORE)
+                if snapshot is not None:
+                    yield snapshot
+
+        columns = [column for snapshot in opened() for column in self._new_columns(snapshot)]
+        for snapshot in islice(opened(), 1):
+            self._screen(snapshot, columns, is_main=False)
+        for snapshot in opened():
+            self._try(list, self._check_objects(snapshot))
 
     def _check_copy(self) -> None:
         with suppress(FileNotFoundError):
@@ -334,8 +384,8 @@ class Inspection:
                     continue
                 if column.tar and self._access is None:
                     continue
-                for part in cut_by_size(np.diff(page.bounds), _READ_AT_ONCE, len(page.bounds)):
-                    yield page, range(part.start, part.stop)
+                for blocks in blocks_to_read(page):
+                    yield page, blocks
 
         def check(piece: tuple[IndexPage, range]) -> int:
             page, blocks = piece
@@ -344,9 +394,8 @@ class Inspection:
                 is_bad[entries_in_block(reader, page, block)] = True
             return page.stored[blocks.stop] - page.stored[blocks.start]
 
-        for size in read_ahead(check, pieces(), column.stored > _READ_AT_ONCE):
+        for size in read_ahead(check, pieces(), column.stored > READ_AT_ONCE):
             self.nbytes += size
-            self._advance(size)
         if is_bad.any():
             self._bad_entries[column] = is_bad
         else:

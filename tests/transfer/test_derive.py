@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import chunkstore as cs
-from chunkstore.transfer import deriving
+from chunkstore.transfer import derived
 from tests.support import build, run_python
 
 
@@ -54,8 +54,8 @@ def test_a_killed_run_is_finished_by_the_next(url):
     code = """
 import os, signal, sys
 import chunkstore as cs
-from chunkstore.transfer import deriving
-deriving._COMMIT_SECONDS = 0
+from chunkstore.transfer import derived
+derived._COMMIT_SECONDS = 0
 def doubled(samples):
     if samples[0]["__key__"] == "k12":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -108,7 +108,7 @@ def test_it_works_beside_another_writer(url, monkeypatch):
             cs.compact(url)
         return doubled(samples)
 
-    write = deriving._Results._write
+    write = derived.Derived._write
 
     def write_after_a_rival(self, batches, newest):
         if "k2" in cs.open(url):
@@ -116,7 +116,7 @@ def test_it_works_beside_another_writer(url, monkeypatch):
                 writer.delete("k2")
         return write(self, batches, newest)
 
-    monkeypatch.setattr(deriving._Results, "_write", write_after_a_rival)
+    monkeypatch.setattr(derived.Derived, "_write", write_after_a_rival)
     assert cs.derive(cs.open(url), meddle, into="x", batch_size=5).computed == 16
     assert stored(url) == [-1, *(2 * n for n in range(3, 20) if n != 15), None]
 
