@@ -65,7 +65,7 @@ class Share:
         self._storage = job.destination.storage
         self._shares = part.shares([unit.weight for unit in job.units])
         units = [(unit.name, unit.weight) for unit in job.units]
-        self._plan = _Plan(fingerprint_of((job.folder.prefix, units)), part.total)
+        self._plan = _Plan(fingerprint_of((job.folder.prefix, job.change.duplicates, units)), part.total)
         # A plan that outlives its commit must not stand in the way of the next job.
         base = job.destination.base
         self._plan_name = f"imports/0/{base.jobs[-1].version if base and base.jobs else 0:x}"
