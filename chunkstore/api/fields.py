@@ -44,7 +44,8 @@ class FieldInfo:
 
     name: str
     kind: str
-    """bytes, str, int, float, bool, scalar (a NumPy scalar), array, or json (a dict or a list)."""
+    """bytes, str, int, float, bool, scalar (a NumPy scalar), array, json (a dict or a list), date, datetime
+    or zoned_datetime."""
     dtype: np.dtype | None
     min_shape: tuple[int, ...] | None
     max_shape: tuple[int, ...] | None

@@ -64,12 +64,14 @@ class Decoder:
             "audio": self.audio,
         }
 
-    def for_field(self, name: str) -> Decode | None:
-        """The function that decodes this field's values, or None if they stay bytes."""
+    def for_field(self, name: str, media: str | None = None) -> Decode | None:
+        """The function that decodes a field's values, or None if they stay bytes. `media` is the field's."""
         own = self._own_entry(name)
         if own is not None:
             return self.decoders[own]
-        stem, extension = split_extension(name)
+        stem, extension = split_extension(
+            {"image": "png", "audio": "wav", "video": ""}.get(media or "", name)
+        )
         if self.audio == "array" and extension in SOUND_EXTENSIONS:
             return decode_audio
         if self.allow_pickle == "weights" and extension in ("pth", "pt"):

@@ -7,6 +7,7 @@ import json
 import pickle
 import sys
 from collections.abc import Callable
+from datetime import date
 from functools import partial
 from typing import Any
 
@@ -62,7 +63,7 @@ def default_extension(value: Any) -> str:
         return "npy"
     if _is_int(value):
         return "cls"
-    if isinstance(value, str):
+    if isinstance(value, str | date):
         return "txt"
     if isinstance(value, np.generic) and not isinstance(value, _PLAIN):
         return "npy"
@@ -81,6 +82,8 @@ def encoder_for(name: str, value: Any) -> Encode | None:
             return _encode_int
         case "text" if isinstance(value, str):
             return str.encode
+        case "text" if isinstance(value, date):
+            return _encode_time
         case "json" if isinstance(value, _PLAIN):
             return _encode_json
         case "msgpack" if isinstance(value, _PLAIN):
@@ -137,6 +140,10 @@ def _as_array(value: Any) -> np.ndarray:
 
 def _encode_int(value: Any) -> bytes:
     return b"%d" % int(value)
+
+
+def _encode_time(value: date) -> bytes:
+    return value.isoformat().encode()
 
 
 def _encode_array(value: Any) -> bytes:

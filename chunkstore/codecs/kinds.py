@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
+from datetime import date, datetime
 from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
 
-from chunkstore.codecs import values
+from chunkstore.codecs import times, values
 from chunkstore.codecs.encoding import encode_for_field, is_image, is_sound
 from chunkstore.codecs.extensions import DOCUMENTS, format_of_name
+from chunkstore.codecs.media import medium_of_name, sniff
 from chunkstore.codecs.npy import encode_header
 from chunkstore.format.limits import MAX_RANK
-from chunkstore.format.manifest import Field, Kind
+from chunkstore.format.manifest import TIMES, Field, Kind
 from chunkstore.format.segment import Shape
 
 Encoded = tuple[bytes, Shape | None]
@@ -31,22 +33,25 @@ class FieldType:
     """The type of a field's values. Two fields can take each other's bytes if their types are equal.
 
     Attributes:
-        kind, dtype: What the manifest records.
+        kind, dtype, media: What the manifest records.
         format: What the values are to a table or a search, in the words of `extensions.FORMATS`.
         extension: That of a file which is `file_head` and then the stored bytes, if there is such a file.
+        reader_feature: What a version with such a field must name, since older releases cannot read it.
     """
 
     kind: Kind
     dtype: str | None = None
+    media: str | None = None
 
     is_bytes: ClassVar[bool] = False
     is_number: ClassVar[bool] = False
     has_shapes: ClassVar[bool] = False
     format: ClassVar[str | None] = None
     extension: ClassVar[str | None] = None
+    reader_feature: ClassVar[str | None] = None
 
     def __str__(self) -> str:
-        return self.kind
+        return self.media or self.kind
 
     def encode(self, value: Any, name: str) -> Encoded:
         """The bytes, and for an array the shape, of a value in the field of this name."""
@@ -66,7 +71,11 @@ class FieldType:
 
     def label(self, field: Field) -> str:
         """The type in a list of fields."""
-        return self.kind
+        return self.media or self.kind
+
+    def member_name(self, name: str, start: bytes) -> str:
+        """What follows the id in a tar, for a value of stored bytes that begins so."""
+        return name
 
 
 class _Bytes(FieldType):
@@ -76,6 +85,28 @@ class _Bytes(FieldType):
     def encode(self, value: Any, name: str) -> Encoded:
         type_of(value)  # What no field takes is refused here too.
         return encode_for_field(name, values.from_torch(value)), None
+
+
+class _Media(_Bytes):
+    """Image, sound or video files of any format, under a name that need not say so."""
+
+    def mark(self, data: bytes) -> bytes:
+        """The bytes, in a form that gives a new field this type."""
+        marked = _Marked(data)
+        marked.type = self
+        return marked
+
+    def encode(self, value: Any, name: str) -> Encoded:
+        lossless = {"image": "png", "audio": "wav"}.get(self.media or "")
+        return super().encode(value, lossless if lossless and medium_of_name(name) != self.media else name)
+
+    def member_name(self, name: str, start: bytes) -> str:
+        found = sniff(start)
+        return f"{name}.{found.extension}" if found and medium_of_name(name) != self.media else name
+
+
+class _Marked(bytes):
+    type: FieldType
 
 
 class _Text(FieldType):
@@ -168,9 +199,26 @@ class _Array(_Numeric):
         return f"{super().label(field)}[{', '.join(axes)}]"
 
 
+class _Time(FieldType):
+    format = "time"
+    reader_feature = TIMES
+
+    def __str__(self) -> str:
+        return {"datetime": "datetime with no zone", "zoned_datetime": "datetime with a zone"}.get(
+            self.kind, "date"
+        )
+
+    def _pack(self, value: Any) -> bytes:
+        return times.pack_date(value) if self == DATE else times.pack_datetime(value)
+
+    def decode(self, data: bytes) -> date:
+        return times.unpack_date(data) if self == DATE else times.unpack_datetime(data)
+
+
 _CLASSES: dict[Kind, type[FieldType]] = {
     "bytes": _Bytes, "str": _Text, "json": _Document, "scalar": _Scalar, "array": _Array,
     "int": _Number, "float": _Number, "bool": _Number,
+    "date": _Time, "datetime": _Time, "zoned_datetime": _Time,
 }  # fmt: skip
 
 
@@ -185,6 +233,11 @@ JSON = field_type("json", None)
 BOOL = field_type("bool", "bool")
 INT = field_type("int", "int64")
 FLOAT = field_type("float", "float64")
+DATE = field_type("date", None)
+DATETIME = field_type("datetime", None)
+ZONED = field_type("zoned_datetime", None)
+MEDIA = {medium: _Media("bytes", None, medium) for medium in ("image", "audio", "video")}
+IMAGE, AUDIO, VIDEO = MEDIA.values()
 _PLAIN = {
     bytes: BYTES, bytearray: BYTES, memoryview: BYTES, str: STR, dict: JSON, list: JSON,
     bool: BOOL, int: INT, float: FLOAT,
@@ -192,6 +245,8 @@ _PLAIN = {
 
 
 def type_of_field(field: Field) -> FieldType:
+    if field.media in MEDIA and field.kind == "bytes":
+        return MEDIA[field.media]
     return field_type(field.kind, field.dtype)
 
 
@@ -199,6 +254,12 @@ def type_of(value: Any) -> FieldType:
     """The type that a field takes from its first value."""
     if type(value) in _PLAIN:
         return _PLAIN[type(value)]
+    if type(value) is _Marked:
+        return value.type
+    if isinstance(value, date | np.datetime64):
+        if times.is_date(value):
+            return DATE
+        return ZONED if isinstance(value, datetime) and value.utcoffset() is not None else DATETIME
     value = values.from_torch(value)
     if isinstance(value, np.ndarray):
         return field_type("array", values.dtype_name(values.unmasked(value).dtype))
@@ -210,8 +271,8 @@ def type_of(value: Any) -> FieldType:
     if is_image(value) or is_sound(value):
         return BYTES
     raise TypeError(
-        "a value must be bytes, str, a number, an array, a dict, a list, a PIL image or (array, rate); "
-        "convert it, or pass encoders="
+        "a value must be bytes, str, a number, an array, a dict, a list, a datetime, a date, a PIL image "
+        "or (array, rate); convert it, or pass encoders="
     )
 
 
@@ -219,6 +280,12 @@ def format_of(field: Field) -> str | None:
     """What a field holds, in the words of `extensions.FORMATS`: by its type, or else by its extension."""
     own = type_of_field(field)
     return format_of_name(field.name) if own == BYTES else own.format
+
+
+def medium_of(field: Field) -> str | None:
+    """image, audio or video, if a field's type or else its extension says so."""
+    own = type_of_field(field)
+    return medium_of_name(field.name) if own == BYTES else own.media
 
 
 def is_text(field: Field) -> bool:

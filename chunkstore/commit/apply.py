@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec.structs import replace
 
+from chunkstore.codecs.kinds import type_of_field
 from chunkstore.codecs.values import pack_plain
 from chunkstore.commit import conflicts, fences
 from chunkstore.commit.change import Change, Rewrite, Totals
@@ -20,6 +21,7 @@ from chunkstore.format import names
 from chunkstore.format.key_runs import Run
 from chunkstore.format.manifest import (
     KEY_FIELD,
+    MEDIA,
     TARS_IN_PLACE,
     DoneJob,
     Field,
@@ -176,12 +178,13 @@ class _Application:
         for field_id, correction in change.corrections.items():
             self._count(field_id, correction)
         self._folder.finish()
-        features = self._manifest.reader_features
-        if TARS_IN_PLACE not in features and any(segment.tars for segment in added):
-            features += (TARS_IN_PLACE,)
+        has_tars = TARS_IN_PLACE in self._manifest.reader_features or any(segment.tars for segment in added)
+        types = set(map(type_of_field, self._fields.values()))
+        reader_features = {own.reader_feature for own in types} | {TARS_IN_PLACE if has_tars else None}
         return replace(
             self._manifest,
-            reader_features=features,
+            reader_features=tuple(sorted(filter(None, reader_features))),
+            writer_features=(MEDIA,) if any(own.media for own in types) else (),
             schema=tuple(self._fields.values()),
             next_field=self._next_field,
             next_row=self._next_row,

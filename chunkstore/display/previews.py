@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from chunkstore.codecs.decoding import Decoder
 from chunkstore.codecs.extensions import inner_extension
 from chunkstore.codecs.kinds import type_of_field
-from chunkstore.codecs.media import FileType, named_type, sniff
+from chunkstore.codecs.media import IMAGE_EXTENSIONS, FileType, named_type, sniff
 from chunkstore.codecs.npy import HEADER_PROBE, parse_header
 from chunkstore.display.text import printable, range_note, shortened
 from chunkstore.display.thumbnails import Picture, holds_pixels, open_picture
@@ -29,11 +30,6 @@ MAX_TEXT = 100_000
 FIRST_NUMBERS = 64
 """Of a larger array, only the edges are shown at first."""
 MAX_NUMBERS = 100_000
-
-IMAGE_EXTENSIONS = frozenset([
-    "jpg", "jpeg", "png", "gif", "webp", "avif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm",
-    "pnm", "jp2", "qoi", "jfif", "ico", "tga",
-])  # fmt: skip
 
 _CUT_NOTE = "only the start is shown"
 _HEX_BYTES = 128
@@ -62,7 +58,7 @@ class Preview:
 
 def playable_type(field: Field) -> FileType | None:
     """The type of sound or video that a byte field's extension names."""
-    named = named_type(field.name)
+    named = named_type(field.name, shown=True)
     return named if named and named.medium != "image" and type_of_field(field).is_bytes else None
 
 
@@ -113,7 +109,7 @@ def _read(selection: Selection, name: str, indexes: Sequence[int], limit: int) -
             if size < 0:
                 previews.append(None)
             elif size <= limit:
-                previews.append(_of_stored(name, next(values), size))
+                previews.append(_of_stored(field, next(values), size))
             else:
                 previews.append(_of_large(snapshot, field, position, size))
         except ChunkstoreError:
@@ -123,14 +119,14 @@ def _read(selection: Selection, name: str, indexes: Sequence[int], limit: int) -
     return previews
 
 
-def _of_stored(name: str, value: Any, size: int) -> Preview:
-    decode = _DECODER.for_field(name)
+def _of_stored(field: Field, value: Any, size: int) -> Preview:
+    decode = _DECODER.for_field(field.name, field.media)
     if decode and isinstance(value, bytes):
         value = decode(value)
     if isinstance(value, bytes):
-        if inner_extension(name) in IMAGE_EXTENSIONS:
+        if field.media == "image" or inner_extension(field.name) in IMAGE_EXTENSIONS:
             return _of_image(value, size)
-        found = sniff(value)
+        found = sniff(value, shown=True)
         if found and found.medium != "image":
             return Preview(found.medium, size, value=value)
         if found:
@@ -140,6 +136,10 @@ def _of_stored(name: str, value: Any, size: int) -> Preview:
         return _of_bytes(value[:MAX_TEXT], size, is_whole=len(value) <= MAX_TEXT)
     if isinstance(value, str):
         return _of_text("text", value, size, value)
+    if isinstance(value, date):
+        return Preview(
+            "text", size, value.isoformat(), getattr(getattr(value, "tzinfo", ""), "key", ""), value
+        )
     if isinstance(value, np.ndarray):
         kind = "image" if holds_pixels(value.dtype, value.shape) else "array"
         numbers = "" if kind == "image" else numbers_text(value, FIRST_NUMBERS)
@@ -158,7 +158,7 @@ def _of_large(snapshot: Snapshot, field: Field, position: int, size: int) -> Pre
     if _DECODER.is_plain_npy(field.name):
         header = parse_header(start)
         return _of_shape(header.dtype, header.shape, size)
-    found = sniff(start)
+    found = sniff(start, shown=True)
     if found and (found.medium != "image" or size <= MAX_READ):
         return Preview(found.medium, size)
     return _of_bytes(start, size, is_whole=False)

@@ -16,12 +16,16 @@ from chunkstore.format.segment import ChunkSize, Compression, Segment, Shape
 
 FORMAT = 1
 TARS_IN_PLACE = "tars-in-place"
-FEATURES = frozenset({TARS_IN_PLACE})
+TIMES = "times"
+MEDIA = "media"
+FEATURES = frozenset({TARS_IN_PLACE, TIMES, MEDIA})
 """The additions to the format that this release knows."""
 
 KEY = "__key__"
 
-Kind = Literal["bytes", "str", "int", "float", "bool", "scalar", "array", "json"]
+Kind = Literal[
+    "bytes", "str", "int", "float", "bool", "scalar", "array", "json", "date", "datetime", "zoned_datetime"
+]
 Version = Annotated[int, msgspec.Meta(ge=1, le=MAX_VERSION)]
 
 
@@ -41,6 +45,8 @@ class Field(Record, frozen=True):
     max_shape: Shape | None = None
     updated: Count = 0
     """The last version that changed it in samples that were there already."""
+    media: str | None = None
+    """image, audio or video, if its bytes are such files whatever its name says."""
 
     @property
     def name(self) -> str:

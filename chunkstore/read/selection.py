@@ -171,7 +171,7 @@ class Selection:
     def decoder_of(self, field: Field) -> Decode | None:
         if self.decoder is None or not type_of_field(field).is_bytes:
             return None
-        return self.decoder.for_field(field.name)
+        return self.decoder.for_field(field.name, field.media)
 
     def positions(self, start: int = 0, stop: int | None = None) -> Ints:
         return as_array(self.rows[start:stop])

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from chunkstore.codecs.decoding import Decode, Decoder
-from chunkstore.codecs.kinds import format_of, type_of_field
+from chunkstore.codecs.kinds import DATE, ZONED, format_of, type_of_field
 from chunkstore.codecs.npy import encode_npy
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import DecodeError, SchemaError
@@ -19,6 +19,7 @@ from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.selection import decode_values
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.tables import times
 from chunkstore.tables.buffers import StoredValues, read_stored
 from chunkstore.tables.settling import StandIns, text_array
 
@@ -157,6 +158,48 @@ class ArrayColumn(ArrowColumn):
         return _as_lists(np.frombuffer(stored.joined(), self._dtype), shapes, self._axes)
 
 
+class TimeColumn(ArrowColumn):
+    """Dates; or timestamps, in their zone if all have one and the same, and else in UTC."""
+
+    def __init__(self, snapshot: Snapshot, field: Field) -> None:
+        super().__init__(snapshot, field)
+        self._own = type_of_field(field)
+        self._zones: set[str] = set()
+        self._unit = "us"
+
+    @property
+    def settles(self) -> bool:  # type: ignore[override]
+        # SQL, which alone has stand-ins, gets microseconds in UTC, so that no sample changes another's type.
+        return self._own != DATE and self.stand_ins is None
+
+    @property
+    def type(self) -> pa.DataType:
+        if self._own == DATE:
+            return pa.date32()
+        # Arrow has no offsets with seconds.
+        is_shared = len(self._zones) == 1 and min(self._zones).count(":") < 2
+        zone = min(self._zones) if is_shared else "UTC"
+        return pa.timestamp(self._unit, zone if self._own == ZONED else None)
+
+    def settle(self, positions: Ints) -> None:
+        self.read(positions)
+
+    def _convert(self, stored: StoredValues) -> pa.Array:
+        if self._own == DATE:
+            return times.dates_of(stored)
+        instants = times.instants_of(stored)
+        if self.settles:
+            self._zones |= times.zones_of(stored)
+            self._unit = "ns" if instants["ns"].any() else self._unit
+        try:
+            return times.timestamps(instants, self.type)
+        except OverflowError:
+            raise SchemaError(
+                f"Field {self.field.name!r} has times with nanoseconds, and others outside the years 1678 to "
+                "2261, which no one column holds. Leave out the field, or those samples."
+            ) from None
+
+
 class NpyColumn(ArrowColumn):
     """Lists if the files agree in dtype and rank, and else the files as they are."""
 
@@ -249,5 +292,5 @@ def column_of(snapshot: Snapshot, field: Field) -> ArrowColumn:
     """The column for any field that holds no documents."""
     if field.dtype:
         return ArrayColumn(snapshot, field)
-    by_format = {"text": TextColumn, "int": LabelColumn, "npy": NpyColumn}
+    by_format = {"text": TextColumn, "int": LabelColumn, "npy": NpyColumn, "time": TimeColumn}
     return by_format.get(format_of(field) or "", ArrowColumn)(snapshot, field)

@@ -26,6 +26,8 @@ _RESULT_ROWS = 1 << 14
 def _connect(**settings: Any) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(":memory:", config=_SETTINGS | settings)
     connection.execute("SET enable_progress_bar = false")
+    # Or a condition on times would choose other samples on another machine.
+    connection.execute("SET GLOBAL TimeZone = 'UTC'")
     connection.execute("SET disabled_filesystems = 'LocalFileSystem'; SET lock_configuration = true")
     return connection
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -100,7 +101,7 @@ def _column(cells: list[Any]) -> pd.Series:
         types = {float}
     only = types.pop() if len(types) == 1 else object
     try:
-        if only is str:
+        if only is str or (present and all(isinstance(cell, datetime) for cell in present)):
             return pd.Series(cells)
         if only is float or issubclass(only, np.floating):
             return pd.Series([np.nan if cell is None else cell for cell in cells], dtype=only)

@@ -302,6 +302,8 @@ class _Rescanned:
 
 def _as_parameter(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
+        if value.dtype == "M8[ns]":
+            value = value.astype("M8[us]")  # Or it would become a number.
         return _as_parameter(value.tolist())
     if isinstance(value, Set | list | tuple):
         return list(map(_as_parameter, value))

@@ -13,8 +13,8 @@ import numpy as np
 from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.codecs.extensions import inner_extension
 from chunkstore.codecs.kinds import STR, is_document, type_of_field
+from chunkstore.codecs.media import IMAGE_EXTENSIONS
 from chunkstore.display.previews import (
-    IMAGE_EXTENSIONS,
     Preview,
     playable_type,
     read_ids,
@@ -104,6 +104,8 @@ def _role(field: Field) -> str:
     words = _words(field)
     last = inner_extension(field.name)
     own = type_of_field(field)
+    if own.media:
+        return "picture" if own.media == "image" else "media"
     if own.is_bytes and (last in IMAGE_EXTENSIONS or last in _PICTURE_WORDS):
         return "picture"
     if own.has_shapes and not words & _FEATURE_WORDS:

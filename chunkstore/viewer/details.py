@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.codecs.labels import class_names
 from chunkstore.display.previews import (
     FIRST_NUMBERS,
     MAX_NUMBERS,
@@ -118,10 +119,10 @@ def _describe(ds: Dataset, index: int, number: int) -> dict[str, Any] | None:
 
 
 def class_name(ds: Dataset, name: str, preview: Preview) -> str:
-    """The name that `attrs["classes"]` gives to a label, if any."""
-    if name not in ("cls", "label") or not isinstance(preview.value, int | np.integer):
+    """The name that the dataset's attrs give to a label, if any."""
+    if not isinstance(preview.value, int | np.integer):
         return ""
-    classes = ds.attrs.get("classes")
-    if not isinstance(classes, list | tuple) or not 0 <= preview.value < len(classes):
+    classes = class_names(ds.attrs, name, selection_of(ds).snapshot.manifest.fields)
+    if not classes or not 0 <= preview.value < len(classes):
         return ""
     return printable(shortened(str(classes[preview.value]), 60))

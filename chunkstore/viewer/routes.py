@@ -160,7 +160,9 @@ def _media(query: Query) -> Answer:
         attachment = Attachment(plain)
     else:
         attachment = attachment_of(query.dataset(), query.index(), field.name)
-    found = previews.playable_type(field) or sniff(b"".join(attachment.pieces(0, SIGNATURE_BYTES)))
+    found = previews.playable_type(field) or sniff(
+        b"".join(attachment.pieces(0, SIGNATURE_BYTES)), shown=True
+    )
     if found is None or found.medium == "image" or not type_of_field(field).is_bytes:
         raise UsageError(f"{field.name} is neither sound nor video.")
     return Answer(found.media_type, attachment)

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from chunkstore.codecs.kinds import BYTES, Encoded, FieldType, field_type, type_of, type_of_field
+from chunkstore.codecs.times import is_not_a_time
 from chunkstore.codecs.values import cast_exactly, describe, dtype_name, from_torch
 from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.limits import MAX_KEY, MAX_RANK
@@ -136,6 +137,8 @@ class Intake:
             return field, None
         if type(given) is bytes and field and type_of_field(field).is_bytes and name not in self._encoders:
             return field, (given, None)
+        if is_not_a_time(given):
+            return field, None
         try:
             value = self._through_encoder(name, given)
             field = field or self._new_field(name, type_of(value))
@@ -216,6 +219,10 @@ def as_column(name: str, values: Any) -> Any:
     if hasattr(getattr(values, "dtype", None), "na_value"):
         # pandas would turn integers with gaps into floats.
         values = values.to_numpy(dtype=object, na_value=None)
+    elif getattr(getattr(values, "dtype", None), "time_zone", None):
+        values = values.to_arrow().to_pylist()  # Polars' times, which NumPy would strip of their zone.
+    elif hasattr(values, "to_pylist") and str(getattr(values, "type", "")).startswith(("timestamp", "date")):
+        values = values.to_pylist()
     elif hasattr(values, "to_numpy"):
         values = values.to_numpy()
     is_one_value = isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0

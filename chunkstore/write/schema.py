@@ -90,4 +90,5 @@ def add_totals(field: Field, length: int, nbytes: int, stored: int) -> Field:
 
 def blank(field: Field, number: int) -> Field:
     """The field's type and settings under another id, with no values."""
-    return Field(number, field.stored_name, field.kind, field.dtype, field.chunk_size, field.compression)
+    settings = (field.chunk_size, field.compression)
+    return Field(number, field.stored_name, field.kind, field.dtype, *settings, media=field.media)

@@ -43,7 +43,9 @@ class Draft(Record, frozen=True):
 
 
 def new_field(number: int, name: str, kind: FieldType, layout: Layout) -> Field:
-    return Field(number, check_field_name(name), kind.kind, kind.dtype, *layout.settings(name))
+    return Field(
+        number, check_field_name(name), kind.kind, kind.dtype, *layout.settings(name), media=kind.media
+    )
 
 
 class SegmentWriter:

@@ -192,8 +192,9 @@ class _Feed:
             key = check_key(sample[KEY])
         else:
             raise SchemaError(f"Sample {number:,} has no __key__. Give it one, or pass renumber=True.")
+        members = to_members(key, sample.items(), style.key_split)
         # The caller may fill its buffers again.
-        return key, [(suffix, bytes(value)) for suffix, value in to_members(key, sample, style.key_split)]
+        return key, [(suffix, bytes(value)) for suffix, value in members]
 
     def _is_full(self, writer: TarWriter) -> bool:
         if self._counts:

@@ -8,7 +8,7 @@ import lzma
 import re
 import zlib
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 import zstandard
 
 from chunkstore.codecs.encoding import default_extension, encode_for_field, encoder_for
+from chunkstore.codecs.times import is_not_a_time
 from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.names import decode_text, encode_text
@@ -144,13 +145,17 @@ def to_member(field: str, value: Any, key_split: str) -> NamedValue:
     return suffix_of(field, key_split), value
 
 
-def to_members(key: bytes, sample: Mapping[str, Any], key_split: str) -> list[NamedValue]:
+def to_members(key: bytes, sample: Iterable[tuple[str, Any]], key_split: str) -> list[NamedValue]:
     members = []
-    for field, value in sample.items():
+    for field, value in sample:
         try:
             if not isinstance(field, str):
                 raise TypeError("a field's name must be a str")
-            if value is not None and not (field.startswith("__") and field.endswith("__")):
+            if (
+                value is not None
+                and not is_not_a_time(value)
+                and not (field.startswith("__") and field.endswith("__"))
+            ):
                 members.append(to_member(field, value, key_split))
         except SchemaError:
             raise

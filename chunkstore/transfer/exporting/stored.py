@@ -13,6 +13,7 @@ import numpy as np
 from chunkstore.codecs.encoding import encoder_for
 from chunkstore.codecs.extensions import split_extension
 from chunkstore.codecs.kinds import type_of_field
+from chunkstore.codecs.media import SIGNATURE_BYTES
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import CorruptionError, SchemaError
 from chunkstore.format.manifest import KEY_FIELD, Field
@@ -166,11 +167,12 @@ class _SampleCopier:
             if writer.add_alike(keys, suffixes, list(chain.from_iterable(zip(*columns, strict=True)))):
                 return
         fields = [field.name for field in (*self._bytes, *self._typed)]
+        media = [(place, field) for place, field in enumerate(self._bytes) if field.media]
         for key, stored_key, *values in zip(keys, stored_keys, *columns, strict=True):
+            for place, field in media:
+                fields[place] = type_of_field(field).member_name(field.name, values[place] or b"")
             try:
-                members = to_members(
-                    bytes(stored_key), dict(zip(fields, values, strict=True)), style.key_split
-                )
+                members = to_members(bytes(stored_key), zip(fields, values, strict=True), style.key_split)
                 writer.check(key, members)
             except SchemaError as error:
                 writer.reject(error)
@@ -183,6 +185,7 @@ class _SampleCopier:
         return (
             0 < len(names) == len(columns)
             and not any(name.startswith("__") for name in names)
+            and not any(field.media for field in self._bytes)
             and not any(type(None) in set(map(type, column)) for column in columns)
             and are_plain_keys(keys, self._style.key_split)
             and not any(map(eq, keys, [self._writer.last_key, *keys]))
@@ -228,7 +231,9 @@ class _SampleCopier:
             name = npy_name
             head = own.file_head(snapshot.shapes(positions, field)[0])
         elif not own.is_bytes:
-            return to_members(key, {name: snapshot.columns(positions, [field])[0][0]}, key_split)
+            return to_members(key, [(name, snapshot.columns(positions, [field])[0][0])], key_split)
+        elif own.media:
+            name = own.member_name(name, b"".join(snapshot.stream(position, field, 0, SIGNATURE_BYTES)))
         if self._style.on_error == "skip":
             # Damage must show before any of the sample is written.
             for _ in snapshot.stream(position, field):
