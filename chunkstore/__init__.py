@@ -33,7 +33,7 @@ from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.memory import MemoryStorage
 from chunkstore.transfer.copying import copy
 from chunkstore.transfer.deriving import DeriveReport, derive
-from chunkstore.transfer.exporting.export import export_tars
+from chunkstore.transfer.exporting.export import export_tables, export_tars
 from chunkstore.transfer.exporting.feed import ShardWriter
 from chunkstore.transfer.exporting.series import ExportReport
 from chunkstore.transfer.mapping import MapReport, map
@@ -88,6 +88,7 @@ __all__ = [
     "derive",
     "diff",
     "edit",
+    "export_tables",
     "export_tars",
     "gc",
     "history",

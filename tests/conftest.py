@@ -109,3 +109,14 @@ def s3_proxy(s3_server, s3_url, monkeypatch):
 def set_environment(patch, variables):
     for name, value in variables.items():
         patch.setenv(name, value)
+
+
+@pytest.fixture
+def datasets(monkeypatch, tmp_path_factory):
+    """Hugging Face's library, offline."""
+    home = str(tmp_path_factory.getbasetemp() / "huggingface")
+    set_environment(
+        monkeypatch,
+        {"HF_HOME": home, "HF_DATASETS_OFFLINE": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
+    )
+    return pytest.importorskip("datasets")

@@ -15,8 +15,9 @@ from chunkstore.cli.bundles import Crew, Opened, Reached
 from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
 from chunkstore.cli.output import pace, say, say_json, tell, writing
+from chunkstore.display.text import shortened
 from chunkstore.progress import counted
-from chunkstore.transfer.exporting.targets import STDOUT
+from chunkstore.transfer.exporting.targets import STDOUT, form_of
 
 TargetOptions = Annotated[list[str] | None, flags.pairs_option(help="An option for the shards' store.")]
 ShuffleSeed = Annotated[int | None, Option(metavar="N", help="Shuffle the samples, with this seed.")]
@@ -33,7 +34,8 @@ def export(
     pattern: Annotated[
         str,
         Argument(
-            metavar="PATTERN", help="Such as out/train-%06d.tar; .gz and .zst compress. - is standard output."
+            metavar="PATTERN",
+            help="Such as out/train-%06d.tar, .parquet or .jsonl. .gz and .zst compress. - is stdout.",
         ),
     ],
     crew: Crew,
@@ -41,9 +43,11 @@ def export(
     ids: IdsFile = None,
     fields: flags.Fields = None,
     max_count: Annotated[
-        int | None, Option(min=1, metavar="N", help="Samples a shard. [default: 100000]")
+        int | None, Option(min=1, metavar="N", help="Samples a shard. [default: 100000; tables: 1000000]")
     ] = None,
-    max_size: Annotated[int | None, flags.size_option("Bytes of values a shard. [default: 3GB]")] = None,
+    max_size: Annotated[
+        int | None, flags.size_option("Bytes of values a shard. [default: 3GB; tables: 500MB]")
+    ] = None,
     shards: Annotated[
         int | None, Option(min=1, metavar="N", help="N shards of equal count, and one for what is left over.")
     ] = None,
@@ -61,10 +65,11 @@ def export(
         str | None, Option(metavar="COMMAND", help="Run this for each finished shard, with its path added.")
     ] = None,
     overwrite: flags.Overwrite = False,
+    part: flags.Part = None,
     target_option: TargetOptions = None,
     json: flags.Json = False,
 ) -> None:
-    """Write a dataset as new WebDataset shards."""
+    """Write a dataset as new WebDataset shards, Parquet or JSON Lines."""
     started = time.monotonic()
     ds = chosen(source.open(), where, ids)
     names = flags.listed(fields)
@@ -76,29 +81,40 @@ def export(
         shards=shards,
         start_shard=start_shard,
         shuffle_seed=shuffle_seed,
-        renumber=renumber,
-        key_split=key_split,
-        on_error=on_error,
-        sidecars=flags.listed(sidecars),
+        part=part,
         post=None if post is None else _run_on_shard(post),
         overwrite=overwrite,
         storage_options=flags.target_options(pattern, target_option, source.url, source.storage_options),
     )
+    for_tars = flags.given(
+        renumber=renumber or None,
+        key_split=key_split,
+        on_error=on_error,
+        sidecars=flags.listed(sidecars),
+    )
+    is_tar = form_of(pattern) == "tar"
+    if for_tars and not is_tar:
+        raise cs.UsageError(f"--{next(iter(for_tars)).replace('_', '-')} is only for tars. Leave it out.")
+    write = cs.export_tars if is_tar else cs.export_tables
     is_piped = pattern == STDOUT
     if is_piped and json:
         raise cs.UsageError("The tar goes to standard output, so the report cannot. Leave out --json.")
     ending = writing() if is_piped else when_stopped(RUN_AGAIN)
     with ending, crew.options() as running:
-        report = cs.export_tars(ds, pattern, **running, **options)
+        report = write(ds, pattern, **running, **options, **for_tars)
     if json:
         return say_json(report)
     samples = counted(report.samples, "sample")
     if is_piped:
         return tell(f"Exported {samples} to standard output ({pace(report.nbytes, started)}).")
-    made = counted(len(report.paths), "shard")
+    made = counted(len(report.paths), "shard" if is_tar else "file")
     say(f"Exported {samples} to {made} ({pace(report.nbytes, started)}).", *_span(report.paths))
     if report.errors:
         say(f"  left out: {counted(len(report.errors), 'sample')}")
+    if report.parts_to_come:
+        say(f"  shares to come: {shortened(', '.join(map(str, report.parts_to_come)), 200)}")
+    elif part:
+        say("  all the shares are done")
     tell_notes(report.notes)
 
 

@@ -20,6 +20,7 @@ _OTHER_COMMANDS = {
     "import_tars": "import",
     "import_folder": "import",
     "export_tars": "export",
+    "export_tables": "export",
     "restore_tars": "restore",
     "history": "log",
     "saved_views": "info",

@@ -170,17 +170,17 @@ def _encode_picture(format_name: str, value: Any) -> bytes:
 
 
 def _encode_json(value: Any) -> bytes:
-    return json.dumps(_plain(value, "JSON")).encode()
+    return json.dumps(as_plain(value, "JSON")).encode()
 
 
 def _encode_msgpack(value: Any) -> bytes:
     try:
-        return msgpack.packb(_plain(value, "msgpack"))
+        return msgpack.packb(as_plain(value, "msgpack"))
     except OverflowError:
         raise ValueError("msgpack cannot hold an integer of more than 64 bits; use a json field") from None
 
 
-def _plain(value: Any, form: str, depth: int = 0) -> Any:
+def as_plain(value: Any, form: str, depth: int = 0) -> Any:
     """The value in built-in types, if `form` gives every part of it back. Tuples come back as lists."""
     if depth > MAX_NESTING:
         raise ValueError(f"its lists and dicts are nested more than {MAX_NESTING} deep, or hold themselves")
@@ -190,14 +190,14 @@ def _plain(value: Any, form: str, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         items = []
         for item in value:
-            items.append(_plain(item, form, depth + 1))
+            items.append(as_plain(item, form, depth + 1))
         return items
     if isinstance(value, dict):
         entries = {}
         for key, item in value.items():
             if not isinstance(key, str) and (form == "JSON" or isinstance(key, tuple)):
                 raise TypeError(f"{form} cannot keep the dict key {key!r}, which is not a str")
-            entries[_plain(key, form, depth + 1)] = _plain(item, form, depth + 1)
+            entries[as_plain(key, form, depth + 1)] = as_plain(item, form, depth + 1)
         return entries
     if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
         return value.item()

@@ -18,9 +18,9 @@ from chunkstore.errors import SchemaError
 
 MAX_KEYS = 1000
 """Objects with more distinct keys than this are a mapping and not a record, so they stay JSON text."""
-_MAX_DEPTH = 24
+MAX_DEPTH = 24
 EXACT_IN_FLOAT = 1 << 53
-_SCALARS = {bool: pa.bool_(), str: pa.string(), bytes: pa.binary(), float: pa.float64()}
+SCALARS = {bool: pa.bool_(), str: pa.string(), bytes: pa.binary(), float: pa.float64()}
 _STAND_INS = {half: half - 0xD800 + 0x10F000 for half in range(0xD800, 0xE000)}
 """For each half of a surrogate pair, a character of the last private plane."""
 STAND_IN = re.compile("[\U0010f000-\U0010f7ff]")
@@ -78,7 +78,7 @@ class Settled:
             self.add_bounds(min(whole), max(whole))
         if self._is_irregular or self.kinds not in ({dict}, {list}):
             return
-        if self._depth >= _MAX_DEPTH:
+        if self._depth >= MAX_DEPTH:
             self._is_irregular = True
         elif dict in kinds:
             self._add_objects(_only(values, dict, kinds))
@@ -139,7 +139,7 @@ class Settled:
             return pa.struct([(key, settled.type) for key, settled in self.keys.items()])
         if self.items:
             return pa.list_(self.items.type)
-        return _SCALARS.get(next(iter(self.kinds)))
+        return SCALARS.get(next(iter(self.kinds)))
 
     def _integer_type(self) -> pa.DataType | None:
         if self._least >= -(1 << 63) and self._most < 1 << 63:

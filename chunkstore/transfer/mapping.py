@@ -192,7 +192,7 @@ class _Recipe:
     is_named: bool
 
     def intake(self) -> Intake:
-        return Intake(self.schema, Layout(), self.encoders)
+        return Intake(self.schema, Layout(), self.encoders, like=self.view.fields)
 
 
 def _cut(ds: Dataset, recipe: _Recipe) -> list[_Run]:
@@ -327,7 +327,8 @@ class _Output:
             if given is None or name in RESERVED_FIELDS:
                 continue
             kind, value = self._intake.value(name, given, label)
-            assert kind and value
+            if not kind or not value:
+                continue
             if name not in self._columns:
                 self._intake.accept([kind])
             values.append((kind, value))

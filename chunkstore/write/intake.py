@@ -85,13 +85,17 @@ class Intake:
     Encoding a value changes nothing: a new field is known only once `accept` has been given it.
     """
 
-    def __init__(self, schema: Sequence[Field], layout: Layout, encoders: Encoders | None) -> None:
+    def __init__(
+        self, schema: Sequence[Field], layout: Layout, encoders: Encoders | None, like: Sequence[Field] = ()
+    ) -> None:
+        """A new field of bytes is marked as media if its namesake in `like` is."""
         encoders = encoders or {}
         if not isinstance(encoders, Mapping) or not all(map(callable, encoders.values())):
             raise UsageError("encoders must map the names of fields to functions that return bytes.")
         self.fields: dict[str, Field] = {}
         """Those that have been given a value."""
         self._stored = {field.name: field for field in schema}
+        self._marks = {field.name: type_of_field(field) for field in like if field.media}
         self._layout = layout
         self._encoders = dict(encoders)
         self._ids = count(1)
@@ -126,6 +130,8 @@ class Intake:
         return replace(blank(stored, next(self._ids)), chunk_size=chunk_size, compression=compression)
 
     def _new_field(self, name: str, kind: FieldType) -> Field:
+        if kind == BYTES:
+            kind = self._marks.get(name, kind)
         return new_field(next(self._ids), name, kind, self._layout)
 
     def value(

@@ -56,6 +56,19 @@ def test_the_mark_outlasts_changes_and_takes_decoded_values(tmp_path):
     assert ds["b"]["sound"] == sound
 
 
+def test_map_keeps_the_mark_of_what_stays_a_file(tmp_path):
+    def change(sample):
+        return {
+            "picture": sample["picture"].resize((1, 1)),
+            "sound": sample["sound"][0],
+            "at": np.datetime64("NaT"),
+        }
+
+    cs.map(cs.open(FIXTURES / "media").decode("pil"), change, tmp_path)
+    sample = cs.open(tmp_path).decode()[0]
+    assert (sample["picture"].shape, sample["sound"].tolist(), len(sample)) == ((1, 1, 3), [0.5, -0.5], 3)
+
+
 @pytest.mark.parametrize("streamed", [1 << 20, 0])
 def test_each_member_has_the_extension_of_its_content(tmp_path, monkeypatch, streamed):
     monkeypatch.setattr(stored, "_STREAMED", streamed)

@@ -1,33 +1,31 @@
-"""`export_tars`. A dataset's shards are planned first, and written in parallel."""
+"""`export_tars` and `export_tables`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
-from itertools import pairwise
 from typing import Any, Literal
 
-from chunkstore.api.dataset import Dataset, identity_of, selection_of
+from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.checks import check_seed
-from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
+from chunkstore.errors import UsageError
+from chunkstore.jobs.parts import Part
 from chunkstore.jobs.workers import Workers
 from chunkstore.permutation import derive_key
-from chunkstore.read.selection import Selection
-from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.resolve import Options
-from chunkstore.transfer.exporting.feed import export_iterable
-from chunkstore.transfer.exporting.journal import Journal
+from chunkstore.tables.extra import require_sql
+from chunkstore.transfer.exporting.feed import export_iterable, tar_targets
+from chunkstore.transfer.exporting.json_lines import JsonLines
 from chunkstore.transfer.exporting.members import Style
+from chunkstore.transfer.exporting.planned import export_dataset
 from chunkstore.transfer.exporting.series import MAX_COUNT, MAX_SIZE, Cutter, ExportReport, ShardSeries
-from chunkstore.transfer.exporting.stored import ExportOrder, ExportTask, sample_sizes, write_shard
-from chunkstore.transfer.exporting.targets import Targets
+from chunkstore.transfer.exporting.stored import Tars
+from chunkstore.transfer.exporting.targets import Targets, form_of
+from chunkstore.transfer.exporting.tasks import Form
 
-_PROCESSES_FROM = 1_000_000
-"""Members, from which the time that processes take to start is repaid."""
-_SHUFFLE_MEMORY = 256 << 20
+_TABLE_COUNT = 1_000_000
+_TABLE_SIZE = 5e8
 
 
 def export_tars(
@@ -45,6 +43,7 @@ def export_tars(
     post: Callable[[str], Any] | None = None,
     sidecars: Iterable[str] = (),
     overwrite: bool = False,
+    part: tuple[int, int] | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
     progress: bool | None = None,
@@ -68,6 +67,8 @@ def export_tars(
         post: Called in this process with each finished shard's path.
         sidecars: Index files to write beside the shards: "wids", "open_clip", "composer".
         overwrite: Whether files that exist may be replaced.
+        part: `(i, n)` writes only share `i` of `n` of a dataset's shards, from 0, as in a job array. The last
+            share to finish writes the sidecars.
         workers: How many shards are written at once. By default, one for each core.
         executor: Writes the shards in place of local workers, as Dask's does.
         progress: Whether to show a bar. By default, only on a terminal.
@@ -82,114 +83,82 @@ def export_tars(
             f"export_tars takes a Dataset from chunkstore.open, or dicts; not a {type(samples).__name__}."
         )
     crew = Workers(workers, executor, progress)
-    seed = check_seed(shuffle_seed)
-    shuffle_key = None if seed is None else derive_key("export", seed)
+    shuffle_key = _shuffle_key(shuffle_seed)
     if isinstance(sidecars, str):
         sidecars = [sidecars]
     kinds = list(dict.fromkeys(sidecars))
     style = Style(bool(renumber), key_split, on_error, for_wids="wids" in kinds)
-    targets = Targets(pattern, storage_options, overwrite)
+    targets = tar_targets(pattern, storage_options, overwrite)
     cutter = Cutter.of(max_count, max_size, shards, targets)
-    series = ShardSeries(targets, cutter, style, start_shard, kinds, post)
+    series = ShardSeries(targets, cutter, start_shard, kinds, post)
     if isinstance(samples, Dataset):
-        return _export_dataset(series, samples, shuffle_key, crew)
-    return export_iterable(series, samples, shuffle_key, progress)
+        return export_dataset(series, Tars(style), samples, shuffle_key, crew, Part.of(part))
+    if part is not None:
+        raise UsageError("part= needs samples that every share can tell to be the same. Pass a Dataset.")
+    return export_iterable(series, style, samples, shuffle_key, progress)
 
 
-def _export_dataset(
-    series: ShardSeries, ds: Dataset, shuffle_key: int | None, workers: Workers
+def export_tables(
+    ds: Dataset,
+    pattern: str | os.PathLike[str],
+    *,
+    max_count: int = _TABLE_COUNT,
+    max_size: float = _TABLE_SIZE,
+    shards: int | None = None,
+    start_shard: int | None = None,
+    shuffle_seed: int | None = None,
+    post: Callable[[str], Any] | None = None,
+    overwrite: bool = False,
+    part: tuple[int, int] | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    progress: bool | None = None,
+    storage_options: Options = None,
 ) -> ExportReport:
-    selection = selection_of(ds)
-    targets = series.targets
-    workers.check_reach(selection.snapshot.storage)
-    if workers.executor and targets.is_standard_output:
-        raise UsageError("Standard output belongs to this process. Leave out executor=.")
-    snapshot = _snapshot_to_export(selection.snapshot, is_shuffled=shuffle_key is not None)
-    order = ExportOrder(selection.rows, shuffle_key)
-    cuts = _plan_cuts(series, selection, snapshot, order)
-    parts = {number: range(*ends) for number, ends in enumerate(pairwise(cuts), series.first)}
-    if not parts and not targets.is_numbered:
-        parts = {series.first: range(0)}
+    """Write a dataset or a view as Parquet or JSON Lines, with a row for each sample and its id in `__key__`.
 
-    journal = Journal(targets, series.first, (identity_of(ds), shuffle_key, series.style, cuts))
-    numbers = range(series.first, series.first + len(parts))
-    if not targets.is_piped and (targets.overwrite or snapshot.fetcher.tars):
-        series.spare(snapshot, numbers)
-    series.check_free(numbers, journal.is_resumed)
-    series.check_nothing_follows(len(parts))
-    tasks = [
-        ExportTask(snapshot, selection.fields, *order.part(part), part.start, series.style, targets, number)
-        for number, part in parts.items()
-        if number not in journal.done
-    ]
-    if not targets.overwrite:
-        _recognise_unnoted(series, journal, tasks, workers)
-        tasks = [task for task in tasks if task.shard not in journal.done]
-        if tasks:
-            targets.check_free(series.sidecars.values())
-    resumed = len(journal.done)
-    targets.remove_leftovers([journal.url, *series.sidecars.values(), *map(targets.url, parts)])
-    journal.save()
-    members = sum(len(task.numbers) for task in tasks) * len(selection.fields)
-    in_process = snapshot.storage.in_process or targets.in_process
-    processes = members >= _PROCESSES_FROM and not in_process
-    nbytes = ds.nbytes * len(tasks) // max(len(parts), 1)
-    with _keeping(journal):
-        results = workers.run("export", write_shard, tasks, nbytes, processes=processes)
-        with closing(results):
-            for index, written in results:
-                series.after_shard(tasks[index].shard)
-                journal.note(tasks[index].shard, written)
-    report = series.finish({number: journal.done[number] for number in parts}, resumed=resumed)
-    journal.remove()
-    return report
+    Labels, text and JSON are decoded. Each object keeps its own keys and kinds of number. In Parquet, images,
+    sound, video and named labels have the features that Hugging Face's `datasets` reads. The same call again
+    finishes an interrupted export.
+
+    Args:
+        ds: The samples, and the fields that become columns.
+        pattern: A path or URL with `%05d` for the number, or one file. It ends in `.parquet`, or in `.jsonl`
+            and perhaps `.gz`, `.zst`, `.bz2` or `.xz`.
+        max_count, max_size: A file is closed once it has so many rows, or bytes of values.
+        shards, start_shard, shuffle_seed, post, overwrite, part: As in `export_tars`.
+        workers, executor, progress, storage_options: As in `export_tars`.
+
+    Example:
+        >>> cs.export_tables(cs.open("photos"), "out/train-%05d.parquet", shards=2).paths
+        ['out/train-00000.parquet', 'out/train-00001.parquet']
+        >>> _ = cs.export_tables(cs.open("photos").select("cls", "json")[:1], "labels.jsonl")
+        >>> with open("labels.jsonl") as file:
+        ...     print(file.read())
+        {"__key__":"photo0","cls":0,"json":{"width":64,"score":0.0}}
+    """
+    if not isinstance(ds, Dataset):
+        raise UsageError(f"export_tables takes a Dataset from chunkstore.open, not a {type(ds).__name__}.")
+    crew = Workers(workers, executor, progress)
+    targets = Targets(pattern, storage_options, overwrite)
+    form: Form
+    match form_of(pattern):
+        case "parquet":
+            require_sql("An export to Parquet")
+            from chunkstore.transfer.exporting.parquet import Parquet
+
+            form = Parquet.of(selection_of(ds))
+        case "jsonl":
+            form = JsonLines.of(selection_of(ds))
+        case _:
+            raise UsageError(
+                "export_tables writes files whose names end in .parquet or .jsonl. For tars, use export_tars."
+            )
+    cutter = Cutter.of(max_count, max_size, shards, targets, (_TABLE_COUNT, _TABLE_SIZE))
+    series = ShardSeries(targets, cutter, start_shard, [], post)
+    return export_dataset(series, form, ds, _shuffle_key(shuffle_seed), crew, Part.of(part))
 
 
-@contextmanager
-def _keeping(journal: Journal) -> Iterator[None]:
-    """A shard may be whole before it is noted, so the journal stays unless no rerun could succeed."""
-    try:
-        yield
-    except BaseException as error:
-        with suppress(ChunkstoreError):
-            if isinstance(error, SchemaError | UsageError) and not journal.done:
-                journal.remove()
-            else:
-                journal.save()
-        raise
-
-
-def _recognise_unnoted(
-    series: ShardSeries, journal: Journal, tasks: list[ExportTask], workers: Workers
-) -> None:
-    """A shard that the journal lacks may be ours, whole just before a kill, or another export's."""
-    targets = series.targets
-    there = [replace(task, is_there=True) for task in tasks if targets.exists(targets.url(task.shard))]
-    if not there:
-        return
-    for index, written in sorted(workers.run("compare", write_shard, there, None)):
-        series.after_shard(there[index].shard)
-        journal.note(there[index].shard, written)
-
-
-def _snapshot_to_export(snapshot: Snapshot, is_shuffled: bool) -> Snapshot:
-    if is_shuffled:
-        return snapshot.for_one_pass(memory=_SHUFFLE_MEMORY)
-    # One pass in order would only push everything else out of the cache.
-    return snapshot.for_one_pass(cached=False)
-
-
-def _plan_cuts(
-    series: ShardSeries, selection: Selection, snapshot: Snapshot, order: ExportOrder
-) -> list[int]:
-    # A list of rows may repeat them, and so hold more than the fields do.
-    stored_size = sum(field.nbytes for field in selection.fields)
-    may_fill = not isinstance(selection.rows, range) or stored_size >= series.cutter.max_size
-    windows = order.windows(range(len(selection)))
-    sizes = (sample_sizes(snapshot, window, selection.fields, series.style) for window in windows)
-    cuts = series.cutter.cuts(len(selection), sizes if may_fill else None)
-    if "composer" in series.sidecars and len({end - start for start, end in pairwise(cuts[:-1])}) > 1:
-        raise UsageError(
-            "The composer sidecar is for shards of equal count. Pass shards=, or a larger max_size."
-        )
-    return cuts
+def _shuffle_key(shuffle_seed: int | None) -> int | None:
+    seed = check_seed(shuffle_seed)
+    return None if seed is None else derive_key("export", seed)

@@ -19,13 +19,20 @@ from chunkstore.transfer.exporting.members import (
     NamedValue,
     Style,
     TarWriter,
-    Written,
     running_key,
     to_members,
 )
 from chunkstore.transfer.exporting.series import MAX_COUNT, MAX_SIZE, Cutter, ExportReport, ShardSeries
-from chunkstore.transfer.exporting.targets import Targets
+from chunkstore.transfer.exporting.sinks import Written
+from chunkstore.transfer.exporting.targets import Targets, form_of
 from chunkstore.write.schema import check_key
+
+
+def tar_targets(pattern: str | os.PathLike[str], options: Options, overwrite: bool) -> Targets:
+    targets = Targets(pattern, options, overwrite)
+    if form_of(pattern) != "tar":
+        raise UsageError(f"{targets.label(0)} names a table, and this writes tars. Use export_tables.")
+    return targets
 
 
 class ShardWriter:
@@ -61,11 +68,11 @@ class ShardWriter:
         storage_options: Options = None,
     ) -> None:
         style = Style(bool(renumber), key_split, on_error, for_wids=False)
-        targets = Targets(pattern, storage_options, overwrite)
+        targets = tar_targets(pattern, storage_options, overwrite)
         cutter = Cutter.of(max_count, max_size, None, targets)
-        self._series = ShardSeries(targets, cutter, style, start_shard, [], post)
+        self._series = ShardSeries(targets, cutter, start_shard, [], post)
         self._series.check_free(range(self._series.first, self._series.first + 1))
-        self._feed = _Feed(self._series)
+        self._feed = _Feed(self._series, style)
         close_when_abandoned(self, self._feed.finish_if_begun, self._feed.discard)
 
     @property
@@ -93,7 +100,7 @@ class ShardWriter:
 
 
 def export_iterable(
-    series: ShardSeries, samples: Iterable[Any], shuffle_key: int | None, progress: bool | None
+    series: ShardSeries, style: Style, samples: Iterable[Any], shuffle_key: int | None, progress: bool | None
 ) -> ExportReport:
     total = None
     counts = None
@@ -109,7 +116,7 @@ def export_iterable(
         )
     if counts:
         series.check_free(range(series.first, series.first + len(counts)))
-    feed = _Feed(series, counts)
+    feed = _Feed(series, style, counts)
     try:
         with track("export", total, progress, "samples") as advance:
             for sample in samples:
@@ -124,9 +131,10 @@ def export_iterable(
 class _Feed:
     """Writes samples as they come. After a failure to write, it takes no more."""
 
-    def __init__(self, series: ShardSeries, counts: list[int] | None = None) -> None:
+    def __init__(self, series: ShardSeries, style: Style, counts: list[int] | None = None) -> None:
         """`counts` has each shard's samples, if they are known."""
         self._series = series
+        self._style = style
         self._counts = counts
         self._writer: TarWriter | None = None
         self._offered = 0
@@ -143,7 +151,7 @@ class _Feed:
         try:
             key, members = self._encode(sample, number)
         except SchemaError as error:
-            if self._series.style.on_error == "raise":
+            if self._style.on_error == "raise":
                 raise
             self.errors.append(str(error))
             return
@@ -168,7 +176,8 @@ class _Feed:
                 self._finish_shard(self._writer or self._start_shard())
         finally:
             self.discard()
-        report = self._series.finish(self.done, self.errors)
+        self._series.write_sidecars(self.done)
+        report = self._series.report(self.done, self.errors)
         self._series.check_nothing_follows(len(self.done), done="All the shards were written. But ")
         return report
 
@@ -183,7 +192,7 @@ class _Feed:
             self._writer = None
 
     def _encode(self, sample: Any, number: int) -> tuple[bytes, list[NamedValue]]:
-        style = self._series.style
+        style = self._style
         if not isinstance(sample, Mapping):
             raise SchemaError(f"Sample {number:,} is a {type(sample).__name__}, not a dict of fields.")
         if style.renumber:
@@ -207,7 +216,7 @@ class _Feed:
         number = series.first + len(self.done)
         series.check_free(range(number, number + 1))
         series.targets.remove_leftovers([series.targets.url(number), *series.sidecars.values()])
-        self._writer = series.targets.open(number, series.style)
+        self._writer = TarWriter(series.targets.open(number), self._style)
         return self._writer
 
     def _finish_shard(self, writer: TarWriter) -> None:

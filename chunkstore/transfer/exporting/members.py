@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
-import bz2
 import hashlib
-import lzma
 import re
-import zlib
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-import zstandard
-
+from chunkstore.checks import check_choice
 from chunkstore.codecs.encoding import default_extension, encode_for_field, encoder_for
 from chunkstore.codecs.times import is_not_a_time
 from chunkstore.errors import ChunkstoreError, SchemaError, UsageError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.names import decode_text, encode_text
-from chunkstore.storage.base import Sink
 from chunkstore.tar import packing
 from chunkstore.tar.samples import field_of, first_litter
+from chunkstore.transfer.exporting.sinks import Output, Written
 
 NamedValue = tuple[bytes, Any]
 """What follows the id in a member's name, and its bytes or a `LargeValue`."""
 
-_COMPRESSORS: dict[str, Callable[[], Any]] = {
-    r"\.t?gz": lambda: zlib.compressobj(6, wbits=31),
-    r"\.t?zstd?": lambda: zstandard.ZstdCompressor(write_checksum=True).compressobj(),
-    r"\.t?bz2": bz2.BZ2Compressor,
-    r"\.t?xz": lambda: lzma.LZMACompressor(preset=3),
-}
 _WIDS_NAME = 100
 _FLUSH_MEMBERS = 2048
 _FLUSH_BYTES = 4 << 20
@@ -60,16 +50,9 @@ class Style:
     for_wids: bool
     """Whether wids is to read it, which needs its MD5 and knows no long names."""
 
-
-class Written(NamedTuple):
-    """One finished shard."""
-
-    samples: int
-    size: int
-    md5: str | None
-    errors: list[str]
-    notes: Sequence[str] = ()
-    """What the report should mention."""
+    def __post_init__(self) -> None:
+        check_choice("key_split", self.key_split, ("first", "last"))
+        check_choice("on_error", self.on_error, ("raise", "skip"))
 
 
 class LargeValue(NamedTuple):
@@ -77,17 +60,6 @@ class LargeValue(NamedTuple):
 
     size: int
     pieces: Iterable[Buffer]
-
-
-def is_compressed(name: str) -> bool:
-    return _compressor_for(name) is not None
-
-
-def _compressor_for(name: str) -> Callable[[], Any] | None:
-    for ending, make in _COMPRESSORS.items():
-        if re.search(f"{ending}$", name, re.IGNORECASE):
-            return make
-    return None
 
 
 def running_key(number: int) -> bytes:
@@ -180,20 +152,18 @@ def in_order(key: bytes, members: list[NamedValue]) -> list[NamedValue]:
 
 
 class TarWriter:
-    """Writes one shard, compressed as its name says. It owns the sink: call `finish` or `discard`."""
+    """Writes one shard. It owns the output: call `finish` or `discard`."""
 
-    def __init__(self, sink: Sink, name: str, style: Style) -> None:
-        self._sink = sink
+    def __init__(self, output: Output, style: Style) -> None:
+        self._output = output
+        self._write = output.write
         self._style = style
-        make_compressor = _compressor_for(name)
-        self._compressor = make_compressor() if make_compressor else None
-        self._md5 = hashlib.md5(usedforsecurity=False) if style.for_wids else None
+        if style.for_wids:
+            output.md5 = hashlib.md5(usedforsecurity=False)
         self._read_back = _ReadBack(style)
         self._waiting_names: list[bytes] = []
         self._waiting_values: list[Buffer] = []
         self._waiting_bytes = 0
-        self._plain_size = 0
-        self._stored_size = 0
         self._errors: list[str] = []
         self.samples = 0
         self.value_bytes = 0
@@ -241,15 +211,11 @@ class TarWriter:
 
     def finish(self) -> Written:
         self._flush()
-        self._write([packing.ending(self._plain_size)])
-        if self._compressor:
-            self._emit([self._compressor.flush()])
-        self._sink.publish()
-        md5 = self._md5.hexdigest() if self._md5 else None
-        return Written(self.samples, self._stored_size, md5, self._errors, self._read_back.notes())
+        self._write([packing.ending(self._output.size)])
+        return self._output.finish(self.samples)._replace(errors=self._errors, notes=self._read_back.notes())
 
     def discard(self) -> None:
-        self._sink.discard()
+        self._output.discard()
 
     def _write_large(self, name: bytes, value: LargeValue) -> None:
         self._flush()
@@ -263,20 +229,6 @@ class TarWriter:
         self._waiting_names = []
         self._waiting_values = []
         self._waiting_bytes = 0
-
-    def _write(self, parts: Sequence[Buffer]) -> None:
-        self._plain_size += sum(map(len, parts))
-        if self._compressor:
-            parts = [b"".join(map(self._compressor.compress, parts))]
-        self._emit(parts)
-
-    def _emit(self, parts: Sequence[Buffer]) -> None:
-        self._stored_size += sum(map(len, parts))
-        if self._md5:
-            for part in parts:
-                self._md5.update(part)
-        if parts:
-            self._sink.write(parts)
 
 
 class _ReadBack:

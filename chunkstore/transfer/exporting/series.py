@@ -19,9 +19,8 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage import paths
 from chunkstore.storage.base import publishing
 from chunkstore.storage.urls import redact
-from chunkstore.transfer.exporting.members import Style, Written, is_compressed
 from chunkstore.transfer.exporting.sidecars import SIDECARS
-from chunkstore.transfer.exporting.sinks import Comparison
+from chunkstore.transfer.exporting.sinks import Comparison, Written, is_compressed
 from chunkstore.transfer.exporting.targets import Targets
 from chunkstore.transfer.own_tars import OwnTars, own_tars_among
 
@@ -40,6 +39,9 @@ class ExportReport:
         nbytes: The size of the shards, as they are stored.
         resumed: The shards that an interrupted export had finished.
         notes: What else is good to know, such as the fields that readers will lower-case.
+        committed: Whether this call finished the export. With `part`, one share does: its report is of all
+            the shards, and each other's of its own.
+        parts_to_come: With `part`, the shares that are still missing.
 
     Example:
         >>> report = cs.export_tars(cs.open("photos"), "all.tar")
@@ -53,6 +55,8 @@ class ExportReport:
     nbytes: int
     resumed: int = 0
     notes: list[str] = field(default_factory=list)
+    committed: bool = True
+    parts_to_come: list[int] = field(default_factory=list)
 
 
 def _at_least(name: str, value: Any, least: int, whole: bool = True) -> float:
@@ -72,12 +76,20 @@ class Cutter:
     shards: int | None
 
     @classmethod
-    def of(cls, max_count: int, max_size: float, shards: int | None, targets: Targets) -> Cutter:
+    def of(
+        cls,
+        max_count: int,
+        max_size: float,
+        shards: int | None,
+        targets: Targets,
+        defaults: tuple[int, float] = (MAX_COUNT, MAX_SIZE),
+    ) -> Cutter:
+        """The `defaults` do not hold for a pattern that names one file."""
         count = _at_least("max_count", max_count, 1)
         size = _at_least("max_size", max_size, 1, whole=False)
         if shards is not None:
             shards = int(_at_least("shards", shards, 1))
-        if not targets.is_numbered and (count, size) == (MAX_COUNT, MAX_SIZE):
+        if not targets.is_numbered and (count, size) == defaults:
             return cls(math.inf, math.inf, shards)
         return cls(count, size, shards)
 
@@ -132,18 +144,14 @@ class ShardSeries:
         self,
         targets: Targets,
         cutter: Cutter,
-        style: Style,
         start_shard: int | None,
         sidecars: list[str],
         post: Callable[[str], Any] | None,
     ) -> None:
-        check_choice("key_split", style.key_split, ("first", "last"))
-        check_choice("on_error", style.on_error, ("raise", "skip"))
         if post is not None and not callable(post):
             raise UsageError(f"post must be a function of a shard's path, not {post!r:.60}.")
         self.targets = targets
         self.cutter = cutter
-        self.style = style
         self.first = 0 if start_shard is None else int(_at_least("start_shard", start_shard, 0))
         self._is_whole_series = start_shard is None
         self._own_tars = OwnTars()
@@ -196,22 +204,21 @@ class ShardSeries:
         if self._post:
             self._post(self.targets.path(number))
 
-    def finish(self, done: dict[int, Written], errors: Sequence[str] = (), resumed: int = 0) -> ExportReport:
-        self._write_sidecars(done)
+    def report(self, done: dict[int, Written], errors: Sequence[str] = (), **facts: Any) -> ExportReport:
         errors = [*errors, *(error for written in done.values() for error in written.errors)]
         notes = list(dict.fromkeys(note for written in done.values() for note in written.notes))
         if errors:
-            warnings.warn(f"{len(errors):,} samples were left out. The first: {errors[0]}", stacklevel=4)
+            warnings.warn(f"{len(errors):,} samples were left out. The first: {errors[0]}", stacklevel=5)
         return ExportReport(
             paths=list(map(self.targets.reported, done)),
             samples=sum(written.samples for written in done.values()),
             errors=errors,
             nbytes=sum(written.size for written in done.values()),
-            resumed=resumed,
             notes=notes,
+            **facts,
         )
 
-    def _write_sidecars(self, done: dict[int, Written]) -> None:
+    def write_sidecars(self, done: dict[int, Written]) -> None:
         if not self.sidecars:
             return
         targets = self.targets
@@ -224,7 +231,11 @@ class ShardSeries:
                 raise UsageError(
                     f"The shards were written, but not the {kind} sidecar: {error}. Export with shards=."
                 ) from None
-            # An interrupted run may have written it.
-            is_there = targets.exists(url) and not targets.overwrite
-            with publishing(Comparison(targets.files, url) if is_there else targets.write(url)) as sink:
-                sink.write([json.dumps(content, indent=2).encode() + b"\n"])
+            data = json.dumps(content, indent=2).encode() + b"\n"
+            try:
+                with publishing(targets.write(url)) as sink:
+                    sink.write([data])
+            except DatasetExistsError:
+                # An interrupted run, or another share, may have written it.
+                with publishing(Comparison(targets.files, url)) as sink:
+                    sink.write([data])

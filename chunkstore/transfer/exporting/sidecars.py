@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from chunkstore.ingest.shard_lists import META_KEYS
-from chunkstore.transfer.exporting.members import Written
+from chunkstore.transfer.exporting.sinks import Written
 
 Shards = dict[str, Written]
 """By their names in the sidecar's folder."""

@@ -1,12 +1,11 @@
-"""One shard's worth of a dataset: read in batches, and written with its stored bytes unchanged."""
+"""One shard of a dataset as a tar: read in batches, and written with its stored bytes unchanged."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from operator import eq
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,107 +18,56 @@ from chunkstore.errors import CorruptionError, SchemaError
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.rows import Ints
 from chunkstore.jobs.tasks import Report
-from chunkstore.permutation import permute
-from chunkstore.read.passes import Positions, as_array, cut_by_size, pick_rows, read_ahead
-from chunkstore.read.snapshot import Snapshot
+from chunkstore.read.passes import read_ahead
 from chunkstore.transfer.exporting.members import (
     LargeValue,
     NamedValue,
     Style,
     TarWriter,
-    Written,
     are_plain_keys,
     in_order,
     running_key,
     suffix_of,
     to_members,
 )
-from chunkstore.transfer.exporting.targets import Targets
+from chunkstore.transfer.exporting.sinks import Output, Written
+from chunkstore.transfer.exporting.tasks import ExportTask, Form, Portion
 
-_WINDOW = 1 << 14
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 4 << 20
 _STREAMED = 32 << 20
 """A sample of more bytes is written as it is read."""
 
 
-class ExportOrder(NamedTuple):
-    """The positions to export: `rows`, permuted by `key` if there is one."""
-
-    rows: Positions
-    key: int | None
-
-    def positions(self, numbers: range) -> Ints:
-        if self.key is None:
-            return as_array(self.rows[numbers.start : numbers.stop])
-        return pick_rows(self.rows, permute(as_array(numbers), len(self.rows), self.key))
-
-    def windows(self, numbers: range) -> Iterator[Ints]:
-        return (self.positions(numbers[at : at + _WINDOW]) for at in range(0, len(numbers), _WINDOW))
-
-    def part(self, numbers: range) -> tuple[ExportOrder, range]:
-        """The same positions, in a form that does not take a long list of rows to every worker."""
-        if isinstance(self.rows, range):
-            return self, numbers
-        return ExportOrder(self.positions(numbers), None), range(len(numbers))
-
-
-def sample_sizes(snapshot: Snapshot, positions: Ints, fields: tuple[Field, ...], style: Style) -> Ints:
-    try:
-        return np.maximum(snapshot.sizes(positions, fields), 0).sum(axis=0)
-    except CorruptionError:
-        if style.on_error == "raise":
-            raise
-        if len(positions) == 1:
-            return np.zeros(1, np.int64)
-        return np.concatenate(
-            [sample_sizes(snapshot, half, fields, style) for half in np.array_split(positions, 2)]
-        )
-
-
 @dataclass(frozen=True)
-class ExportTask:
-    snapshot: Snapshot
-    fields: tuple[Field, ...]
-    order: ExportOrder
-    numbers: range
-    first: int
-    """The running number of its first sample."""
+class Tars(Form):
     style: Style
-    targets: Targets
-    shard: int
-    is_there: bool = False
-    """Whether a file has its name already, and is only to be compared with it."""
 
+    @property
+    def skips_bad_samples(self) -> bool:
+        return self.style.on_error == "skip"
 
-def write_shard(task: ExportTask, report: Report) -> Written:
-    writer = task.targets.open(task.shard, task.style, compare=task.is_there)
-    try:
-        _SampleCopier(task, writer).run(report)
+    def write(self, task: ExportTask, output: Output, report: Report) -> Written:
+        writer = TarWriter(output, self.style)
+        _SampleCopier(task, writer, self.style).run(report)
         return writer.finish()
-    except BaseException:
-        writer.discard()
-        raise
-
-
-class _Portion(NamedTuple):
-    positions: Ints
-    first: int
-    nbytes: int
 
 
 class _SampleCopier:
-    def __init__(self, task: ExportTask, writer: TarWriter) -> None:
+    def __init__(self, task: ExportTask, writer: TarWriter, style: Style) -> None:
         self._task = task
         self._writer = writer
         self._snapshot = task.snapshot
-        self._style = task.style
+        self._style = style
         byte_fields = (field for field in task.fields if type_of_field(field).is_bytes)
         self._bytes = sorted(byte_fields, key=lambda field: field.stored_name)
         self._typed = [field for field in task.fields if not type_of_field(field).is_bytes]
 
     def run(self, report: Report) -> None:
-        for portion, columns in read_ahead(self._try_to_read, self._portions(), self._snapshot.remote):
+        task = self._task
+        remote = self._snapshot.remote
+        portions = task.portions(2 * _BATCH_BYTES) if remote else task.portions(_BATCH_BYTES, _BATCH_ROWS)
+        for portion, columns in read_ahead(self._try_to_read, portions, remote):
             if columns is None:
                 for number, position in enumerate(portion.positions.tolist(), portion.first):
                     self._add_alone(position, number, portion.nbytes > _STREAMED)
@@ -127,19 +75,7 @@ class _SampleCopier:
                 self._add(portion.first, *columns)
             report(portion.nbytes)
 
-    def _portions(self) -> Iterator[_Portion]:
-        task = self._task
-        remote = self._snapshot.remote
-        rows = _WINDOW if remote else _BATCH_ROWS
-        budget = 2 * _BATCH_BYTES if remote else _BATCH_BYTES
-        first = task.first
-        for positions in task.order.windows(task.numbers):
-            sizes = sample_sizes(self._snapshot, positions, task.fields, self._style)
-            for part in cut_by_size(sizes, budget, rows):
-                yield _Portion(positions[part], first + part.start, int(sizes[part].sum()))
-            first += len(positions)
-
-    def _try_to_read(self, portion: _Portion) -> tuple[_Portion, list[list[Any]] | None]:
+    def _try_to_read(self, portion: Portion) -> tuple[Portion, list[list[Any]] | None]:
         """A portion that is too large, or damaged, is left to be read a sample at a time."""
         if portion.nbytes > _STREAMED:
             return portion, None

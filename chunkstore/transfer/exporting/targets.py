@@ -1,4 +1,4 @@
-"""Where shards go: the pattern, what is there already, and the journal that lets an export be finished."""
+"""Where shards go: the pattern, and what is there already."""
 
 from __future__ import annotations
 
@@ -6,22 +6,42 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
+
+import xxhash
 
 from chunkstore.errors import UsageError
 from chunkstore.ingest.pipes import PIPE, CommandInput
 from chunkstore.storage import paths
-from chunkstore.storage.base import Files, Sink
+from chunkstore.storage.base import Files, Sink, Storage
 from chunkstore.storage.place import Place
 from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import redact, scheme_of
-from chunkstore.transfer.exporting.members import Style, TarWriter
-from chunkstore.transfer.exporting.sinks import Comparison, NewFile, StandardOutput, taken
+from chunkstore.transfer.exporting.sinks import Comparison, NewFile, Output, StandardOutput, taken
 
 STDOUT = "-"
 
 _NUMBER = re.compile(r"%%|%(0?[0-9]{0,2})d")
 _OTHER_NUMBERING = re.compile(r"\{\d+\.\.\d+\}|\{:?\d*d?\}")
+_ENDING = re.compile(
+    r"\.(parquet|pq|jsonl|ndjson|json|csv|tsv|arrow)(\.(?:gz|zstd?|bz2|xz))?\Z", re.IGNORECASE
+)
+
+
+def form_of(pattern: str | os.PathLike[str]) -> Literal["tar", "parquet", "jsonl"]:
+    """The form of file that a pattern's ending asks for. A pipe takes a tar."""
+    text = os.fsdecode(pattern)
+    ending = None if text.startswith(PIPE) else _ENDING.search(text)
+    if ending is None:
+        return "tar"
+    if ending[1].lower() in ("jsonl", "ndjson"):
+        return "jsonl"
+    if ending[0].lower() in (".parquet", ".pq"):
+        return "parquet"
+    raise UsageError(
+        f"No export writes {ending[0]} files. End the pattern in .parquet, or in .jsonl or .tar, which may "
+        "be followed by .gz, .zst, .bz2 or .xz."
+    )
 
 
 class Targets:
@@ -91,16 +111,25 @@ class Targets:
         """The way from a sidecar to the shard, as it is written on every system."""
         return paths.with_slashes(self.url(number)).removeprefix(paths.with_slashes(self.beside("")))
 
-    def open(self, number: int, style: Style, compare: bool = False) -> TarWriter:
-        """With `compare`, nothing is written: the file must hold what the writer is given."""
+    def hidden_name(self, first: int) -> str:
+        """What the names of an export's own records start with."""
+        return f".export-{xxhash.xxh3_64_hexdigest(os.fsencode(paths.name_of(self.url(first))))}"
+
+    def journal_url(self, first: int) -> str:
+        return "" if self.is_piped else self.beside(self.hidden_name(first))
+
+    def folder_storage(self) -> Storage:
+        """The shards' folder as a store, which alone can create a file only if it is absent."""
+        return Place.of(self._folder, self._place.options).storage()
+
+    def open(self, number: int, compare: bool = False) -> Output:
+        """With `compare`, nothing is written: the file must hold what the output is given."""
         url = self.url(number)
         if self.is_standard_output:
-            return TarWriter(StandardOutput(), "", style)
+            return Output(StandardOutput())
         if self.is_piped:
-            return TarWriter(CommandInput(url.removeprefix(PIPE), self.label(number)), "", style)
-        if compare:
-            return TarWriter(Comparison(self.files, url), url, style)
-        return TarWriter(self.write(url), url, style)
+            return Output(CommandInput(url.removeprefix(PIPE), self.label(number)))
+        return Output(Comparison(self.files, url) if compare else self.write(url), url)
 
     def write(self, url: str) -> Sink:
         sink = self.files.write(url)
@@ -111,6 +140,9 @@ class Targets:
         if folder not in self._listings:
             self._listings[folder] = self.files.children(folder)
         return self._listings[folder]
+
+    def look_again(self) -> None:
+        self._listings = {}
 
     def exists(self, url: str) -> bool:
         if self.is_piped:
