@@ -1,4 +1,4 @@
-"""What `map` and shares cost, how much memory long jobs take, and how much of their work leaves the driver."""
+"""What `map` and shares cost, the memory of long jobs, and how much of their work leaves the driver."""
 
 from __future__ import annotations
 
@@ -125,15 +125,20 @@ def small_change(bench: Bench) -> Iterator[Row]:
 
 
 def shares(bench: Bench) -> Iterator[Row]:
+    """A copy keeps each imported shard in one piece, and most shares here have one: a second worker idles."""
     source = cs.open(bench.dataset("images"))
-    whole = partial(cs.copy, source, workers=WORKERS, progress=False)
-    jobs = {
-        OURS: lambda url: [whole(url, part=(number, PARTS)) for number in range(PARTS)],
-        "one call": whole,
-    }
-    rates = bench.interleave({name: partial(_rate, bench, source, job) for name, job in jobs.items()})
-    figures = ratios(rates["one call"], rates[OURS])
-    yield Row(f"copy in {PARTS} shares, in turn", "times one call's time", figures, "lower", 1.2, None, rates)
+
+    def in_turn(copy: Callable[..., object], url: Path) -> None:
+        for number in range(PARTS):
+            copy(url, part=(number, PARTS))
+
+    for workers, crew, must in ((1, "one worker", 1.2), (WORKERS, "two workers", None)):
+        whole = partial(cs.copy, source, workers=workers, progress=False)
+        jobs = {OURS: partial(in_turn, whole), "one call": whole}
+        rates = bench.interleave({name: partial(_rate, bench, source, job) for name, job in jobs.items()})
+        figures = ratios(rates["one call"], rates[OURS])
+        work = f"copy in {PARTS} shares in turn, {crew}"
+        yield Row(work, "times one call's time", figures, "lower", must, None, rates)
 
 
 @contextmanager

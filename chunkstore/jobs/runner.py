@@ -17,6 +17,8 @@ from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.write import thresholds
 
+_FINEST_TAPER = 32
+
 
 class Runner(Workers):
     """The workers of a call that writes a dataset, and the one loop that they go through."""
@@ -56,7 +58,7 @@ class Runner(Workers):
         *,
         unit: str = "bytes",
         processes: bool = False,
-        tasks_each: int = 1,
+        is_uneven: bool = False,
         check: Callable[[], None] | None = None,
     ) -> None:
         """Do what is left of the jobs, and commit each. Of shares, only the last one commits.
@@ -67,7 +69,8 @@ class Runner(Workers):
             jobs: One for each split.
             unit: What the units' reports count, for the progress bar.
             processes: Whether local workers may be processes, and not threads.
-            tasks_each: The fewest tasks for each of several workers.
+            is_uneven: Whether weights say little about time. Then tasks get smaller towards the end, so that
+                the workers finish together.
             check: Called when all have their outcomes. It may refuse, and then none is committed.
         """
         if not jobs:
@@ -81,7 +84,7 @@ class Runner(Workers):
             for job in jobs:
                 stack.enter_context(job.transaction)
                 job.resume()
-            self._fill_gaps(jobs, unit, processes and not root.in_process, tasks_each)
+            self._fill_gaps(jobs, unit, processes and not root.in_process, is_uneven)
             if shares and not _are_all_in(jobs, shares):
                 return
             if check:
@@ -89,16 +92,17 @@ class Runner(Workers):
             for job in jobs:
                 job.commit(self)
 
-    def _fill_gaps(self, jobs: Sequence[Job], unit: str, processes: bool, tasks_each: int) -> None:
+    def _fill_gaps(self, jobs: Sequence[Job], unit: str, processes: bool, is_uneven: bool) -> None:
         gaps = [(job, gap) for job in jobs for gap in job.gaps()]
         left = [job.units[index] for job, gap in gaps for index in gap]
-        is_shared_out = self.count > 1 and not self.executor
-        target = _task_weight(left, self.least_tasks * (tasks_each if is_shared_out else 1))
+        target = _task_weight(left, self.least_tasks)
         tasks = []
         starts = []
         for job, gap in gaps:
             first = gap.start
-            for units in in_groups(job.units[gap.start : gap.stop], target):
+            own = job.units[gap.start : gap.stop]
+            is_tapered = is_uneven and self.count > 1 and not self.executor
+            for units in _tapered(own, target, self.count) if is_tapered else in_groups(own, target):
                 tasks.append(UnitTask(units, job.change.layout, job.folder))
                 starts.append((job, first))
                 first += len(units)
@@ -137,3 +141,20 @@ def in_groups(units: Sequence[Unit], target: float) -> Iterable[list[Unit]]:
         groups[middle // target].append(unit)
         before += unit.weight
     return groups.values()
+
+
+def _tapered(units: Sequence[Unit], target: float, workers: int) -> Iterable[list[Unit]]:
+    """As `in_groups`, but each group is at most half of a worker's share of what is left."""
+    left = sum(unit.weight for unit in units)
+    group: list[Unit] = []
+    weight = 0
+    for unit in units:
+        group.append(unit)
+        weight += unit.weight
+        if weight >= max(min(target, left / (2 * workers)), target / _FINEST_TAPER):
+            yield group
+            left -= weight
+            group = []
+            weight = 0
+    if group:
+        yield group

@@ -40,8 +40,6 @@ _RUN_SAMPLES = 4096
 """The function may be slow, and an interruption loses a run of samples at least."""
 _FEWEST_RUNS = 256
 _MOST_RUNS = 1 << 19
-_TASKS_EACH = 4
-"""The function's cost varies from sample to sample, so a worker that is done early takes more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +150,7 @@ def map(
         runner.unfinished([work]),
         unit="samples",
         processes=not view.snapshot.storage.in_process,
-        tasks_each=_TASKS_EACH,
+        is_uneven=True,
     )
     done = report_of([work])
     if done.errors:
