@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ _ROUNDS = 10
 """How often a sample is computed at most, if other writers keep changing what it is computed from."""
 _REMOTE_BATCHES = 16
 """A task for an executor has up to this many batches, since the function travels with each task."""
+_UNCHANGING = (str, bytes, int, float, np.number, NoneType)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,6 +217,8 @@ def _own_values(view: Selection, positions: Ints, name: str, values: Any) -> Any
         values = as_column(name, from_torch(values))
         if hasattr(values, "ndim"):
             values = np.array(values, subok=True)
+        elif all(issubclass(kind, _UNCHANGING) for kind in set(map(type, values))):
+            values = list(values)
         else:
             values = copy.deepcopy(list(map(from_torch, values)))
     except TypeError as error:

@@ -27,6 +27,7 @@ from chunkstore.write.segment_writer import new_field
 Encoders = Mapping[str, Callable[[Any], bytes]]
 
 _FEW = 16
+_NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefd")
 
 
 class Values(NamedTuple):
@@ -198,7 +199,7 @@ class Intake:
             if isinstance(values, np.ndarray) and not isinstance(values, np.ma.MaskedArray):
                 array = np.asarray(values)
                 kind = field_type("array" if array.ndim > 1 else "scalar", dtype_name(array.dtype))
-            elif isinstance(values, list) and set(map(type, values)) in ({int}, {float}, {bool}):
+            elif isinstance(values, list) and _are_like_numbers(values):
                 array = np.array(values, type(values[0]))
                 kind = type_of(values[0])
             else:
@@ -211,6 +212,12 @@ class Intake:
             return Values(field, cast_exactly(array, field.dtype))
         except (TypeError, ValueError, OverflowError):
             return None  # One by one, the value at fault gets named.
+
+
+def _are_like_numbers(values: list[Any]) -> bool:
+    """Whether they are all of one type of number."""
+    first, *others = set(map(type, values))
+    return not others and (first in (int, float, bool) or first in _NUMPY_NUMBERS)
 
 
 def _refusal(name: str, field: Field | None, value: Any, sample: str, error: Exception) -> SchemaError:

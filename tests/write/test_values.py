@@ -282,3 +282,11 @@ def test_a_pandas_column_with_gaps_keeps_its_integers():
     assert exact([cs.open(store).field(name).values() for name in "nt"]) == exact(
         [[2**60 + 1, None], [None, "a"]]
     )
+
+
+@pytest.mark.parametrize("kind", [np.bool_, np.uint8, np.int64, np.uint64, np.float16, np.float64])
+def test_a_list_of_numpy_numbers_is_stored_as_one_by_one(kind):
+    values = [kind(1), kind(0)]
+    with cs.create(store := cs.MemoryStorage()) as writer:
+        writer.extend({"x": values})
+    assert exact(cs.open(store).field("x").values()) == exact(values)
