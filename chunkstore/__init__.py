@@ -24,6 +24,7 @@ from chunkstore.errors import (
 )
 from chunkstore.ingest.driver import ImportReport
 from chunkstore.ingest.folders import import_folder
+from chunkstore.ingest.tables import import_tables
 from chunkstore.ingest.tars import import_tars
 from chunkstore.loader import Loader
 from chunkstore.loading.mix_loading import load_mix
@@ -93,6 +94,7 @@ __all__ = [
     "gc",
     "history",
     "import_folder",
+    "import_tables",
     "import_tars",
     "load_mix",
     "map",

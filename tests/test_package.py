@@ -15,8 +15,9 @@ import chunkstore as cs
 from tests.support import ROOT
 
 LAYERS = [
-    {"errors", "checks", "threads", "progress", "permutation"}, {"format"}, {"storage"}, {"codecs"},
-    {"read"}, {"write"}, {"commit"}, {"jobs"}, {"upkeep"}, {"tables"}, {"display"}, {"api"}, {"tar"},
+    {"errors", "checks", "threads", "progress", "permutation"}, {"format"}, {"storage"},
+    {"tar"}, {"codecs"},
+    {"read"}, {"write"}, {"commit"}, {"jobs"}, {"upkeep"}, {"tables"}, {"display"}, {"api"},
     {"ingest"}, {"transfer"}, {"repair"},
     {"loading"}, {"frameworks"}, {"loader"}, {"__init__"},
     {"viewer", "torch", "testing"}, {"cli"}, {"__main__"},

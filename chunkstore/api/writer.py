@@ -29,6 +29,7 @@ from chunkstore.read.versions import newest
 from chunkstore.storage.base import Storage
 from chunkstore.storage.resolve import Options
 from chunkstore.tables.extra import names_files, require_sql
+from chunkstore.tables.inputs.options import TextOptions
 from chunkstore.write.attrs import WatchedAttrs
 from chunkstore.write.differences import successor_of
 from chunkstore.write.intake import Encoders
@@ -194,11 +195,21 @@ class Writer:
         with self._call() as staging:
             staging.append(sample)
 
-    def extend(self, columns: Any) -> None:
+    def extend(
+        self,
+        columns: Any,
+        *,
+        names: Iterable[str] | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        quoted: bool | None = None,
+        storage_options: Options = None,
+    ) -> None:
         """Add samples that are given as `columns`: a dict of lists or arrays, a frame, or a table.
 
-        A table is any Arrow stream, or a path or glob of Parquet, CSV or JSON Lines; it needs the extra
-        `sql`. `__key__` is the id, as a column or as the index. A stream that fails midway ends the writer.
+        A table is any Arrow stream, a `datasets.Dataset`, or files as `import_tables` takes them, with its
+        `names`, `delimiter`, `decimal` and `quoted`, and `storage_options` for their store. `__key__` is the
+        id, as a column or as the index. A table that fails midway ends the writer.
         """
         if by_id.is_frame(columns):
             columns = _columns_of(columns, with_index=True)
@@ -206,16 +217,18 @@ class Writer:
             with self._call() as staging:
                 staging.extend(columns)
             return
-        is_table = any(hasattr(columns, name) for name in ("__arrow_c_stream__", "scanner", "iter_batches"))
+        is_table = any(
+            hasattr(columns, name) for name in ("__arrow_c_stream__", "scanner", "iter_batches", "features")
+        )
         if not is_table and not names_files(columns):
             raise SchemaError(
                 "extend takes a dict of columns, or a table. For a list of samples, call append for each."
             )
-        require_sql("extend from a table")
-        from chunkstore.tables.incoming import extend_from
+        from chunkstore.tables.incoming import IncomingTable, extend_from
 
         with self._call() as staging:
-            extend_from(staging, columns)
+            table = IncomingTable(columns, TextOptions.of(names, delimiter, decimal, quoted), storage_options)
+            extend_from(staging, table, self.attrs)
 
     def join(
         self,
@@ -224,19 +237,26 @@ class Writer:
         on: str = KEY,
         table_on: str | None = None,
         columns: Iterable[str] | None = None,
+        names: Iterable[str] | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        quoted: bool | None = None,
         storage_options: Options = None,
     ) -> JoinReport:
         """Set fields from a `table`, as in `extend`, or from some of its `columns`.
 
         A sample takes the row whose `table_on` equals its `on`, which is a field or a JSON key; `table_on`
         defaults to the last part of `on`. A sample with no row, or a null, is left as it was. A key that the
-        table has twice is an error. `storage_options` are for the table's store. It needs the extra `sql`.
+        table has twice is an error. `names`, `delimiter`, `decimal`, `quoted` and `storage_options` are as in
+        `extend`. It needs the extra `sql`.
         """
         require_sql("join")
+        from chunkstore.tables.incoming import IncomingTable
         from chunkstore.tables.joining import join
 
         with self._call() as staging:
-            joined = join(staging, table, on, table_on, columns, storage_options)
+            rows = IncomingTable(table, TextOptions.of(names, delimiter, decimal, quoted), storage_options)
+            joined = join(staging, rows, on, table_on, columns, self.attrs)
             self._reads.append(joined.read)
         return JoinReport(matched=joined.matched, unmatched=joined.unmatched, unused_rows=joined.unused_rows)
 

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from typer import Option
 
 import chunkstore as cs
 from chunkstore.cli import options as flags
@@ -78,6 +80,30 @@ class Crew:
     def options(self) -> Iterator[dict[str, Any]]:
         with flags.cluster(self.scheduler) as executor:
             yield {"workers": self.workers, "executor": executor, "progress": self.progress}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delimited:
+    """What a file of delimited text does not tell."""
+
+    names: Annotated[
+        list[str] | None, Option(metavar="A,B", help="The columns of a table that has no titles.")
+    ] = None
+    delimiter: Annotated[
+        str | None,
+        Option(metavar="MARK", help="What parts a table's cells, such as ';' or tab. [default: look]"),
+    ] = None
+    decimal: Annotated[
+        Literal[".", ","] | None, Option(help="The mark before its fractions. [default: look]")
+    ] = None
+    quoted: Annotated[
+        bool | None, Option("--quoted/--no-quoted", help="Whether quotes enclose its cells. [default: look]")
+    ] = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        given = vars(self) | {"names": flags.listed(self.names)}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 def unbundled(command: Callable[..., None]) -> Callable[..., None]:

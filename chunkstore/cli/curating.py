@@ -12,7 +12,7 @@ import chunkstore as cs
 from chunkstore.api.dataset import selection_of
 from chunkstore.api.writer import delete_chosen
 from chunkstore.cli import options as flags
-from chunkstore.cli.bundles import Opened, Reached
+from chunkstore.cli.bundles import Delimited, Opened, Reached
 from chunkstore.cli.choosing import IdsFile, Where, chosen
 from chunkstore.cli.output import say, say_json, say_table, write
 from chunkstore.display.text import plain
@@ -111,7 +111,8 @@ def _cell_text(value: Any) -> str:
 def join(
     dataset: Reached,
     tables: Annotated[
-        list[str], Argument(metavar="TABLE...", help="Parquet, CSV or JSON Lines: files, a folder or a glob.")
+        list[str],
+        Argument(metavar="TABLE...", help="Parquet, Arrow, CSV or JSON: files, a folder or a glob."),
     ],
     on: Annotated[
         str | None, Option(metavar="KEY", help="The field or JSON key to match by. [default: the id]")
@@ -119,7 +120,9 @@ def join(
     table_on: Annotated[
         str | None, Option(metavar="COLUMN", help="The table's key. [default: the last part of --on]")
     ] = None,
-    columns: Annotated[list[str] | None, Option(metavar="A,B", help="Only these columns.")] = None,
+    columns: flags.Columns = None,
+    *,
+    text: Delimited,
     message: Message = None,
     single_writer: flags.SingleWriter = False,
     table_option: Annotated[
@@ -134,6 +137,7 @@ def join(
             tables,
             storage_options=flags.pairs(table_option, "--table-option"),
             **flags.given(on=on, table_on=table_on, columns=flags.listed(columns)),
+            **text.options,
         )
     if json:
         return say_json(report)

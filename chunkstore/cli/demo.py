@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.cli import exports, imports, maintenance, reading
-from chunkstore.cli.bundles import Crew, Opened
+from chunkstore.cli.bundles import Crew, Delimited, Opened
 from chunkstore.cli.demo_shards import write_shards
 from chunkstore.cli.output import say, say_heading
 
@@ -65,7 +65,7 @@ def _run(sources: list[str] | None, folder: Path) -> str:
         write_shards(folder / "shards")
         sources = [str(folder / "shards")]
     _step("import", *sources, url)
-    imports.import_(sources, url, written=imports.Written(), crew=Crew())
+    imports.import_(sources, url, text=Delimited(), written=imports.Storing(), crew=Crew())
     split = next(iter(cs.splits(url)), None)
     chosen = ["--split", split] if split else []
     _step("info", url)

@@ -1,7 +1,9 @@
 """import and copy: the commands that make a dataset."""
 
+import inspect
 import shlex
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -9,24 +11,32 @@ from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.cli import options as flags
-from chunkstore.cli.bundles import Crew
+from chunkstore.cli.bundles import Crew, Delimited
 from chunkstore.cli.choosing import IdsFile, Where, chosen_of_each
 from chunkstore.cli.failures import RUN_AGAIN, tell_notes, when_stopped
 from chunkstore.cli.output import pace, say, say_json
 from chunkstore.ingest.shards import SHARD_NAME
-from chunkstore.ingest.trees import TreeLayout, holds_images
+from chunkstore.ingest.source_kinds import SourceKind, kind_of
+from chunkstore.ingest.trees import TreeLayout
 from chunkstore.progress import counted
 from chunkstore.storage.grant import Grant
 from chunkstore.storage.paths import name_of
 from chunkstore.storage.place import Place
 from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import redact
+from chunkstore.tables.inputs.files import format_of_file
+
+_IMPORTS: dict[SourceKind, tuple[Callable[..., cs.ImportReport], str]] = {
+    "tars": (cs.import_tars, "shards"),
+    "tables": (cs.import_tables, "tables"),
+    "folder": (cs.import_folder, "a folder of images, sounds or videos"),
+}
 
 Append = Annotated[bool, Option("--append", help="Add to a dataset that exists.")]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Written:
+class Storing:
     """How a new dataset is stored."""
 
     chunk_size: Annotated[int | None, flags.size_option("The size of the stored chunks.")] = None
@@ -52,7 +62,7 @@ def import_(
         list[str],
         Argument(
             metavar="SOURCE...",
-            help="Shards, patterns, a list, a folder, pipe:COMMAND, or - (standard input).",
+            help="Shards or tables: patterns, a list, a folder, pipe:COMMAND, or - (standard input).",
         ),
     ],
     url: flags.Url,
@@ -62,9 +72,10 @@ def import_(
     append: Append = False,
     split: Annotated[str | None, Option(metavar="NAME", help="Import into this split.")] = None,
     fields: flags.Fields = None,
+    columns: flags.Columns = None,
     on_error: Annotated[
         Literal["raise", "skip", "salvage"] | None,
-        Option(help="What to do with a bad shard. [default: raise]"),
+        Option(help="What to do with a bad shard or row. [default: raise]"),
     ] = None,
     on_duplicate: Annotated[
         Literal["keep", "error", "prefix"] | None,
@@ -72,14 +83,23 @@ def import_(
     ] = None,
     key_split: flags.KeySplitFlag = None,
     id_from: Annotated[
-        str | None, Option(metavar="KEY", help="Take each id from this field or JSON key, such as json.uid.")
+        str | None, Option(metavar="KEY", help="Take each id from this field, column or JSON key.")
     ] = None,
     class_folders: Annotated[
         bool | None,
         Option(
             "--class-folders/--tars",
-            help="What a folder holds: images, or shards. [default: look]",
+            help="What a folder holds: images, sounds or videos; or shards. [default: look]",
         ),
+    ] = None,
+    tables: Annotated[bool, Option("--tables", help="The sources are tables. [default: look]")] = False,
+    table: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A table that describes a folder's files. [default: metadata.*]"),
+    ] = None,
+    no_table: Annotated[bool, Option("--no-table", help="Leave out a folder's metadata.* tables.")] = False,
+    file_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="That table's column of files. [default: file_name]")
     ] = None,
     layout: Annotated[
         TreeLayout | None,
@@ -89,73 +109,96 @@ def import_(
         int | None, Option(metavar="N", help="Shuffle a folder of images, with this seed.")
     ] = None,
     *,
-    written: Written,
+    text: Delimited,
+    written: Storing,
     crew: Crew,
+    part: flags.Part = None,
     storage_option: flags.StorageOptions = None,
     source_option: flags.SourceOptions = None,
     json: flags.Json = False,
 ) -> None:
-    """Import WebDataset shards, or a folder of images."""
+    """Import WebDataset shards, tables, or a folder of images, sounds or videos."""
     started = time.monotonic()
+    storage_options = flags.pairs(storage_option)
     source_options = flags.pairs(source_option, "--source-option")
-    shared = written.options | flags.given(
-        storage_options=flags.pairs(storage_option), source_options=source_options
-    )
-    for_tars = flags.given(
+    options = flags.given(
         in_place=in_place,
         append=append,
         split=split,
         fields=flags.listed(fields),
+        columns=flags.listed(columns),
         on_error=on_error,
         on_duplicate=on_duplicate,
         key_split=key_split,
         id_from=id_from,
+        layout=layout,
+        table=table,
+        file_column=file_column,
+        shuffle_seed=shuffle_seed,
+        part=part,
+        storage_options=storage_options,
+        source_options=source_options,
     )
-    for_images = flags.given(shuffle_seed=shuffle_seed, layout=layout)
-    _check_destination(url, shared.get("storage_options"))
-    if class_folders is None:
-        grant = Grant.beside(url, shared.get("storage_options"), source_options)
-        class_folders = layout is not None or (len(sources) == 1 and holds_images(sources[0], grant))
-    if class_folders and len(sources) > 1:
-        raise cs.UsageError("Give one SOURCE: the folder that holds the images.")
-    if class_folders and for_tars:
-        raise cs.UsageError(f"{next(iter(for_tars))}= is for shards, and {redact(sources[0])} holds images.")
-    if not class_folders and for_images:
-        raise cs.UsageError(f"{next(iter(for_images))}= is for a folder of images, not for shards.")
+    options |= text.options | written.options | ({"table": False} if no_table else {})
+    _check_destination(url, storage_options)
+    kind: SourceKind
+    if tables:
+        kind = "tables"
+    elif class_folders is False:
+        kind = "tars"
+    elif class_folders or options.keys() & {"layout", "table", "file_column"}:
+        kind = "folder"
+    else:
+        kind = kind_of(sources, Grant.beside(url, storage_options, source_options))
+        if kind == "tars" and options.keys() & {"names", "delimiter"}:
+            kind = "tables"
+    function, holds = _IMPORTS[kind]
+    if kind == "folder" and len(sources) > 1:
+        raise cs.UsageError("Give one SOURCE: the folder that holds the files.")
+    for name in sorted(options.keys() - inspect.signature(function).parameters.keys()):
+        others = " or ".join(
+            own for other, own in _IMPORTS.values() if name in inspect.signature(other).parameters
+        )
+        raise cs.UsageError(f"{name}= is for {others}, and {redact(sources[0])} is taken for {holds}.")
 
     with when_stopped(RUN_AGAIN), crew.options() as workers:
-        shared |= workers
-        if class_folders:
-            report = cs.import_folder(sources[0], url, **for_images, **shared)
-        else:
-            report = cs.import_tars(sources, url, **for_tars, **shared)
-
+        report = function(sources[0] if kind == "folder" else sources, url, **options, **workers)
     if json:
         return say_json(report)
-    _say_imported(report, redact(url), started, in_place)
+    if report.parts_to_come:
+        return _say_share(report, part)
+    _say_imported(report, redact(url), started, in_place, "table" if kind == "tables" else "shard")
 
 
 def _check_destination(url: str, options: Options) -> None:
-    """A shell glob with no destination after it would make the last shard the destination."""
-    if SHARD_NAME.fullmatch(name_of(url)) and not Place.of(url, options).files().children(url):
-        raise cs.UsageError(f"The last argument is where the dataset goes, but {redact(url)} names a shard.")
+    """A shell glob with no destination after it would make the last source the destination."""
+    is_shard = SHARD_NAME.fullmatch(name_of(url))
+    if (is_shard or format_of_file(url)) and not Place.of(url, options).files().children(url):
+        noun = "shard" if is_shard else "table"
+        raise cs.UsageError(f"The last argument is where the dataset goes, but {redact(url)} names a {noun}.")
 
 
-def _say_imported(report: cs.ImportReport, place: str, started: float, in_place: bool) -> None:
+def _say_share(report: cs.ImportReport, part: tuple[int, int]) -> None:
+    to_come = ", ".join(map(str, report.parts_to_come))
+    say(f"Did share {part[0]} of {part[1]} ({counted(report.samples, 'sample')}). Still to come: {to_come}.")
+
+
+def _say_imported(report: cs.ImportReport, place: str, started: float, in_place: bool, noun: str) -> None:
     samples = counted(report.samples, "sample")
     if report.unchanged:
         say(f"Nothing to do: {place} has these {samples} already.")
         return _say_source_root(report)
-    origin = "" if report.layout else f" from {counted(report.shards, 'shard')}"
+    origin = "" if report.layout else f" from {counted(report.shards, noun)}"
     say(f"Imported {samples}{origin} into {place} ({pace(report.nbytes, started)}).")
     if report.layout:
         say(f"  read as: --layout {report.layout}")
     say(*(f"  split {name}: {counted(count, 'sample')}" for name, count in report.splits.items()))
     if report.skipped:
-        say(f"  passed over, as not samples: {report.skipped:,}")
+        what = "bad rows left out" if noun == "table" else "passed over, as not samples"
+        say(f"  {what}: {report.skipped:,}")
     if report.duplicates:
         say(f"  repeated ids: {report.duplicates:,}")
-    if report.errors:
+    if report.errors and noun == "shard":
         say(f"  left out, wholly or in part: {counted(len(report.errors), 'shard')}")
     if in_place:
         say("  large values stay in the shards, which must be kept")
@@ -195,8 +238,9 @@ def copy(
         Literal["error", "keep"] | None, Option(help="What to do with a repeated id. [default: error]")
     ] = None,
     *,
-    written: Written,
+    written: Storing,
     crew: Crew,
+    part: flags.Part = None,
     storage_option: flags.StorageOptions = None,
     source_root: flags.SourceRoot = None,
     source_option: flags.SourceOptions = None,
@@ -210,7 +254,7 @@ def copy(
     reading = flags.tar_options(source_root, source_option)
     reading |= {"version": version, "view": view}
     grant = Grant(storage_options)
-    writing_options = written.options | flags.given(append=append, on_duplicate=on_duplicate)
+    writing_options = written.options | flags.given(append=append, on_duplicate=on_duplicate, part=part)
     places = list(map(grant.place, urls))
     remote = next((place.url for place in places if place.options), urls[0])
     writing_options["storage_options"] = flags.target_options(target, target_option, remote, storage_options)
@@ -222,7 +266,7 @@ def copy(
             started = time.monotonic()
             reports[name] = cs.copy(views, target, split=name, **writing_options)
             if not json:
-                _say_copied(reports[name], target, name, started)
+                _say_copied(reports[name], target, name, started, part)
     if json:
         say_json(reports.get(None) or {"splits": reports})
 
@@ -253,12 +297,14 @@ def _parts_by_split(
     return parts
 
 
-def _say_copied(report: cs.ImportReport, target: str, split: str | None, started: float) -> None:
+def _say_copied(report: cs.ImportReport, target: str, split: str | None, started: float, part: Any) -> None:
     place = redact(target)
     if split is not None:
         place = f"split {split} of {place}"
     samples = counted(report.samples, "sample")
-    if report.unchanged:
+    if report.parts_to_come:
+        _say_share(report, part)
+    elif report.unchanged:
         say(f"Nothing to do: {place} has these {samples} already.")
     else:
         say(f"Copied {samples} to {place} ({pace(report.nbytes, started)}).")

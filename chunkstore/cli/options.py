@@ -64,6 +64,7 @@ Version = Annotated[int | None, Option(min=1, metavar="N", help="This version, n
 Split = Annotated[str | None, Option(metavar="NAME", help="This split.")]
 SavedView = Annotated[str | None, Option(metavar="NAME", help="Only the samples of this saved view.")]
 Fields = Annotated[list[str] | None, Option(metavar="A,B", help="Only these fields.")]
+Columns = Annotated[list[str] | None, Option(metavar="A,B", help="Only these columns of a table.")]
 Json = Annotated[bool, Option("--json", help="Give the result as JSON.")]
 StorageOptions = Annotated[
     list[str] | None, pairs_option("--storage-option", "-o", help="An option for the dataset's store.")

@@ -19,6 +19,7 @@ _OTHER_FLAGS = {
 _OTHER_COMMANDS = {
     "import_tars": "import",
     "import_folder": "import",
+    "import_tables": "import",
     "export_tars": "export",
     "export_tables": "export",
     "restore_tars": "restore",

@@ -35,6 +35,11 @@ class ShardFacts:
     partial: bool = False
     """Whether a copy took only some of its samples or fields."""
 
+    @property
+    def is_table(self) -> bool:
+        """Whether it is rows of a table, and no tar. A large table is recorded as several."""
+        return self.rules[:1] == ["table"]
+
     def to_map(self) -> dict[str, Any]:
         always = {"origin", "size", "stamp", "rules"}
         if self.digest:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from chunkstore.commit.change import Change, check_message
+from chunkstore.commit.conflicts import conflict
+from chunkstore.commit.new_keys import all_repeats
+from chunkstore.errors import DatasetExistsError
 from chunkstore.format.names import decode_text
+from chunkstore.ingest.shards import plain_name
 from chunkstore.jobs.job import Destination, Job
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.storage.listing import InputFile
 from chunkstore.write.layout import CompressionOption, Layout
 from chunkstore.write.schema import check_attrs
 
@@ -75,6 +80,16 @@ def report_of(jobs: Sequence[Job], **more: Any) -> ImportReport:
     return replace(report, **more)
 
 
+def repeats_note(jobs: Iterable[Job]) -> Iterator[str]:
+    repeats = all_repeats(job.transaction.repeats for job in jobs)
+    if repeats.samples:
+        yield (
+            f"{repeats.samples:,} samples have the id of an earlier one, such as {repeats.example!r}. All "
+            "are kept, and can be read by position. on_duplicate='prefix' puts each shard's name before its "
+            "ids."
+        )
+
+
 def import_change(
     message: str, chunk_size: int | None, compression: CompressionOption, attrs: Mapping[str, Any] | None
 ) -> Change:
@@ -88,9 +103,26 @@ def import_change(
     )
 
 
-def on_top_of(destination: Destination, change: Change) -> Change:
-    """An import's change, for a destination that may have samples and attrs already."""
-    base = destination.base
-    old_attrs = Snapshot(destination.storage, base).attrs if base else {}
+def adding(files: Sequence[InputFile], destination: Destination, change: Change, append: bool) -> Change:
+    """An import's change, for new files and a destination that may have samples and attrs already."""
+    _, _, storage, base = destination
+    if base and files and not append:
+        raise DatasetExistsError(
+            f"There is a dataset at {storage} already, and {files[0].label} is not in it. "
+            "Pass append=True to add to it, or import to another place."
+        )
+
+    def guard(current: Snapshot) -> None:
+        if base is None and not append:
+            raise DatasetExistsError(
+                f"Another writer has made a dataset at {storage}. Pass append=True to add to it."
+            )
+        names = {plain_name(file.name) for file in files}
+        for source, _ in current.sources():
+            if source.version > (base.version if base else 0) and plain_name(source.name) in names:
+                raise conflict(storage, f"also imported a shard named {source.name!r}")
+
+    old_attrs = Snapshot(storage, base).attrs if base else {}
+    attrs = old_attrs | change.attrs
     layout = change.layout.for_dataset(base)
-    return replace(change, base=base, layout=layout, old_attrs=old_attrs, attrs=old_attrs | change.attrs)
+    return replace(change, base=base, layout=layout, old_attrs=old_attrs, attrs=attrs, guard=guard)

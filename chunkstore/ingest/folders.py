@@ -1,15 +1,15 @@
-"""`import_folder`: writes the samples of a tree of images, and commits them."""
+"""`import_folder`: writes the samples of a tree of images, sounds or videos, and commits them."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from chunkstore.codecs.kinds import INT
 from chunkstore.errors import ShardError
 from chunkstore.format.names import encode_text
 from chunkstore.ingest.driver import ImportReport, import_change, report_of
+from chunkstore.ingest.tree_tables import describe
 from chunkstore.ingest.trees import LABEL, TreeLayout, TreeSample, read_tree
 from chunkstore.jobs.job import Destination, Job
 from chunkstore.jobs.receipts import Outcome
@@ -30,6 +31,7 @@ from chunkstore.storage.grant import Grant
 from chunkstore.storage.place import Place
 from chunkstore.storage.resolve import Options, Url
 from chunkstore.storage.urls import redact
+from chunkstore.tables.inputs.options import TextOptions
 from chunkstore.threads import ordered_map
 from chunkstore.write.layout import CompressionOption
 from chunkstore.write.segment_writer import SegmentWriter
@@ -45,9 +47,16 @@ def import_folder(
     url: Url,
     *,
     layout: TreeLayout | None = None,
+    table: str | PathLike[str] | Literal[False] | None = None,
+    file_column: str = "file_name",
+    names: Iterable[str] | None = None,
+    delimiter: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    quoted: bool | None = None,
     shuffle_seed: int | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
+    part: tuple[int, int] | None = None,
     chunk_size: int | None = None,
     compression: CompressionOption = None,
     attrs: Mapping[str, Any] | None = None,
@@ -57,7 +66,7 @@ def import_folder(
     storage_options: Options = None,
     source_options: Options = None,
 ) -> ImportReport:
-    """Import a tree of images. A file named after an image, such as its caption, is a field of its sample.
+    """Import a tree of images, sounds or videos. A file named after one, such as its caption, is a field.
 
     `cls` is the index among the sorted class folders, whose names go in `attrs["classes"]`.
 
@@ -66,8 +75,12 @@ def import_folder(
         url: Where the dataset goes.
         layout: What the folders stand for: "classes", "splits/classes", "classes/splits", "splits" or "flat".
             By default one is chosen, unless another would fit too; the report names it.
+        table: A table whose other columns become fields of the file that each row names. By default, any
+            `metadata.csv`, `.jsonl` or `.parquet` in the tree; `False` reads none.
+        file_column: Its column that names the files, with or without their folders and extensions.
+        names, delimiter, decimal, quoted: For that table, as in `import_tables`.
         shuffle_seed: Store the samples in a shuffled order, and not class by class.
-        workers, executor, progress: As in `copy`.
+        workers, executor, part, progress: As in `copy`.
         chunk_size, compression, attrs, message, single_writer, storage_options: As in `create`.
         source_options: For the folder's store. By default `storage_options`, if those may go there.
 
@@ -79,13 +92,18 @@ def import_folder(
         >>> cs.import_folder("pets", "imported").layout
         'classes'
     """
-    runner = Runner(workers, executor, progress, single_writer)
+    runner = Runner(workers, executor, progress, single_writer, part)
     store = runner.root_at(url, storage_options)
     change = import_change(message, chunk_size, compression, attrs)
     change = replace(change, mode="create", layout=change.layout.for_dataset(None))
     seed = check_seed(shuffle_seed)
-    folder = Grant.beside(store, storage_options, source_options).place(root)
-    tree = read_tree(folder, layout)
+    text = TextOptions.of(names, delimiter, decimal, quoted)
+    grant = Grant.beside(store, storage_options, source_options)
+    folder = grant.place(root)
+    tree = read_tree(folder, layout, finds_tables=table is None)
+    if table or tree.tables:
+        change.attrs |= describe(tree, folder, table or None, file_column, text, grant)
+    tree.note_unused()
     for loss in tree.losses:
         warnings.warn(loss, stacklevel=2)
     if tree.classes:
@@ -100,14 +118,11 @@ def import_folder(
         for split, samples in tree.splits.items()
     ]
     runner.finish(runner.unfinished(jobs), unit="images")
-    return report_of(
-        jobs,
-        samples=sum(map(len, tree.splits.values())),
-        splits={split: len(samples) for split, samples in tree.splits.items() if split is not None},
-        skipped=tree.skipped,
-        layout=tree.layout,
-        notes=tree.notes,
-    )
+    report = report_of(jobs, skipped=tree.skipped, layout=tree.layout, notes=tree.notes)
+    if report.parts_to_come:
+        return report
+    splits = {split: len(samples) for split, samples in tree.splits.items() if split is not None}
+    return replace(report, samples=sum(map(len, tree.splits.values())), splits=splits)
 
 
 def _runs(folder: Place, samples: list[TreeSample], seed: int | None) -> list[_ImageRun]:
@@ -152,6 +167,8 @@ class _ImageRun(Unit):
                 for name, data in values.items():
                     writer.named_column(name).add_one(row, data, None)
                     nbytes += len(data)
+                for name, own, data, shape in sample.cells:
+                    writer.named_column(name, own).add_one(row, data, shape)
                 if sample.label is not None:
                     labels = writer.named_column(LABEL, INT)
                     labels.add_one(row, sample.label.to_bytes(8, "little"), None)

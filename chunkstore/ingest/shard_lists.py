@@ -98,7 +98,10 @@ def _json_entries(text: str, label: str) -> tuple[list[str], int | None]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ShardError(f"{label} is not a tar, nor valid JSON ({error}). Mend the list.") from None
+        raise ShardError(
+            f"{label} is not a tar, nor valid JSON ({error}). Mend the list; or, for JSON Lines, use "
+            "import_tables."
+        ) from None
     if isinstance(document, dict) and ("shardlist" in document or "datasets" in document):
         shards = _wids_shards(document, label)
     elif isinstance(document, dict) and all(map(_is_count, document.values())):
@@ -145,7 +148,8 @@ def _listed_shards(items: object, base: object, label: str) -> list[dict[str, An
 
 def _not_a_list(label: str) -> ShardError:
     return ShardError(
-        f'{label} is JSON, but not a list of shards. Write ["a.tar", "b.tar"], or give a shardindex.json.'
+        f'{label} is JSON, but not a list of shards. Write ["a.tar", "b.tar"], or give a shardindex.json; '
+        "or, for rows of data, use import_tables."
     )
 
 

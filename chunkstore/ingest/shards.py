@@ -13,7 +13,7 @@ from chunkstore.ingest.shard_lists import read_expected_count, read_shard_list
 from chunkstore.storage import paths, patterns
 from chunkstore.storage.base import Stat
 from chunkstore.storage.grant import Grant
-from chunkstore.storage.listing import InputFile, Lister, Sources, refuse_dataset
+from chunkstore.storage.listing import File, InputFile, Lister, Sources, refuse_dataset
 from chunkstore.storage.place import Place
 from chunkstore.storage.urls import redact, scheme_of
 
@@ -162,6 +162,8 @@ class _ShardLister(Lister[Shard]):
         # Where some look like shards, the others are sidecars. Otherwise the pattern is taken at its word.
         meant = [url for url in urls if SHARD_NAME.fullmatch(paths.name_of(url))]
         shards = self.look(meant or [url for url in urls if not _is_sidecar(paths.name_of(url))])
+        if not shards and any(url.lower().endswith(".parquet") for url in urls):
+            raise ShardError(f"{redact(pattern)} matches tables, and no shard. Use import_tables.")
         folders = {paths.folder_of(shard.url) for shard in shards}
         if len(folders) == 1 and paths.name_of(pattern).lower() in ("*", "*.tar"):
             self._expect(folders.pop(), shards)
@@ -188,7 +190,7 @@ class _ShardLister(Lister[Shard]):
             example = f", only others such as {max(entries)!r}" if entries else ""
             raise ShardError(
                 f"{redact(folder)} holds no shards (*.tar, *.tar.gz and the like){example}. Name the files "
-                "with a pattern; or, for a folder of images, use import_folder."
+                "with a pattern; or use import_folder for images and sounds, or import_tables for tables."
             )
         return shards
 
@@ -234,7 +236,7 @@ def plain_name(name: str) -> str:
     return re.sub(r"(\.tar)?\.(tgz|tbz2?|txz|tzst|gz|bz2|xz|zstd?)$", ".tar", name, flags=re.IGNORECASE)
 
 
-def with_names(shards: list[Shard], taken: Iterable[str]) -> list[Shard]:
+def with_names(shards: list[File], taken: Iterable[str]) -> list[File]:
     """Each with a unique name: its path from the folder that all share, behind a number if that is taken."""
     locations = [shard.path_parts for shard in shards]
     folders = [parts[:-1] for parts, shard in zip(locations, shards, strict=True) if not shard.is_piped]

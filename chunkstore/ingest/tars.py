@@ -13,19 +13,16 @@ from typing import Any, Literal
 
 from chunkstore.checks import check_choice
 from chunkstore.commit.change import Change
-from chunkstore.commit.conflicts import conflict
-from chunkstore.commit.new_keys import all_repeats
 from chunkstore.errors import (
-    DatasetExistsError,
     SchemaError,
     ShardError,
     UsageError,
 )
 from chunkstore.format.names import decode_text, is_collectable, split_folder_of
-from chunkstore.ingest.driver import ImportReport, import_change, on_top_of, report_of
+from chunkstore.ingest.driver import ImportReport, adding, import_change, repeats_note, report_of
 from chunkstore.ingest.earlier_shards import EarlierShards
 from chunkstore.ingest.sample_ids import IdSource
-from chunkstore.ingest.shards import STDIN, Found, Shard, find_shards, plain_name
+from chunkstore.ingest.shards import STDIN, Found, Shard, find_shards
 from chunkstore.ingest.unpacking import Rules, ShardUnit, cannot_stay
 from chunkstore.jobs.job import Destination, Job
 from chunkstore.jobs.receipts import Outcome
@@ -53,6 +50,7 @@ def import_tars(
     in_place: bool = False,
     workers: int | None = None,
     executor: Executor | None = None,
+    part: tuple[int, int] | None = None,
     append: bool = False,
     on_error: Literal["raise", "skip", "salvage"] = "raise",
     on_duplicate: Literal["keep", "error", "prefix"] = "keep",
@@ -77,7 +75,7 @@ def import_tars(
         sources: Paths, URLs, patterns, folders, a file that lists shards, "pipe:COMMAND", or "-".
         url: Where the dataset goes.
         in_place: Leave large values in the shards, which must then be kept, and store only their places.
-        workers, executor, progress: As in `copy`.
+        workers, executor, part, progress: As in `copy`.
         chunk_size, compression, attrs, message, single_writer, storage_options: As in `create`.
         append: Add to a dataset that exists. Shards that it has already are passed over.
         on_error: Whether a bad shard is an error, is left out, or gives the samples before its damage.
@@ -98,7 +96,7 @@ def import_tars(
     id_source = None if id_from is None else IdSource.parse(id_from)
     prefix = on_duplicate == "prefix"
     rules = Rules(key_split or "first", _check_fields(fields), prefix, on_error, bool(in_place), id_source)
-    runner = Runner(workers, executor, progress, single_writer)
+    runner = Runner(workers, executor, progress, single_writer, part)
     root = runner.root_at(url, storage_options)
     change = import_change(message, chunk_size, compression, attrs)
     change.duplicates = "refuse" if on_duplicate == "error" else "count"
@@ -192,35 +190,17 @@ class _SplitImport:
         self, destination: Destination, given: list[Shard], change: Change, rules: Rules, append: bool
     ) -> None:
         self.destination = destination
-        self._append = append
         _, _, storage, base = destination
         sources = [placed.source for placed in Snapshot(storage, base).sources()] if base else []
         self.finder = EarlierShards(storage, sources, rules, append)
         self.earlier, self.shards = self.finder.divide(given)
-        if base and self.shards and not append:
-            raise DatasetExistsError(
-                f"There is a dataset at {storage} already, and {self.shards[0].label} is not in it. "
-                "Pass append=True to add to it, or import to another place."
-            )
         units = [ShardUnit(shard, rules) for shard in self.shards]
-        change = replace(on_top_of(destination, change), guard=self._guard)
+        change = adding(self.shards, destination, change, append)
         self.job = Job(destination, units, change, ("tars", rules))
 
     @property
     def unpacked(self) -> list[tuple[Shard, Outcome]]:
-        return list(zip(self.shards, self.job.outcomes, strict=False))
-
-    def _guard(self, current: Snapshot) -> None:
-        storage = current.storage
-        base = self.destination.base
-        if base is None and not self._append:
-            raise DatasetExistsError(
-                f"Another writer has made a dataset at {storage}. Pass append=True to add to it."
-            )
-        names = {plain_name(shard.name) for shard in self.shards}
-        for source, _ in current.sources():
-            if source.version > self.job.change.base_version and plain_name(source.name) in names:
-                raise conflict(storage, f"also imported a shard named {source.name!r}")
+        return list(zip(self.shards[self.job.own.start :], self.job.outcomes, strict=False))
 
 
 def _belongs_to_this_process(shard: Shard) -> bool:
@@ -293,7 +273,7 @@ def _report(imports: list[_SplitImport], found: Found, rules: Rules) -> ImportRe
         errors=absent + report.errors,
         source_root=_root_to_name(imports) if rules.in_place else None,
     )
-    if outcomes:
+    if any(one.shards for one in imports):
         return report
     samples = {one.destination.split: sum(source.rows for _, source in one.earlier) for one in imports}
     splits = {name: count for name, count in samples.items() if name is not None}
@@ -305,18 +285,12 @@ def _losses(imports: list[_SplitImport], found: Found, report: ImportReport) -> 
     """What `on_error` has left out."""
     if report.errors:
         yield first_of(report.errors)
-    if not report.unchanged:
+    if report.committed:
         yield from _wrong_counts(imports, found)
 
 
 def _notes(imports: list[_SplitImport], found: Found, rules: Rules) -> Iterator[str]:
-    repeats = all_repeats(one.job.transaction.repeats for one in imports)
-    if repeats.samples:
-        yield (
-            f"{repeats.samples:,} samples have the id of an earlier one, such as {repeats.example!r}. All "
-            "are kept, and can be read by position. on_duplicate='prefix' puts each shard's name before its "
-            "ids."
-        )
+    yield from repeats_note(one.job for one in imports)
     signed = [shard for shard in found.shards if rules.in_place and redact(shard.url) != shard.url]
     if signed:
         yield (

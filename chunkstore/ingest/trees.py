@@ -1,22 +1,24 @@
-"""Reads a tree of images: which folders are splits, which are classes, and which files make one sample."""
+"""Reads a tree of media: which folders are splits, which are classes, and which files make one sample."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
 from chunkstore.checks import check_choice
+from chunkstore.codecs.kinds import FieldType
+from chunkstore.codecs.media import medium_of_name
 from chunkstore.errors import ShardError, UsageError
 from chunkstore.format.limits import RESERVED_FIELDS
-from chunkstore.ingest.pipes import PIPE
-from chunkstore.ingest.shards import SHARD_NAME, STDIN
+from chunkstore.format.segment import Shape
 from chunkstore.storage import paths
-from chunkstore.storage.grant import Grant
 from chunkstore.storage.listing import Steps, refuse_dataset, walk
 from chunkstore.storage.place import Place
 from chunkstore.storage.urls import redact
+from chunkstore.tables.inputs.splits import CONTAINER_WORDS, is_split
 
 TreeLayout = Literal["classes", "splits/classes", "classes/splits", "splits", "flat"]
 """What the folders stand for, from the top down. Deeper folders are only a part of the id."""
@@ -29,23 +31,8 @@ _IMAGES = _JPEG | {
     "png", "apng", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm", "tga", "avif", "jp2",
     "j2k", "heic", "heif", "jxl",
 }  # fmt: skip
-_SPLIT_WORDS = {
-    "train",
-    "training",
-    "trainval",
-    "val",
-    "valid",
-    "validation",
-    "dev",
-    "eval",
-    "test",
-    "testing",
-}
-_CONTAINER_WORDS = {
-    "image", "images", "img", "imgs", "jpegimages", "jpg", "jpeg", "png", "photos", "pics", "pictures",
-    "data", "dataset", "files", "set", "split", "seg",
-}  # fmt: skip
-"""Words that say nothing of what a folder's images show."""
+METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+"""The tables that describe the files beside them."""
 _ANNOTATION_WORDS = {
     "mask", "masks", "label", "labels", "annotation", "annotations", "segmentation", "segmentations", "gt",
     "depth",
@@ -61,6 +48,8 @@ class TreeSample(NamedTuple):
     urls: dict[str, str]
     """The file of each field. The image is first."""
     label: int | None
+    cells: tuple[tuple[str, FieldType, bytes, Shape | None], ...] = ()
+    """The fields that a table gives it, encoded."""
 
 
 @dataclass
@@ -76,42 +65,43 @@ class Tree:
     notes: list[str] = field(default_factory=list)
     """What the report should mention."""
     losses: list[str] = field(default_factory=list)
-    """What the caller's layout has left out, and tables that were not read."""
+    """What the caller's layout has left out."""
+    unused: set[Steps] = field(default_factory=set)
+    """The files that are neither a sample's own nor named after one."""
+    tables: list[Steps] = field(default_factory=list)
+    """Those of them that describe the samples."""
+
+    def note_unused(self) -> None:
+        self.skipped += len(self.unused)
+        if self.unused:
+            # The shallowest come first, since a table of the whole tree is the greatest loss.
+            by_depth = sorted(self.unused, key=lambda path: (len(path), path))
+            has_table = any(_extension(path) in ("csv", "tsv", "jsonl", "parquet") for path in self.unused)
+            self.notes.append(
+                "Files that are no image, sound or video, nor named after one, were left out: "
+                f"{_some(by_depth)}."
+                + (" To add a table's columns, pass table= and file_column=." if has_table else "")
+            )
 
 
-def holds_images(root: str, grant: Grant) -> bool:
-    """Whether it is a folder in which an image is met before any shard."""
-    if root == STDIN or root.startswith(PIPE) or SHARD_NAME.fullmatch(paths.name_of(root)):
-        return False
-    files = grant.place(root).files()
-    if any(map(SHARD_NAME.fullmatch, files.children(root))):
-        return False
-    has_image_at_top = False
-    for path, is_folder in walk(files.children, root):
-        if is_folder:
-            continue
-        if SHARD_NAME.fullmatch(path[-1]):
-            return False
-        if _is_image(path) and len(path) > 1:
-            return True
-        # One at the top may only illustrate the folders of shards beside it.
-        has_image_at_top |= _is_image(path)
-    return has_image_at_top
+def read_tree(folder: Place, layout: TreeLayout | None, finds_tables: bool) -> Tree:
+    """With no `layout`, one is chosen; a tree that another would fit too is refused.
 
-
-def read_tree(folder: Place, layout: TreeLayout | None) -> Tree:
-    """With no `layout`, one is chosen; a tree that another would fit too is refused."""
+    Below, an "image" is any file that makes a sample, so also a sound or a video.
+    """
     if layout is not None:
         check_choice("layout", layout, TREE_LAYOUTS)
     root = folder.url
     entries = list(walk(folder.files().children, root))
     folders = [path for path, is_folder in entries if is_folder]
-    images = [path for path, is_folder in entries if not is_folder and _is_image(path)]
-    others = [path for path, is_folder in entries if not is_folder and not _is_image(path)]
+    files = [path for path, is_folder in entries if not is_folder]
+    images = _main_files(files)
+    others = sorted(set(files) - set(images))
     if not images:
         refuse_dataset(folder.files().children, root)
         raise ShardError(
-            f"{redact(root)} holds no images, such as 1.jpg, cat/1.jpg or train/cat/1.jpg. Check the path."
+            f"{redact(root)} holds no images, sounds or videos, such as 1.jpg, cat/1.wav or train/cat/1.mp4. "
+            "Check the path."
         )
 
     wrapper: Steps = ()
@@ -132,14 +122,38 @@ def read_tree(folder: Place, layout: TreeLayout | None) -> Tree:
         doubt = _doubt(tree, places, unplaced, is_certain)
         if doubt:
             raise _ambiguous(root, wrapper, layout, doubt)
-    used = _add_samples(tree, root, places, others)
-    _note_gaps(tree, places, unplaced, set(others) - used)
+    tree.unused = set(others) - _add_samples(tree, root, places, others)
+    if finds_tables:
+        tree.tables = sorted(path for path in tree.unused if path[-1].lower() in METADATA)
+    tree.skipped = len(unplaced)
+    _note_gaps(tree, places, unplaced)
     return tree
 
 
-def _is_image(path: Steps) -> bool:
+def _extension(path: Steps) -> str:
     stem, _, extension = path[-1].rpartition(".")
-    return bool(stem) and extension.lower() in _IMAGES
+    return extension.lower() if stem else ""
+
+
+def medium_of(path: Steps) -> str | None:
+    extension = _extension(path)
+    if extension in _IMAGES:
+        return "image"
+    # Pillow also reads formats whose extensions more often mean something else.
+    medium = medium_of_name(extension)
+    return None if medium == "image" else medium
+
+
+def _main_files(files: list[Steps]) -> list[Steps]:
+    """Those that each make a sample. A sound that is named after a video or an image is a field of that."""
+    main: set[Steps] = set()
+    media = list(map(medium_of, files))
+    for medium in ("image", "video", "audio"):
+        own = [path for path, its in zip(files, media, strict=True) if its == medium]
+        owners = {name for path in main for name in _names_of(path)} if own else set()
+        companions = _companions(main, own, set()) if owners else {}
+        main |= set(own) - {path for owner in owners & companions.keys() for _, path in companions[owner]}
+    return [path for path in files if path in main]
 
 
 # Choosing a layout
@@ -153,26 +167,16 @@ _EXAMPLES: dict[TreeLayout, str] = {
 }
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[^\W\d_]+", name.lower()))
-
-
-def _is_split(name: str) -> bool:
-    """`train`, `val2017` and `Test Set` are; `bullet_train` is not."""
-    words = _words(name) - _CONTAINER_WORDS
-    return bool(words) and words <= _SPLIT_WORDS
-
-
 def _is_container(name: str) -> bool:
     """`images` is. `set1` and `data_2` may be classes."""
-    return name.lower() in _CONTAINER_WORDS
+    return name.lower() in CONTAINER_WORDS
 
 
 def _is_unlikely_class(name: str) -> bool:
     """`images`, `masks`, `trainA` and `00000` may be classes, but are more often something else."""
     if _is_container(name) or name.lower() in _ANNOTATION_WORDS or _SHARD_NUMBER.fullmatch(name):
         return True
-    return _is_split(name.removesuffix("A").removesuffix("B"))
+    return is_split(name.removesuffix("A").removesuffix("B"))
 
 
 def _wrapper_of(images: list[Steps]) -> Steps:
@@ -181,7 +185,7 @@ def _wrapper_of(images: list[Steps]) -> Steps:
     while all(len(path) > depth + 1 for path in images):
         names = {path[depth] for path in images}
         name = names.pop()
-        if names or _is_split(name):
+        if names or is_split(name):
             break
         holds_images_itself = any(len(path) == depth + 2 for path in images)
         if holds_images_itself and not _is_container(name):
@@ -196,7 +200,7 @@ def _choose_layout(images: list[Steps]) -> tuple[TreeLayout, bool]:
     loose = sum(len(path) == 1 for path in images)
     if not tops:
         return "flat", True
-    split_tops = set(filter(_is_split, tops))
+    split_tops = set(filter(is_split, tops))
     if len(tops) == 1 and not split_tops and 2 * loose > len(images):
         return "flat", False
 
@@ -213,8 +217,8 @@ def _choose_layout(images: list[Steps]) -> tuple[TreeLayout, bool]:
 
     seconds = Counter(second for _, second in pairs)
     if any(len(path) == 2 for path in images):
-        return "classes", len(tops) > 1 and not any(map(_is_split, seconds))
-    if all(map(_is_split, seconds)):
+        return "classes", len(tops) > 1 and not any(map(is_split, seconds))
+    if all(map(is_split, seconds)):
         return "classes/splits", False
     is_shared = max(seconds.values()) > 1
     if len(seconds) > 1 and is_shared and not any(map(_is_container, seconds)):
@@ -313,7 +317,7 @@ def _names_of(image: Steps) -> tuple[Steps, Steps]:
 
 
 def _companions(
-    places: dict[Steps, _Place], others: list[Steps], forbidden: set[str]
+    places: Iterable[Steps], others: list[Steps], forbidden: set[str]
 ) -> dict[Steps, list[tuple[str, Steps]]]:
     """For each name of an image, the files that are named after it, each with its field."""
     if not others:
@@ -358,20 +362,11 @@ def _add_samples(tree: Tree, root: str, places: dict[Steps, _Place], others: lis
     return used
 
 
-def _note_gaps(tree: Tree, places: dict[Steps, _Place], unplaced: list[Steps], unused: set[Steps]) -> None:
-    tree.skipped = len(unplaced) + len(unused)
+def _note_gaps(tree: Tree, places: dict[Steps, _Place], unplaced: list[Steps]) -> None:
     if unplaced:
         tree.losses.append(
             f"Images that do not lie as in {_EXAMPLES[tree.layout]} were left out: {_some(unplaced)}. "
             "layout='flat' takes every image, with no label."
-        )
-    if unused:
-        # The shallowest come first, since a table of the whole tree is the greatest loss.
-        by_depth = sorted(unused, key=lambda path: (len(path), path))
-        has_table = any(path[-1].lower().endswith((".csv", ".jsonl", ".parquet")) for path in unused)
-        remedy = " `chunkstore join URL TABLE --on ...` adds a table's columns." if has_table else ""
-        (tree.losses if has_table else tree.notes).append(
-            f"Files that are neither an image nor named after one were left out: {_some(by_depth)}.{remedy}"
         )
     if not tree.classes:
         return

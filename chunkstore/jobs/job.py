@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from chunkstore.codecs.kinds import type_of_field
@@ -43,6 +43,7 @@ class Job:
         committed: The version that this run has committed.
         is_overtaken: Whether another run has committed the job while this one was at work.
         parts_to_come: The shares that the commit waits for.
+        checks_types: Whether to refuse at once receipts that disagree on a field's type.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Job:
         self.resumed = 0
         self.is_overtaken = False
         self.parts_to_come: list[int] = []
+        self.checks_types = True
         self._retries_errors = retries_errors
         self._fields: dict[str, Field] = {}
         self.committed: Manifest | None = None
@@ -169,8 +171,14 @@ class Job:
             first += len(receipt.outcomes)
         for field in (field for receipt in receipts for field in receipt.draft.fields):
             known = self._fields.setdefault(field.name, field)
-            if type_of_field(known) != type_of_field(field):
+            if self.checks_types and type_of_field(known) != type_of_field(field):
                 raise mixed_types(known, field)
+
+    def forget(self, is_unfit: Callable[[Receipt], bool]) -> None:
+        """Give up some receipts, so that their units are gaps again. `gc` frees their objects."""
+        self._receipts = {
+            first: receipt for first, receipt in self._receipts.items() if not is_unfit(receipt)
+        }
 
     def commit(self, workers: Workers) -> None:
         """Commit the change with the segments of all the units, unless another run gets in first."""

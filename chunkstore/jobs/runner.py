@@ -92,6 +92,11 @@ class Runner(Workers):
             for job in jobs:
                 job.commit(self)
 
+    def redo(self, jobs: Sequence[Job], processes: bool) -> None:
+        """For a `check`: do again the units whose receipts it has had the jobs forget."""
+        if any(job.gaps() for job in jobs):
+            self._fill_gaps(jobs, "bytes", processes and not jobs[0].destination.root.in_process, False)
+
     def _fill_gaps(self, jobs: Sequence[Job], unit: str, processes: bool, is_uneven: bool) -> None:
         gaps = [(job, gap) for job in jobs for gap in job.gaps()]
         left = [job.units[index] for job, gap in gaps for index in gap]

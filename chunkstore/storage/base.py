@@ -180,7 +180,7 @@ class Stat(NamedTuple):
 
 
 class Reader(Protocol):
-    """A file that is being read from front to back."""
+    """A file that is being read from front to back. A remote one with ranges has `read_at(start, end)`."""
 
     def readinto(self, buffer: memoryview, /) -> int: ...
     def close(self) -> None: ...

@@ -78,6 +78,9 @@ class _RangeDownload(_Download):
             return b""
         return self._pending.popleft().result()
 
+    def read_at(self, start: int, end: int) -> bytes:
+        return event_loop.run(self._fetch(start, end))
+
     async def _fetch(self, start: int, end: int) -> bytes:
         data, reply = await self._site.policy.run(self._site.read_once, self._name, start, end)
         self._check_stamp(reply)

@@ -338,6 +338,11 @@ class _FsspecReader:
         buffer[: len(data)] = data
         return len(data)
 
+    def read_at(self, start: int, end: int) -> bytes:
+        with self._location.using("read", self._url):
+            self._file.seek(start)
+            return self._file.read(end - start)
+
     def close(self) -> None:
         with self._location.using("read", self._url):
             self._file.close()

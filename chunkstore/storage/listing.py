@@ -50,6 +50,10 @@ class InputFile:
         return self.place.url
 
     @property
+    def is_piped(self) -> bool:
+        return False
+
+    @property
     def path_parts(self) -> list[str]:
         """The end of its location, from which its name is made. They hold no host, query or command."""
         parts = self.place.address.path.replace("\0", "").split("/")
@@ -154,7 +158,7 @@ class Lister(ABC, Generic[File]):
     def of_source(self, text: str) -> list[File]:
         if not text:
             raise UsageError("A source is empty. Give a path, a URL or a pattern.")
-        if found := self._as_typed(text):
+        if found := self.as_typed(text):
             return found
         if "::" in text.removeprefix(scheme_of(text)) and not _IPV6_HOST.search(text):
             return [file for part in text.split("::") for file in self.of_source(part)]
@@ -185,7 +189,7 @@ class Lister(ABC, Generic[File]):
         is_slow = len(places) > 1 and self.files(places[0]).remote
         return list(ordered_map(look, places, _LOOKS_AT_ONCE if is_slow else 0))
 
-    def _as_typed(self, url: str) -> list[File]:
+    def as_typed(self, url: str) -> list[File]:
         """What a file or a folder of just this name stands for, if there is one."""
         is_pattern = "{" in patterns.with_brace_ranges(url) or "::" in url.removeprefix(scheme_of(url))
         if is_pattern and scheme_of(url).startswith("http"):

@@ -10,6 +10,11 @@ def names_files(table: object) -> bool:
     return bool(paths) and all(isinstance(path, str | os.PathLike) for path in paths)
 
 
+def require_arrow(what: str) -> None:
+    if find_spec("pyarrow") is None:
+        raise ImportError(f"{what} needs pyarrow, which is in the extra 'sql'. Run `pip install pyarrow`.")
+
+
 def require_sql(what: str) -> None:
     if find_spec("pyarrow") is None or find_spec("duckdb") is None:
         raise ImportError(

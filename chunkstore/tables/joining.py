@@ -1,33 +1,41 @@
-"""Sets fields from the rows of a table, which are matched with samples by a key."""
+"""Sets fields from the rows of a table, which are matched with samples by a key.
+
+Memory does not grow with either side. The table is read once, into a temporary file. Keys are matched a heap
+at a time, and the matched rows are then brought into the samples' order, a stretch of samples at a time.
+"""
 
 from __future__ import annotations
 
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from chunkstore.checks import suggest
 from chunkstore.commit.change import Read
 from chunkstore.errors import AmbiguousKeyError, SchemaError, UnknownKeyError, UsageError
-from chunkstore.format.limits import RESERVED_FIELDS
 from chunkstore.format.manifest import KEY, Field
 from chunkstore.format.rows import Ints
 from chunkstore.read.selection import Selection, unknown_field
-from chunkstore.storage.resolve import Options
-from chunkstore.tables.extra import names_files
-from chunkstore.tables.files import check_unique_names
-from chunkstore.tables.incoming import holds_text, read_table, to_values
+from chunkstore.tables import join_keys
+from chunkstore.tables.incoming import IncomingTable, for_writer
+from chunkstore.tables.inputs.arrow_cells import ArrowCells
+from chunkstore.tables.inputs.cells import RowBatch, no_column
+from chunkstore.tables.inputs.options import check_names
+from chunkstore.tables.inputs.pieces import ColumnChoice
+from chunkstore.tables.join_keys import KeyHeaps, KeySide, accented, match, shown
 from chunkstore.tables.references import Name, Wanted
+from chunkstore.tables.spills import Spill, by_heap
 from chunkstore.tables.streams import SampleTable
 from chunkstore.write.differences import successor_of
 from chunkstore.write.staging import Staging
 
-_LISTED_COLUMNS = 20
+_BYTES_AT_ONCE = 16 << 20
+_BINS = 1 << 20
+"""The matched samples are counted in so many bins of positions, to cut them into stretches of equal work."""
 
 
 class Joined(NamedTuple):
@@ -41,79 +49,261 @@ class Joined(NamedTuple):
 
 def join(
     staging: Staging,
-    table: Any,
+    table: IncomingTable,
     on: str,
     table_on: str | None,
     columns: Iterable[str] | None,
-    options: Options,
+    attrs: dict[str, Any],
 ) -> Joined:
     """Give each sample the values of the row that has its key."""
-    name, path = _split_key(staging.base, on)
+    base = staging.base
+    name, path = _split_key(base, on)
     if staging.pending.appended or staging.has_changed(name):
         raise UsageError(f"join goes by the committed samples and their {name!r}. Call commit() first.")
-    choice = _ColumnChoice(on, table_on, columns)
-    rows = read_table(
-        table, choice.choose, lambda own: own == choice.key or holds_text(staging, own), options
-    )
-    table_keys = _comparable(rows[choice.key], f"Column {choice.key!r}")
-    sample_keys = _comparable(_sample_keys(staging.base, name, path), on)
-    sample_keys, table_keys = _as_one_type(sample_keys, table_keys, on, choice.key)
-    if names_files(table):
-        table_keys = _without_stray_spaces(table_keys, sample_keys)
-    row_of_sample = _match(sample_keys, table_keys, choice.key)
+    titles = [table_on] if table_on is not None else [on.rpartition(".")[2], on]
+    if table_on is None and on == KEY:
+        titles.append("file_name")
+    rows = _TableRows(table, titles, check_names("columns", columns))
 
-    is_left = ~staging.pending.are_deleted(np.arange(len(staging.base)))
-    positions = (is_left & (row_of_sample >= 0)).nonzero()[0]
-    matched_rows = row_of_sample[positions]
-    samples_of_row = np.bincount(matched_rows, minlength=len(rows))
-    if name == KEY:
-        _check_unambiguous(table_keys, samples_of_row)
-    _check_accents(sample_keys.filter(is_left & (row_of_sample < 0)), table_keys.filter(samples_of_row == 0))
-    if not (row_of_sample >= 0).any() and len(sample_keys) and len(table_keys):
+    samples = KeySide(on)
+    sample_keys = KeyHeaps(max(-(-max(rows.count, len(base)) // join_keys.KEYS_AT_ONCE), 1))
+    for keys, positions in _sample_keys(base, name, path, samples):
+        sample_keys.add(keys, positions)
+    samples.check_beside(rows.side)
+    table_keys = rows.keys_for(samples, sample_keys.count)
+
+    matches = _Matches(staging, rows)
+    for heap in range(table_keys.count):
+        matches.add_heap(sample_keys, table_keys, heap, are_ids=name == KEY)
+    if not matches.has_any and samples.first is not None and rows.side.first is not None:
         raise UnknownKeyError(
-            f"No row matches a sample: {on} is like {_shown(sample_keys[0])}, and column "
-            f"{choice.key!r} like {_shown(table_keys[0])}. Check on= and table_on=."
+            f"No row matches a sample: {on} is like {shown(samples.first)}, and column {rows.key!r} like "
+            f"{shown(rows.side.first)}. Check on= and table_on=."
         )
+    class_names = table.class_attrs(attrs, staging.field_names)
+    _write(staging, table, matches.in_stretches(), rows.titles)
+    attrs.update(class_names)
 
-    updates = []
-    for title in rows.column_names:
-        if title != choice.key:
-            cells = rows[title].take(matched_rows)
-            has_value = cells.is_valid().to_numpy()
-            values = to_values(title, cells.drop_null().combine_chunks(), staging.field_named(title))
-            updates.append((positions[has_value], {title: values}))
-    staging.set_together(updates)
-
-    key_field = staging.base.stored_field(name)
+    key_field = base.stored_field(name)
     read = Read(
-        staging.base.but(fields=(key_field,)), would_take=partial(_has_any_row, table_keys, key_field, path)
+        base.but(fields=(key_field,)),
+        would_take=partial(_has_any_row, table_keys, rows.side, key_field, path),
     )
-    unused_rows = int(np.count_nonzero(samples_of_row == 0))
-    return Joined(len(positions), int(is_left.sum()) - len(positions), unused_rows, read)
+    return Joined(matches.count, matches.samples_left - matches.count, rows.count - matches.used_rows, read)
 
 
-def _check_unambiguous(ids: pa.ChunkedArray, samples_of_row: Ints) -> None:
+class _TableRows:
+    """The table's batches and their keys, in temporary files.
+
+    Attributes:
+        key: The column to match by: the first of the given titles that the table has.
+        titles: The columns to set.
+        starts: The number of each batch's first row.
+    """
+
+    def __init__(self, table: IncomingTable, titles: list[str], columns: tuple[str, ...] | None) -> None:
+        self.key = ""
+        self.count = 0
+        self.nbytes = 0
+        self.starts: list[int] = []
+        self.batches = Spill()
+        self.side = KeySide("")
+        self._keys = Spill()
+        self._are_files = bool(table.files)
+        choice = ColumnChoice(columns and [*columns, *titles])
+        for batch in table.batches(choice):
+            if not self.key and (len(batch) or batch.columns):
+                self.key = next((title for title in titles if title in batch.columns), "")
+                if not self.key:
+                    break
+                self.side.what = f"column {self.key!r}"
+            self._add(batch, table, columns)
+        if not self.key:
+            raise no_column(titles[0], list(choice.met), " Name the one to match by with table_on=.")
+        for title in columns or ():
+            if title not in choice.met:
+                raise no_column(title, list(choice.met))
+        self.titles = [title for title in columns or table.forms if title != self.key]
+        if not self.titles:
+            raise UsageError(f"The table has no column to set, beside its key {self.key!r}.")
+
+    def _add(self, batch: RowBatch, table: IncomingTable, columns: tuple[str, ...] | None) -> None:
+        cells = batch.columns.pop(self.key, None)
+        batch.columns = {
+            name: own
+            for name, own in batch.columns.items()
+            if name != KEY and (not columns or name in columns)
+        }
+        batch.classes = {name: own for name, own in batch.classes.items() if name in batch.columns}
+        table.note(batch)
+        if cells is not None and len(batch):
+            keys = self.side.comparable(cells.array if isinstance(cells, ArrowCells) else cells.as_written())
+            # A slice would be saved with all that it is a slice of.
+            whole = np.arange(len(batch))
+            self._keys.add(0, (keys.take(whole), self.count))
+            self.batches.add(len(self.starts), batch.take(whole))
+            self.starts.append(self.count)
+        self.count += len(batch)
+        self.nbytes += batch.nbytes
+
+    def keys_for(self, samples: KeySide, heaps: int) -> KeyHeaps:
+        found = KeyHeaps(heaps)
+        for keys, start in self._keys.items(0):
+            found.add(
+                self.side.like(samples, keys) if self._are_files else keys, start + np.arange(len(keys))
+            )
+        self._keys.close()
+        return found
+
+
+class _Matches:
+    """The pairs of a row and a sample, by the row's batch.
+
+    Attributes:
+        has_any: Whether a row matches any sample, even one that the writer has deleted.
+    """
+
+    def __init__(self, staging: Staging, rows: _TableRows) -> None:
+        self.count = 0
+        self.used_rows = 0
+        self.has_any = False
+        self._pending = staging.pending
+        self._rows = rows
+        self._starts = np.array(rows.starts, np.int64)
+        self._pairs = Spill()
+        total = len(staging.base)
+        self._bin = total // _BINS + 1
+        self._counts = np.zeros(total // self._bin + 1, np.int64)
+        self.samples_left = total
+        for start in range(0, total if self._pending.has_deletes else 0, _BINS):
+            self.samples_left -= int(
+                self._pending.are_deleted(np.arange(start, min(start + _BINS, total))).sum()
+            )
+
+    def add_heap(self, samples: KeyHeaps, table: KeyHeaps, heap: int, are_ids: bool) -> None:
+        ((table_keys, rows),) = table.parts(heap)
+        samples_of_row = np.zeros(len(rows), np.int64)
+        unmatched: set[str] = set()
+        for keys, positions in samples.parts(heap, 2 * join_keys.KEYS_AT_ONCE):
+            places = match(keys, table_keys, rows, self._rows.key)
+            self.has_any |= bool((places >= 0).any())
+            is_left = ~self._pending.are_deleted(positions)
+            unmatched |= accented(keys.filter(is_left & (places < 0)))
+            is_matched = is_left & (places >= 0)
+            samples_of_row += np.bincount(places[is_matched], minlength=len(rows))
+            self._add(rows[places[is_matched]], positions[is_matched])
+        self.used_rows += int(np.count_nonzero(samples_of_row))
+        if are_ids:
+            _check_unambiguous(table_keys, samples_of_row)
+        if both := unmatched and unmatched & accented(table_keys.filter(samples_of_row == 0)):
+            raise SchemaError(
+                f"The key {min(both)!r:.80} matches no row, because the table has its accents in another "
+                "Unicode form. Give the table's keys the samples' form, with unicodedata.normalize."
+            )
+
+    def _add(self, rows: Ints, positions: Ints) -> None:
+        self.count += len(rows)
+        self._counts += np.bincount(positions // self._bin, minlength=len(self._counts))
+        for batch, places in by_heap(self._starts.searchsorted(rows, "right") - 1):
+            self._pairs.add(batch, np.stack([rows[places] - self._starts[batch], positions[places]]))
+
+    def in_stretches(self) -> Iterator[list[tuple[Ints, RowBatch]]]:
+        """For each stretch of samples in turn, the positions of some matched ones with their rows."""
+        most = min(
+            max(_BYTES_AT_ONCE * self._rows.count // (self._rows.nbytes + 1), 1), join_keys.KEYS_AT_ONCE
+        )
+        stretch_of_bin = (self._counts.cumsum() - self._counts) // most
+        stretches = Spill()
+        for number in self._pairs.heaps():
+            (batch,) = self._rows.batches.items(number)
+            for places, positions in _joined_pairs(self._pairs.items(number)):
+                for stretch, own in by_heap(stretch_of_bin[positions // self._bin]):
+                    stretches.add(stretch, (positions[own], batch.take(places[own])))
+        self._rows.batches.close()
+        self._pairs.close()
+        return (list(stretches.items(stretch)) for stretch in stretches.heaps())
+
+
+def _joined_pairs(parts: Iterable[Ints]) -> Iterator[Ints]:
+    waiting: list[Ints] = []
+    count = 0
+    for part in parts:
+        waiting.append(part)
+        count += part.shape[1]
+        if count >= join_keys.KEYS_AT_ONCE:
+            yield np.concatenate(waiting, axis=1)
+            waiting = []
+            count = 0
+    if waiting:
+        yield np.concatenate(waiting, axis=1)
+
+
+def _write(
+    staging: Staging,
+    table: IncomingTable,
+    stretches: Iterable[list[tuple[Ints, RowBatch]]],
+    titles: list[str],
+) -> None:
+    """If it stops after some of the stretches, the staging is torn."""
+    types = {title: table.type_of(title, staging) for title in titles if table.forms[title]}
+    has_written = False
+    try:
+        for parts in stretches:
+            updates = []
+            for title, own in types.items():
+                found = []
+                for positions, batch in parts:
+                    if title in batch.columns:
+                        places, values = table.values(batch, title, own)
+                        found += [(positions[places], values)] if len(places) else []
+                if found:
+                    positions = np.concatenate([own_positions for own_positions, _ in found])
+                    order = positions.argsort()
+                    values = _in_order([own_values for _, own_values in found], order)
+                    updates.append((positions[order], {title: for_writer(values, own)}))
+            staging.set_together(updates)
+            has_written = True
+    except BaseException:
+        staging.is_torn |= has_written
+        raise
+
+
+def _in_order(parts: list[Any], order: Ints) -> Any:
+    forms = {(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}
+    if len(forms) == 1 and None not in forms:
+        return np.concatenate(parts)[order]
+    return list(map(list(chain.from_iterable(parts)).__getitem__, order.tolist()))
+
+
+def _check_unambiguous(ids: pa.Array, samples_of_row: Ints) -> None:
     """Many samples may share a label, and so a row. An id is meant to name one."""
     if samples_of_row.max(initial=0) > 1:
         row = int(samples_of_row.argmax())
         raise AmbiguousKeyError(
-            f"{samples_of_row[row]:,} samples have the id {_shown(ids[row])}, so its row could be for any of "
+            f"{samples_of_row[row]:,} samples have the id {shown(ids[row])}, so its row could be for any of "
             "them. Join on a key that tells them apart, such as on='json.uid'; or use update_many, with the "
             "positions from `indices_of`."
         )
 
 
-def _has_any_row(table_keys: pa.ChunkedArray, field: Field, path: Name, samples: Selection) -> bool:
+def _has_any_row(table_keys: KeyHeaps, table: KeySide, field: Field, path: Name, samples: Selection) -> bool:
     """Whether the table has the key of one of these samples. Keys that cannot be matched count as if so."""
     successor = successor_of(field, samples.snapshot.manifest)
     if successor is None:
         return False
+    side = KeySide(field.name)
+    sample_keys = KeyHeaps(table_keys.count)
     try:
-        keys = _comparable(_sample_keys(samples, successor.name, path), field.name)
-        keys, table_keys = _as_one_type(keys, table_keys, field.name, field.name)
+        for keys, positions in _sample_keys(samples, successor.name, path, side):
+            sample_keys.add(keys, positions)
+        side.check_beside(table)
     except (SchemaError, UsageError):
         return True
-    return bool((_match(keys, table_keys, field.name) >= 0).any())
+    for heap in range(table_keys.count):
+        for keys, _ in sample_keys.parts(heap, join_keys.KEYS_AT_ONCE):
+            if len(keys) and (match(keys, *next(table_keys.parts(heap)), field.name) >= 0).any():
+                return True
+    return False
 
 
 def _split_key(selection: Selection, on: str) -> tuple[str, Name]:
@@ -129,145 +319,23 @@ def _split_key(selection: Selection, on: str) -> tuple[str, Name]:
     raise unknown_field(parts[0], known)
 
 
-class _ColumnChoice:
-    """Which columns of the table are read. `key` is known once `choose` has seen their names."""
-
-    def __init__(self, on: str, table_on: str | None, columns: Iterable[str] | None) -> None:
-        self._candidates = [on.rpartition(".")[2], on] if table_on is None else [table_on]
-        self.key = self._candidates[0]
-        self._columns = None
-        if columns is not None:
-            self._columns = [columns] if isinstance(columns, str) else list(columns)
-
-    def choose(self, names: list[str]) -> list[str]:
-        self.key = next((name for name in self._candidates if name in names), self.key)
-        if self.key not in names:
-            raise _no_column(self.key, names, " Name the one to match by with table_on=.")
-        self._candidates = [self.key]
-        wanted = self._columns
-        if wanted is None:
-            wanted = [name for name in names if name not in RESERVED_FIELDS and not _is_row_number(name)]
-        for name in wanted:
-            if name not in names:
-                raise _no_column(name, names, "")
-        chosen = list(dict.fromkeys([self.key, *wanted]))
-        if len(chosen) < 2:
-            raise UsageError(f"The table has no column to set, beside its key {self.key!r}.")
-        check_unique_names([name for name in names if name in chosen])
-        return chosen
-
-
-def _is_row_number(name: object) -> bool:
-    """pandas saves an index that has no name under such a one."""
-    return str(name).startswith("__index_level_")
-
-
-def _no_column(name: str, names: list[str], remedy: str) -> UnknownKeyError:
-    near = suggest(name, map(str, names))
-    listed = ", ".join(f"{own!r:.60}" for own in names[:_LISTED_COLUMNS]) or "none"
-    hint = f"Did you mean {near!r}?" if near else f"Its first row names: {listed}."
-    return UnknownKeyError(f"The table has no column {name!r}. {hint}{remedy}")
-
-
-def _sample_keys(selection: Selection, name: str, path: Name) -> pa.ChunkedArray:
+def _sample_keys(
+    selection: Selection, name: str, path: Name, side: KeySide
+) -> Iterator[tuple[pa.Array, Ints]]:
+    """The keys, some at a time, with their samples' places in the selection."""
     table = SampleTable(selection, {name: Wanted({path})}, stand_ins=[])
     if path and not table.settles:
         raise UsageError(f"Field {name!r} holds neither JSON nor dicts, so it has no key {path[0]!r}.")
-    keys = table.read_all()[name]
-    table.check_keys()
-    for key in path:
-        keys = pc.struct_field(keys, [key])
-    if table.json_text_names():
-        raise SchemaError(
-            f"The values of {'.'.join((name, *path))} are not all text, nor all whole numbers, so they "
-            "cannot be matched. Mend them, or join on another key."
-        )
-    return keys
-
-
-def _comparable(keys: pa.ChunkedArray, what: str) -> pa.ChunkedArray:
-    """Whole numbers, or the bytes of text."""
-    kind = keys.type.value_type if pa.types.is_dictionary(keys.type) else keys.type
-    keys = keys.cast(kind)
-    try:
-        if pa.types.is_uint64(kind):
-            return keys
-        # pandas makes floats of whole numbers that have gaps.
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-            return keys.cast(pa.int64())
-        return keys.cast(pa.large_binary())
-    except pa.ArrowException:
-        raise SchemaError(f"{what} holds {kind}, but a key must be text or a whole number.") from None
-
-
-def _as_one_type(
-    sample_keys: pa.ChunkedArray, table_keys: pa.ChunkedArray, on: str, column: str
-) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
-    """A number matches its own digits. Whether 7 is meant to match `007`, nobody can tell."""
-    if sample_keys.type == table_keys.type:
-        return sample_keys, table_keys
-    both = []
-    for keys in (sample_keys, table_keys):
-        if pa.types.is_integer(keys.type):
-            keys = keys.cast(pa.large_string()).cast(pa.large_binary())
-        padded = keys.filter(pc.match_substring_regex(keys, r"^0[0-9]+$"))
-        if len(padded):
+    start = 0
+    for batch in table.batches():
+        if table.json_text_names():
             raise SchemaError(
-                f"One of {on} and column {column!r} holds numbers, and the other text such as "
-                f"{padded[0].as_py().decode()!r}. Make both text, with the same zeros."
+                f"The values of {'.'.join((name, *path))} are not all text, nor all whole numbers, so they "
+                "cannot be matched. Mend them, or join on another key."
             )
-        both.append(keys)
-    return both[0], both[1]
-
-
-def _without_stray_spaces(table_keys: pa.ChunkedArray, sample_keys: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A file may have spaces around its cells. They are stray unless the samples' keys have some too."""
-
-    def has_spaces(keys: pa.ChunkedArray) -> bool:
-        return pc.any(pc.or_(pc.starts_with(keys, " "), pc.ends_with(keys, " "))).as_py()
-
-    if pa.types.is_integer(table_keys.type) or not has_spaces(table_keys) or has_spaces(sample_keys):
-        return table_keys
-    return pc.replace_substring_regex(table_keys, "^ +| +$", "")
-
-
-def _match(sample_keys: pa.ChunkedArray, table_keys: pa.ChunkedArray, column: str) -> Ints:
-    """The row that has each sample's key, or -1."""
-    rows = table_keys.is_valid().to_numpy().nonzero()[0]
-    keys = pa.concat_arrays(
-        [pa.array([], table_keys.type), *table_keys.drop_null().chunks, *sample_keys.chunks]
-    )
-    # Codes count up in order of first appearance, so one pass finds both the repeats and the matches.
-    codes = keys.dictionary_encode().indices.fill_null(len(rows)).to_numpy()
-    is_repeat = codes[: len(rows)] != np.arange(len(rows))
-    if is_repeat.any():
-        second = int(is_repeat.argmax())
-        raise SchemaError(
-            f"The table has the {column} {_shown(keys[second])} twice, in rows {rows[codes[second]] + 1:,} "
-            f"and {rows[second] + 1:,}. Keep one row for each key."
-        )
-    return np.append(rows, -1)[np.minimum(codes[len(rows) :], len(rows))]
-
-
-def _check_accents(unmatched: pa.ChunkedArray, unused_keys: pa.ChunkedArray) -> None:
-    """`é` may be one character or two, and the two look the same."""
-    if pa.types.is_integer(unmatched.type):
-        return
-    accented = _with_accents_apart(unmatched)
-    both = accented and accented & _with_accents_apart(unused_keys)
-    if both:
-        raise SchemaError(
-            f"The key {min(both)!r:.80} matches no row, because the table has its accents in another Unicode "
-            "form. Give the table's keys the samples' form, with unicodedata.normalize."
-        )
-
-
-def _with_accents_apart(keys: pa.ChunkedArray) -> set[str]:
-    """Those of the keys that are not ASCII, in NFD."""
-    others = keys.filter(pc.match_substring_regex(keys, r"[^\x00-\x7f]")).to_pylist()
-    return {unicodedata.normalize("NFD", key.decode(errors="surrogateescape")) for key in others}
-
-
-def _shown(key: pa.Scalar) -> str:
-    value = key.as_py()
-    return f"{value.decode(errors='replace') if isinstance(value, bytes) else value!r:.80}"
+        keys = batch[name]
+        for key in path:
+            keys = pc.struct_field(keys, [key])
+        yield side.comparable(keys), start + np.arange(len(batch))
+        start += len(batch)
+    table.check_keys()

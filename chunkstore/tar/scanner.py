@@ -21,6 +21,7 @@ _LARGE_MEMBER = 4 << 10
 
 _REPACK = "Unpack it, and pack its files with tar; or, if they are images, import the folder."
 _EXPAND = "Expand it first, or give it as 'pipe:' with the command that does."
+_TABLE = "import_tables makes a sample of each row, and a writer's join adds its columns to a dataset."
 _OTHER_FILES = {
     b"PK\x03\x04": ("a zip file", _REPACK),
     b"PK\x05\x06": ("a zip file", _REPACK),
@@ -30,7 +31,9 @@ _OTHER_FILES = {
     b"\x04\x22\x4d\x18": ("compressed with LZ4", _EXPAND),
     b"\x1f\x9d": ("compressed with compress (.Z)", _EXPAND),
     b"LZIP": ("compressed with lzip", _EXPAND),
-    b"PAR1": ("a Parquet table", "`chunkstore join URL TABLE --on ...` adds its columns to a dataset."),
+    b"PAR1": ("a Parquet table", _TABLE),
+    b"ARROW1": ("an Arrow table", _TABLE),
+    b'{"': ("JSON Lines", _TABLE),
     b"\x89HDF": ("an HDF5 file", "Read it with h5py, and write its samples with chunkstore.create."),
     b"\xff\xd8\xff": ("a JPEG image", "Import the folder that holds it."),
     b"\x89PNG": ("a PNG image", "Import the folder that holds it."),

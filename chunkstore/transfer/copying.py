@@ -183,7 +183,7 @@ def _cut(views: list[Dataset], fields: dict[str, Field], existing: Snapshot | No
         selection = selection_of(view)
         snapshot = selection.snapshot.for_one_pass(cached=False)
         pairs = [(field, fields[field.name]) for field in selection.fields]
-        shards = [_with_free_name(shard, taken) for shard in _shards_in(selection)]
+        shards = list(_with_free_names(_shards_in(selection), taken))
         count_of_pieces = max(-(-view.nbytes // most_bytes), -(-len(view) // most_rows), 1)
         for start, stop, own in _stretches(len(view), -(-len(view) // count_of_pieces), shards):
             nbytes = view.nbytes * (stop - start) // len(view)
@@ -252,15 +252,19 @@ def _stretch_of(selection: Selection, positions: range) -> range:
     return range(0)
 
 
-def _with_free_name(shard: Source, taken: set[str]) -> Source:
-    """Two shards of one name would be restored to one file."""
-    name = shard.name
-    number = 1
-    while plain_name(name) in taken:
-        number += 1
-        name = f"{number}/{shard.name}"
-    taken.add(plain_name(name))
-    return dataclasses.replace(shard, name=name)
+def _with_free_names(shards: list[Source], taken: set[str]) -> Iterator[Source]:
+    """Two shards of one name would be restored to one file. The pieces of one table do share theirs."""
+    tables: dict[str, str] = {}
+    for shard in shards:
+        name = tables.get(shard.name, shard.name)
+        number = 1
+        while shard.name not in tables and plain_name(name) in taken:
+            number += 1
+            name = f"{number}/{shard.name}"
+        taken.add(plain_name(name))
+        if shard.facts.is_table:
+            tables[shard.name] = name
+        yield dataclasses.replace(shard, name=name)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -158,7 +158,9 @@ def _wanted(selection: Selection) -> Iterator[tuple[Source, range, bool]]:
 def _refusal(refused: list[Source], done: int, version: int) -> ChunkstoreError:
     source = refused[0]
     remedy = ""
-    if source.facts.damaged:
+    if source.facts.is_table:
+        cause = "it is a table, and only tars can be"
+    elif source.facts.damaged:
         cause = "it was damaged, and only salvaged"
     elif source.facts.partial:
         cause = "the copy that brought it here had only a part of it"

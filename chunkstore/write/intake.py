@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from chunkstore.codecs.kinds import BYTES, Encoded, FieldType, field_type, type_of, type_of_field
+from chunkstore.codecs.kinds import BYTES, JSON, Encoded, FieldType, field_type, type_of, type_of_field
 from chunkstore.codecs.times import is_not_a_time
-from chunkstore.codecs.values import cast_exactly, describe, dtype_name, from_torch
+from chunkstore.codecs.values import cast_exactly, describe, dtype_name, from_torch, pack_plain
 from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.limits import MAX_KEY, MAX_RANK
 from chunkstore.format.manifest import Field
@@ -28,6 +29,10 @@ Encoders = Mapping[str, Callable[[Any], bytes]]
 
 _FEW = 16
 _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefd")
+
+
+class Documents(list):
+    """Plain values for a field of dicts and lists, which then takes the text and numbers among them too."""
 
 
 class Values(NamedTuple):
@@ -174,6 +179,12 @@ class Intake:
                 f"Field {name!r} has {len(values):,} values for {samples:,} samples. Give one for each."
             )
         field = self.known_field(name)
+        if isinstance(values, Documents) and name not in self._encoders:
+            with suppress(TypeError, ValueError):  # One by one, the value at fault gets named.
+                packed: list[Encoded | None] = [
+                    None if value is None else (pack_plain(value), None) for value in values
+                ]
+                return Values(field or self._new_field(name, JSON), packed)
         if samples and name not in self._encoders:
             in_bulk = self._as_numbers(name, field, values) or self._as_bytes(name, field, values)
             if in_bulk:

@@ -68,6 +68,11 @@ class Staging:
         """Those that have been given a value."""
         return list(self._intake.fields.values())
 
+    @property
+    def field_names(self) -> list[str]:
+        """Stored or new."""
+        return self._intake.known_names()
+
     def field_named(self, name: str) -> Field | None:
         """With the type that it has now, whether it is stored or new."""
         return self._intake.known_field(name)

@@ -1,5 +1,7 @@
 """Every long job as a function of a folder, so that tests can kill it, share it out, or race it."""
 
+import json
+
 import numpy as np
 
 import chunkstore as cs
@@ -7,12 +9,17 @@ from tests.support import exact, write_image_shards
 
 
 def prepare(folder):
-    """The inputs: shards, a tree of images, and the dataset `source`, with edits that leave work to do."""
+    """The inputs: shards, tables, images, and the dataset `source`, with edits that leave work to do."""
     paths, samples = write_image_shards(folder / "shards", 6, 10)
     for number, sample in enumerate(samples * 5):
         path = folder / "tree" / f"class{number % 3}" / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(sample["jpg"])
+    (folder / "tables").mkdir()
+    for number in range(6):
+        # Only one file shows that the scores are not all whole, so the others are written twice.
+        rows = [{"text": f"row {n}", "score": 0.5 if (number, n) == (4, 7) else n} for n in range(10)]
+        (folder / "tables" / f"{number}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     cs.import_tars(paths, folder / "source")
     for start in range(0, 60, 12):
         with cs.edit(folder / "source") as writer:
@@ -37,6 +44,7 @@ def shout(samples):
 MAKERS = {
     "import_tars": lambda inputs, url, **options: cs.import_tars(inputs / "shards", url, **options),
     "import_folder": lambda inputs, url, **options: cs.import_folder(inputs / "tree", url, **options),
+    "import_tables": lambda inputs, url, **options: cs.import_tables(inputs / "tables", url, **options),
     "copy": lambda inputs, url, **options: cs.copy(cs.open(inputs / "source")[::-1], url, **options),
     "map": lambda inputs, url, **options: cs.map(
         cs.open(inputs / "source"), reshape, url, job="a", **options

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+from decimal import Decimal
 
 import duckdb
 import msgpack
@@ -174,22 +175,18 @@ def test_parquet_becomes_shards(tmp_path, given_as):
     ]
 
 
-def test_types_that_no_field_has_become_text_with_a_warning():
-    table = pa.table({"day": pa.array([0], pa.date32()), "tag": pa.array(["a"]).dictionary_encode()})
-    with pytest.warns(UserWarning, match="'day' has times or decimals"):
-        ds = extended(table)
-    assert (ds[0]["day"], ds[0]["tag"]) == ("1970-01-01", "a")
+def test_types_that_no_field_has_become_exact_text():
+    table = pa.table({"price": [Decimal("0.10")], "span": pa.array([5], pa.duration("ms"))})
+    assert extended(table).select("price", "span")[0].items() >= {"price": "0.10", "span": "5ms"}.items()
 
 
 def test_a_stream_that_fails_midway_commits_nothing():
     url = cs.MemoryStorage()
     build(url, [{"__key__": "old"}])
     good, bad = (pa.record_batch({"x": pa.array([[1, item]], pa.list_(pa.int8()))}) for item in (2, None))
-    with cs.edit(url) as writer, pytest.raises(cs.SchemaError, match="null inside"):
-        writer.extend(bad)
     writer = cs.edit(url)
     with pytest.raises(cs.SchemaError, match="null inside"):
-        writer.extend(pa.Table.from_batches([good, bad]))
+        writer.extend(pa.RecordBatchReader.from_batches(good.schema, [good, bad]))
     with pytest.raises(cs.UsageError, match="failed"):
         writer.commit()
     assert len(cs.open(url)) == 1

@@ -95,7 +95,7 @@ def test_a_csv_as_people_save_it(url, tmp_path, text):
     [
         ("t.csv", "__key__,x\nbare,é\n".encode("utf-16"), "UTF-8"),
         ("t.csv", "__key__,x\nbare,é\n".encode("latin-1"), "UTF-8"),
-        ("t.csv", b"__key__,x\nbare,1,2\n", "Row #2"),
+        ("t.csv", b"__key__,x\nbare,1,2\n", "line 2 has 3 cells"),
         ("t.csv", b"__key__,x,x\nbare,1,2\n", "two columns named 'x'"),
         ("t.csv", b"key,x\nbare,1\n", "Did you mean 'key'.*table_on"),
         ("t.csv.gz", gzip.compress(b"__key__,x\nbare,1\n")[:-9], "Cannot read"),
@@ -110,13 +110,33 @@ def test_a_file_that_cannot_be_read_says_why(url, tmp_path, name, data, message)
         joined(url, tmp_path / name)
 
 
-def test_what_may_be_a_mistake_is_warned_of(url, tmp_path):
+def test_a_number_that_may_mean_two_things_is_refused(url, tmp_path):
     (tmp_path / "t.csv").write_text("__key__;x\nbare;1,234\n")
-    with pytest.warns(UserWarning, match="stays text, because '1,234'"):
+    with pytest.raises(cs.SchemaError, match="decimal="):
         joined(url, tmp_path / "t.csv")
-    (tmp_path / "t.csv").write_text("__key__;y;count\nbare;0,5;1.200\n")
-    with pytest.warns(UserWarning, match="stays text"):
-        assert joined(url, tmp_path / "t.csv", "count")[0][-1] == "1.200"
+    assert joined(url, tmp_path / "t.csv", decimal=",")[0][-1] == 1.234
+
+
+def test_a_table_of_file_names_matches_ids(url, tmp_path):
+    (tmp_path / "metadata.csv").write_text("file_name,x\n000001.jpg,cat\n")
+    assert joined(url, tmp_path / "metadata.csv")[0] == [None, "cat", None, None, None]
+
+
+@pytest.mark.parametrize("on", ["__key__", "json.n", "group"])
+def test_a_join_in_many_heaps_gives_what_a_dict_does(tmp_path, monkeypatch, on):
+    monkeypatch.setattr("chunkstore.tables.join_keys.KEYS_AT_ONCE", 8)
+    monkeypatch.setattr("chunkstore.tables.spills.IN_MEMORY", 100)
+    samples = [{"__key__": f"é{n}", "json": {"n": n}, "group": n % 3} for n in range(60)]
+    build(tmp_path / "ds", samples)
+    key_of = {"__key__": "é{}".format, "json.n": int, "group": int}[on]
+    rows = [{"key": key_of(n), "x": n if n % 4 else {"n": n / 2}} for n in range(69, 0, -1)]
+    for number in range(3):
+        (tmp_path / f"{number}.jsonl").write_text("\n".join(map(json.dumps, rows[number::3])))
+    by_key = {row["key"]: row["x"] for row in rows}
+    wanted = [by_key.get(key_of(n % 3 if on == "group" else n)) for n in range(60)]
+    values, counts = joined(tmp_path / "ds", f"{tmp_path}/*.jsonl", on=on, table_on="key")
+    assert exact(values) == exact(wanted)
+    assert counts == ((40, 20, 67) if on == "group" else (59, 1, 10))
 
 
 def test_a_table_that_matches_nothing_is_refused(url):

@@ -107,7 +107,7 @@ def test_a_layout_that_does_not_fit_is_refused(load, tmp_path):
 def test_files_named_after_an_image_are_its_fields_and_others_are_named(load, tmp_path):
     report, told, _ = load(
         "cat/a.jpg cat/a.TXT cat/a.jpg.json cat/a.cls dog/b.jfif dog/Thumbs.db dog/desktop.ini "
-        "dog/b.jfif:Zone.Identifier $RECYCLE.BIN/x.jpg dog/._b.jpg metadata.csv cover.png",
+        "dog/b.jfif:Zone.Identifier $RECYCLE.BIN/x.jpg dog/._b.jpg labels.csv cover.png",
         layout="classes",
     )
     assert list(cs.open(tmp_path / "data")) == [
@@ -115,7 +115,7 @@ def test_files_named_after_an_image_are_its_fields_and_others_are_named(load, tm
         {"__key__": "dog/b", "cls": 1, "jpg": b"dog/b.jfif"},
     ]
     assert report.skipped == 3
-    assert all(name in told for name in ("metadata.csv", "cat/a.cls", "cover.png", "chunkstore join"))
+    assert all(name in told for name in ("labels.csv", "cat/a.cls", "cover.png", "table="))
 
 
 def test_a_caption_may_have_several_extensions(load, tmp_path):
@@ -150,3 +150,61 @@ def test_splits_share_their_classes_and_a_shuffle_is_seeded(tmp_path):
     one, same, other = orders
     assert one == same != other != sorted(one) == sorted(other)
     assert [cs.open(tmp_path / "0", split=split)["c/0"]["cls"] for split in ("train", "val")] == [2, 2]
+
+
+def test_sounds_and_videos_are_samples_unless_named_after_another(load, tmp_path):
+    _, _, found = load("bark/1.wav bark/1.txt purr/2.MP3 purr/3.mp4 purr/3.wav purr/4.jpg purr/4.mp4")
+    assert found == {"bark/1": "bark", "purr/2": "purr", "purr/3": "purr", "purr/4": "purr"}
+    fields = [sorted(sample.keys() - {"__key__", "cls"}) for sample in cs.open(tmp_path / "data")]
+    assert fields == [["txt", "wav"], ["mp3"], ["mp4", "wav"], ["jpg", "mp4"]]
+
+
+def test_each_split_s_metadata_gives_its_files_fields(tmp_path):
+    root = plant(tmp_path / "in", ["train/a.jpg", "train/cafe\u0301.jpg", "test/a.jpg"])
+    (root / "train/metadata.jsonl").write_text(
+        '{"file_name": "./caf\\u00e9.jpg", "boxes": [[1, 2.5]], "n": 1}'
+    )
+    (root / "test/metadata.jsonl").write_text('{"file_name": "a.jpg", "n": 0.5}')
+    report = cs.import_folder(root, tmp_path / "data")
+    assert (report.skipped, report.notes) == (
+        0,
+        ["The table has no row for 1 sample, which lack its fields."],
+    )
+    assert list(cs.open(tmp_path / "data", split="train").select("boxes", "n")) == [
+        {"__key__": "a"},
+        {"__key__": "cafe\u0301", "boxes": [[1, 2.5]], "n": 1},
+    ]
+    assert cs.open(tmp_path / "data", split="test")[0]["n"] == 0.5
+    assert cs.import_folder(root, tmp_path / "bare", table=False).skipped == 2
+
+
+def test_the_layouts_of_common_voice_and_ljspeech(tmp_path, monkeypatch):
+    monkeypatch.chdir(plant(tmp_path, ["cv/clips/1.mp3", "lj/wavs/LJ001-0001.wav", "lj/wavs/LJ001-0002.wav"]))
+    (tmp_path / "cv/validated.tsv").write_text('path\tsentence\tup_votes\n1.mp3\t"Wait\t2\n')
+    for number, (root, table) in enumerate([("cv/clips", "cv/validated.tsv"), ("cv", "validated.tsv")]):
+        cs.import_folder(root, str(number), table=table, file_column="path")
+        assert list(cs.open(str(number))) == [
+            {"__key__": "1", "mp3": b"cv/clips/1.mp3", "sentence": '"Wait', "up_votes": 2}
+        ]
+    (tmp_path / "lj/metadata.csv").write_text('LJ001-0001|"In 1, he|"In one, he\nLJ001-0002|said."|said."\n')
+    with pytest.raises(cs.SchemaError, match="names="):
+        cs.import_folder("lj", "speech")
+    cs.import_folder("lj", "speech", names=["file_name", "text", "spoken"])
+    assert cs.open("speech").field("spoken").values() == ['"In one, he', 'said."']
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file_name,n\nc.jpg,1", "line 2 .*no such image"),
+        ("file_name,n\na.jpg,1", "several files"),
+        ("file_name,n\ncat/a.jpg,1\ncat\\a,2", "line 3 .*so does .*line 2"),
+        ("file,n\ncat/a.jpg,1", "no column 'file_name'.*file_column="),
+        ("file_name,cls\ncat/a.jpg,1", "Rename the column"),
+    ],
+)
+def test_a_table_that_does_not_fit_the_files_is_refused(tmp_path, text, message):
+    root = plant(tmp_path / "in", ["cat/a.jpg", "dog/a.jpg"])
+    (root / "metadata.csv").write_text(text)
+    with pytest.raises(cs.ChunkstoreError, match=message):
+        cs.import_folder(root, tmp_path / "data")

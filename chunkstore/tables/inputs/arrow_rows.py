@@ -1,0 +1,199 @@
+"""Reads Parquet and Arrow files, and the tables that a program holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from chunkstore.errors import ChunkstoreError, SchemaError
+from chunkstore.format.manifest import KEY
+from chunkstore.read.by_id import is_frame, is_pandas, labels_of
+from chunkstore.storage.listing import InputFile
+from chunkstore.tables.inputs import streams
+from chunkstore.tables.inputs.arrow_cells import Features, features_of, names_in, row_batches
+from chunkstore.tables.inputs.cells import BATCH_BYTES, RowBatch, TableDamage, check_unique_names
+from chunkstore.tables.inputs.json_rows import Wants
+
+_MOST_ROWS = 1 << 14
+"""A row group's size does not show what its dictionaries expand to."""
+_DATASET_ROWS = 256
+_HELD = "The table"
+
+
+@contextmanager
+def _blaming(where: str, form: str) -> Iterator[None]:
+    try:
+        yield
+    except (ChunkstoreError, MemoryError):
+        raise
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        if getattr(error, "errno", None):
+            raise
+        cause = str(error).strip().rstrip(".")
+        raise TableDamage(f"Cannot read {where} as {form}: {cause}. Download or write it again.") from None
+
+
+@contextmanager
+def _opened(file: InputFile, is_compressed: bool) -> Iterator[Any]:
+    if not file.place.scheme and not is_compressed:
+        with pa.OSFile(file.url) as local:  # It is read without Python's lock.
+            yield local
+        return
+    with streams.open_seekable(file, is_compressed) as stream:
+        yield stream
+
+
+@contextmanager
+def _parquet(file: InputFile, is_compressed: bool = False) -> Iterator[pq.ParquetFile]:
+    with _opened(file, is_compressed) as stream:
+        try:
+            with _blaming(file.label, "Parquet"):
+                # Without a buffer, each column of a row group would be read whole.
+                buffer = 8 << 20 if file.place.scheme else 1 << 20
+                parquet = pq.ParquetFile(
+                    stream, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
+                )
+        except TableDamage as damage:
+            stream.seek(0)
+            raise streams.not_text(stream.read(256).replace(b"\0", b"?"), file.label) or damage from None
+        yield parquet
+
+
+def row_groups(file: InputFile) -> list[tuple[int, int]]:
+    """The rows and the stored bytes of each."""
+    with _parquet(file) as parquet:
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        return [(group.num_rows, _stored_size(group)) for group in groups]
+
+
+def _stored_size(group: pq.RowGroupMetaData) -> int:
+    return sum(group.column(number).total_compressed_size for number in range(group.num_columns))
+
+
+def read_parquet(
+    file: InputFile, is_compressed: bool, groups: range | None, wants: Wants, advance: streams.Advance
+) -> Iterator[RowBatch]:
+    with _parquet(file, is_compressed) as parquet:
+        yield from _parquet_batches(parquet, file.label, groups, wants, advance)
+
+
+def _parquet_batches(
+    parquet: pq.ParquetFile, label: str, groups: range | None, wants: Wants, advance: streams.Advance
+) -> Iterator[RowBatch]:
+    schema = parquet.schema_arrow
+    features = features_of(schema)
+    columns = [stored for stored, name in names_in(schema).items() if wants(name)]
+    check_unique_names([name for name in schema.names if name in columns], label)
+    groups = groups or range(parquet.num_row_groups)
+    row = sum(parquet.metadata.row_group(number).num_rows for number in range(groups.start))
+    if not parquet.metadata.num_rows:
+        yield from row_batches(pa.RecordBatch.from_pylist([], schema), label, 0, features, wants)
+    for number in groups:
+        group = parquet.metadata.row_group(number)
+        rows = min(max(BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_ROWS)
+        with _blaming(f"row group {number} of {label}", "Parquet"):
+            for batch in parquet.iter_batches(rows, [number], columns, use_threads=False):
+                yield from row_batches(batch, label, row, features, wants)
+                row += len(batch)
+                advance(_stored_size(group) * len(batch) // group.num_rows)
+
+
+def read_arrow(
+    file: InputFile, is_compressed: bool, wants: Wants, advance: streams.Advance
+) -> Iterator[RowBatch]:
+    with _opened(file, is_compressed) as stream, _blaming(file.label, "Arrow"):
+        head = stream.read(256)
+        stream.seek(0)
+        if not head.startswith((b"ARROW1", b"\xff\xff\xff\xff")) and (
+            damage := streams.not_text(head, file.label)
+        ):
+            raise damage
+        if head.startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = batches = pa.ipc.open_stream(stream)
+        for batch in _numbered(map(_validated, batches), file.label, 0, features_of(reader.schema), wants):
+            advance(batch.nbytes)
+            yield batch
+
+
+def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """An Arrow file's offsets are used as they are, so damaged ones would lead outside its buffers."""
+    batch.validate(full=True)
+    return batch
+
+
+def _numbered(
+    batches: Iterable[pa.RecordBatch], label: str, row: int, features: Features, wants: Wants
+) -> Iterator[RowBatch]:
+    for batch in batches:
+        yield from row_batches(batch, label, row, features, wants)
+        row += len(batch)
+
+
+def read_dataset(dataset: Any, label: str, rows: range | None, wants: Wants) -> Iterator[RowBatch]:
+    """A `datasets.Dataset` in its own order, with the files that it only names."""
+    from datasets.table import embed_table_storage
+
+    if rows is not None:
+        dataset = dataset.select(rows, keep_in_memory=True)
+    features = dataset.features.to_dict() if dataset.features else {}
+    tables = dataset.with_format("arrow").iter(_DATASET_ROWS)
+    batches = (
+        batch for table in tables for batch in embed_table_storage(table).combine_chunks().to_batches()
+    )
+    return _numbered(batches, label, rows.start if rows else 0, features, wants)
+
+
+def read_held(table: Any, wants: Wants) -> Iterator[RowBatch]:
+    """A frame, a dict of columns, or any Arrow stream."""
+    if isinstance(table, pq.ParquetFile):
+        return _parquet_batches(table, _HELD, None, wants, lambda count: None)
+    if hasattr(table, "with_format") and hasattr(table, "features"):
+        return read_dataset(table, _HELD, None, wants)
+    if is_pandas(table):
+        table = _table_of_frame(table if is_frame(table) else table.to_frame(), wants)
+    reader = _reader_of(pa.table(table) if isinstance(table, dict) else table)
+    empty = pa.RecordBatch.from_pylist([], reader.schema)
+    return _numbered(
+        (batch for part in ([empty], reader) for batch in part), _HELD, 0, features_of(reader.schema), wants
+    )
+
+
+def _reader_of(table: Any) -> pa.RecordBatchReader:
+    if isinstance(table, pa.RecordBatchReader):
+        return table
+    # Read in Python, a dataset's errors keep their types.
+    if hasattr(table, "field_names") and hasattr(table, "to_arrow"):
+        return table.to_arrow()
+    if hasattr(table, "__arrow_c_stream__"):
+        return pa.RecordBatchReader.from_stream(table)
+    if hasattr(table, "scanner"):
+        return table.scanner().to_reader()
+    raise SchemaError(
+        "A table is an Arrow stream, a frame, a datasets.Dataset, or a path to Parquet, CSV or JSON Lines; "
+        f"not a {type(table).__name__}."
+    )
+
+
+def _table_of_frame(frame: Any, wants: Wants) -> pa.Table:
+    columns = dict(frame.items())
+    check_unique_names(frame.columns, _HELD)
+    if frame.index.name is not None:
+        columns.setdefault(frame.index.name, frame.index)
+    elif labels_of(frame) is not None:
+        columns.setdefault(KEY, frame.index)
+    arrays = {}
+    for name in filter(wants, columns):
+        if not isinstance(name, str):
+            raise SchemaError(f"A column's name must be a str, not {name!r}. Rename it.")
+        try:
+            arrays[name] = pa.array(columns[name], from_pandas=True)
+        except (pa.ArrowException, OverflowError) as error:
+            raise SchemaError(f"Column {name!r} has no one type: {error}. Use update_many.") from None
+    return pa.table(arrays)
