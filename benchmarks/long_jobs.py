@@ -17,43 +17,22 @@ import psutil
 from PIL import Image
 
 import chunkstore as cs
-from benchmarks.files import build_once
+from benchmarks.crops import photo_dataset, photo_shards
 from benchmarks.harness import Bench, Case, timed
-from benchmarks.jobs import WORKERS, import_shards
+from benchmarks.jobs import WORKERS
 from benchmarks.probe import probe
 from benchmarks.results import MIB, OURS, Row, check, rate_row, ratios
-from benchmarks.workloads import KEY, Sample, key_of, read_tars, write_tar
+from benchmarks.workloads import KEY, Sample, key_of, read_tars
+from tools.photos import saved
 
-PHOTOS = 4000
-PHOTO_SHARDS = 4
 MANY = 10_000_000
 PARTS = 8
-
-
-def _photo(number: int) -> Sample:
-    """Noise at several scales, which compresses about as a 500-pixel photo does."""
-    random = np.random.default_rng(number)
-    pixels = np.zeros((375, 500, 3), np.float32)
-    for side, share in ((4, 0.5), (20, 0.3), (120, 0.2)):
-        noise = Image.fromarray(random.integers(0, 256, (side, side, 3), np.uint8))
-        pixels += share * np.asarray(noise.resize((500, 375), Image.Resampling.BILINEAR))
-    return {
-        KEY: key_of(number),
-        "jpg": to_jpeg(Image.fromarray(pixels.astype(np.uint8))),
-        "cls": b"%d" % number,
-    }
-
-
-def to_jpeg(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=90)
-    return file.getvalue()
 
 
 def shrink(sample: Sample) -> Sample:
     image = Image.open(io.BytesIO(sample["jpg"]))
     image.thumbnail((256, 256))
-    return {KEY: sample[KEY], "jpg": to_jpeg(image), "cls": sample["cls"]}
+    return {KEY: sample[KEY], "jpg": saved(image), "cls": sample["cls"]}
 
 
 def _shrink_shard(shard: Path, folder: Path) -> None:
@@ -71,15 +50,8 @@ def _shrink_with_webdataset(shards: list[Path], folder: Path) -> None:
 
 
 def shrinking(bench: Bench) -> Iterator[Row]:
-    each = bench.scaled(PHOTOS // PHOTO_SHARDS, least=10)
-
-    def write(folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        for shard in range(PHOTO_SHARDS):
-            write_tar(map(_photo, range(shard * each, (shard + 1) * each)), folder / f"{shard}.tar")
-
-    shards = sorted(build_once(bench.kept / "photos-500", write).glob("*.tar"))
-    source = cs.open(build_once(bench.temporary / "photos-500", partial(import_shards, shards)))
+    shards = photo_shards(bench)
+    source = photo_dataset(bench)
     last = shrink(source[-1])
     next(read_tars(shards))
 

@@ -5,10 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
-import warnings
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from statistics import mean
@@ -33,9 +30,6 @@ RANKS = 4
 CLASSES = 100
 SAMPLE_BYTES = 10_000
 SIDE = 256
-PHOTO_SIDE = 500
-CROP = 224
-BARE_THREADS = "two threads that only decode and crop"
 
 
 def shuffled_epoch(bench: Bench) -> Iterator[Row]:
@@ -66,14 +60,14 @@ def shuffled_epoch(bench: Bench) -> Iterator[Row]:
     yield rate_row("`Loader`, small, shuffled, one process", rates, ["webdataset"], 30, 60)
 
 
-def _write_photos(folder: Path, count: int, side: int = SIDE) -> None:
+def _write_photos(folder: Path, count: int) -> None:
     from PIL import Image
 
     def sample(position: int) -> dict[str, Any]:
         random, file = np.random.default_rng(position), io.BytesIO()
         coarse = Image.fromarray(random.integers(0, 256, (24, 24, 3), np.uint8))
-        grain = random.integers(-12, 12, (side, side, 3))
-        pixels = np.asarray(coarse.resize((side, side), Image.Resampling.BICUBIC)) + grain
+        grain = random.integers(-12, 12, (SIDE, SIDE, 3))
+        pixels = np.asarray(coarse.resize((SIDE, SIDE), Image.Resampling.BICUBIC)) + grain
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=90)
         return {KEY: key_of(position), "cls": b"%d" % (position % CLASSES), "jpg": file.getvalue()}
 
@@ -108,64 +102,6 @@ def decoded_images(bench: Bench) -> Iterator[Row]:
 
         rates = bench.interleave({OURS: ours, "webdataset": theirs})
     yield rate_row(f"torch `DataLoader`, {SIDE}-pixel JPEGs decoded, two workers", rates, ["webdataset"])
-
-
-def _crop(image: Any, rng: np.random.Generator) -> np.ndarray:
-    left, top = rng.integers(0, PHOTO_SIDE - CROP + 1, 2).tolist()
-    return np.asarray(image.crop((left, top, left + CROP, top + CROP)))
-
-
-def _crop_sample(sample: dict[str, Any], rng: np.random.Generator) -> np.ndarray:
-    return _crop(sample["jpg"], rng)
-
-
-def _decode_and_crop(files: list[bytes]) -> list[np.ndarray]:
-    from PIL import Image
-
-    rng = np.random.default_rng()
-    return [_crop(Image.open(io.BytesIO(file)), rng) for file in files]
-
-
-def cropped_photos(bench: Bench) -> Iterator[Row]:
-    """Each contender decodes to a PIL image, and crops with the same function."""
-    import torch.utils.data
-    import webdataset
-
-    count = SHARDS * bench.scaled(600, least=BATCH)
-    folder = build_once(bench.kept / "large-photos", lambda path: _write_photos(path, count, PHOTO_SIDE))
-    shards = sorted(map(str, folder.glob("*.tar")))
-    with bench.scratch() as dataset:
-        jobs.import_shards(shards, dataset)
-        files = [bytes(file) for file in cs.open(dataset).field("jpg")]
-
-        def rate(batches: Iterable[Any]) -> float:
-            sizes: list[int] = []
-            seconds = timed(lambda: sizes.extend(map(len, batches)))
-            check(sum(sizes) == count, "an epoch has the wrong length")
-            return count / seconds
-
-        def ours() -> float:
-            photos = cs.open(dataset).decode("pil")
-            loader = cs.Loader(photos, BATCH, shuffle=True, random_transform=_crop_sample, threads=2)
-            return rate(map(np.stack, loader))
-
-        def theirs() -> float:
-            stream = webdataset.WebDataset(shards, shardshuffle=SHARDS).shuffle(1000).decode("pil")
-            crops = stream.map(partial(_crop_sample, rng=np.random.default_rng()))
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-                return rate(torch.utils.data.DataLoader(crops, BATCH, num_workers=2))
-
-        def bare() -> Iterator[list[np.ndarray]]:
-            with ThreadPoolExecutor(2) as pool:
-                yield from pool.map(
-                    _decode_and_crop, (files[at : at + BATCH] for at in range(0, count, BATCH))
-                )
-
-        rates = bench.interleave({OURS: ours, "webdataset": theirs, BARE_THREADS: lambda: rate(bare())})
-    work = f"`Loader`, {PHOTO_SIDE}-pixel JPEGs decoded, cropped and stacked, `threads=2`"
-    yield rate_row(work, rates, ["webdataset"], 1.2, 1.6)
-    yield rate_row(work, rates, [BARE_THREADS], 0.85, 0.95)
 
 
 def flat_memory(bench: Bench) -> Iterator[Row]:
@@ -236,7 +172,6 @@ def _labels(samples: list[dict[str, Any]]) -> list[tuple[str, int]]:
 CASES: dict[str, Case] = {
     "epoch/small": shuffled_epoch,
     "decoded": decoded_images,
-    "crops": cropped_photos,
     "padding": batching.padding,
     "first-batch": batching.first_batch,
     "memory/small": flat_memory,

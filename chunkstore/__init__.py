@@ -7,6 +7,7 @@ from chunkstore.api.dataset import Dataset
 from chunkstore.api.fields import FieldInfo, FieldReader, Location
 from chunkstore.api.opening import VersionInfo, delete_view, history, open, saved_views, splits
 from chunkstore.api.writer import JoinReport, Writer
+from chunkstore.codecs.crops import CenterCrop, RandomCrop
 from chunkstore.errors import (
     AmbiguousKeyError,
     ChunkstoreError,
@@ -47,6 +48,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AmbiguousKeyError",
+    "CenterCrop",
     "ChunkstoreError",
     "CompactReport",
     "ConflictError",
@@ -69,6 +71,7 @@ __all__ = [
     "MemoryStorage",
     "Mix",
     "ObjectInfo",
+    "RandomCrop",
     "RepairReport",
     "RestoreReport",
     "SchemaError",

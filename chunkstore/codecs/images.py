@@ -49,6 +49,10 @@ _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
 }
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _ORIENTATION_TAG = 0x0112
+SWAPS_AXES = (5, 6, 7, 8)
+REVERSES_COLUMNS = (2, 3, 6, 7)
+REVERSES_ROWS = (3, 4, 7, 8)
+"""The EXIF orientations that take each step, in this order, to come upright."""
 _GREY_STRETCH = {"L;2": 85, "L;4": 17}
 """What Pillow multiplies greys of 2 and 4 bits by."""
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -123,7 +127,7 @@ def _decode(choice: str, data: bytes, upright: bool) -> Any:
         array = _deep_pixels(image, data, ("LA", "RGB", "RGBA"))
         if array is None:
             array = _pixels(image)
-        return _turned_upright(array, image) if upright else array
+        return turned_upright(array, orientation_of(image)) if upright else array
     if upright:
         from PIL import ImageOps
 
@@ -159,14 +163,17 @@ def _plain_image(image: Image, mode: str) -> Image:
     return image._new(image.im)
 
 
-def _turned_upright(array: np.ndarray, image: Image) -> np.ndarray:
-    """`array` holds the pixels of `image`, which may have more bits than Pillow could turn."""
-    orientation = image.getexif().get(_ORIENTATION_TAG)
-    if orientation in (5, 6, 7, 8):
+def orientation_of(image: Image) -> int | None:
+    return image.getexif().get(_ORIENTATION_TAG)
+
+
+def turned_upright(array: np.ndarray, orientation: int | None) -> np.ndarray:
+    """The pixels may have more bits than Pillow could turn."""
+    if orientation in SWAPS_AXES:
         array = array.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
+    if orientation in REVERSES_COLUMNS:
         array = array[:, ::-1]
-    if orientation in (3, 4, 7, 8):
+    if orientation in REVERSES_ROWS:
         array = array[::-1]
     return np.ascontiguousarray(array)
 
@@ -185,7 +192,7 @@ def _stored_frames(image: Image, data: bytes, upright: bool) -> np.ndarray:
         else:
             frame = _stored_numbers(image, data)
         if upright:
-            frame = _turned_upright(frame, image)
+            frame = turned_upright(frame, orientation_of(image))
         if frames and (frame.shape, frame.dtype) != (frames[0].shape, frames[0].dtype):
             if image.format == "MPO":
                 # Cameras put a preview or a gain map behind the photograph.

@@ -1,0 +1,44 @@
+"""The frame header of a JPEG, by which a decoder can be made to stop at the last row that is needed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+_START_OF_SCAN = 0xDA
+_PLAIN_FRAMES = (0xC0, 0xC1, 0xC2)
+"""Baseline, extended and progressive, all with Huffman codes."""
+_END_OF_IMAGE = b"\xff\xd9"
+
+
+class FrameHeader(NamedTuple):
+    """The size of a picture, and the place in its file where the height stands."""
+
+    width: int
+    height: int
+    place: int
+
+    def with_height(self, data: bytes, height: int) -> bytes:
+        """The file of the picture's first rows. A decoder passes over the bytes of the others."""
+        whole = memoryview(data)
+        return b"".join((whole[: self.place], height.to_bytes(2), whole[self.place + 2 :]))
+
+
+def plain_frame(data: bytes) -> FrameHeader | None:
+    """The header of an 8-bit grey or colour JPEG that has its end marker, and so is not cut short."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    frame = None
+    at = 2
+    # A segment is 0xFF, its type, and its length, which counts itself.
+    while at + 10 <= len(data) and data[at] == 0xFF:
+        marker = data[at + 1]
+        if marker == _START_OF_SCAN:
+            return frame if data.rfind(_END_OF_IMAGE) > at else None
+        if marker in _PLAIN_FRAMES:
+            height = int.from_bytes(data[at + 5 : at + 7])
+            width = int.from_bytes(data[at + 7 : at + 9])
+            if frame or data[at + 4] != 8 or data[at + 9] not in (1, 3) or not width * height:
+                return None
+            frame = FrameHeader(width, height, at + 5)
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    return None
