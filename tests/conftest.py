@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from chunkstore.format import key_runs
 from chunkstore.read.tar_files import OPENED_IN_PLACE
+from chunkstore.storage import local
 from chunkstore.write import thresholds
 from tools import azure_server
 from tools import s3_server as s3
@@ -53,6 +54,13 @@ def cache_dir(tmp_path_factory, monkeypatch):
 def no_tars_opened_before():
     """Exports protect the tars of every dataset that the process has opened in place."""
     OPENED_IN_PLACE.clear()
+
+
+@pytest.fixture(autouse=True)
+def objects_can_be_damaged(monkeypatch):
+    """Many tests write into stored objects, which only root may do to those that are read-only."""
+    if hasattr(os, "geteuid") and os.geteuid():
+        monkeypatch.setattr(local, "_OBJECT_MODE", 0o666)
 
 
 TINY = {

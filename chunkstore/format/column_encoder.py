@@ -19,7 +19,8 @@ Shapes = Sequence[tuple[int, ...]]
 
 ZSTD_LEVEL = 3
 
-_BLOCK = 4 << 10
+_BLOCK = 1 << 10
+"""Every read of a small value hashes its block, and a cold one fetches the pages that the block touches."""
 _COMPRESSED_BLOCK = 32 << 10
 _JOIN_BELOW = 16 << 10
 

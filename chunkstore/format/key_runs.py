@@ -25,7 +25,7 @@ def hash_keys(keys: Iterable[bytes | memoryview], count: int) -> Hashes:
     return np.fromiter(map(checksum, keys), np.uint64, count)
 
 
-class Part(Record, frozen=True):
+class RunPart(Record, frozen=True):
     """One object of a run: a table whose pages are consecutive buckets."""
 
     id: Id
@@ -39,7 +39,7 @@ class Run(Record, frozen=True):
     span: Count
     count: Count
     part_buckets: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
-    parts: Annotated[tuple[Part, ...], msgspec.Meta(min_length=1, max_length=1 << 15)]
+    parts: Annotated[tuple[RunPart, ...], msgspec.Meta(min_length=1, max_length=1 << 15)]
 
     @property
     def buckets(self) -> int:
@@ -77,14 +77,14 @@ def first_hash(bucket: int, buckets: int) -> int:
 
 def pack_part(
     part: bytes, hashes: Hashes, rows: Ints, span: int, own: range, buckets: int
-) -> tuple[Part, list[bytes]]:
+) -> tuple[RunPart, list[bytes]]:
     """The part with this id, which holds the buckets `own`, from their entries, sorted by hash."""
     cuts = bucket_of(hashes, buckets).searchsorted(np.arange(own.start, own.stop + 1)).tolist()
     stored_hashes = hashes.astype("<u8", copy=False)
     stored_rows = rows.astype(_row_type(span))
     pages = [stored_hashes[a:b].tobytes() + stored_rows[a:b].tobytes() for a, b in pairwise(cuts)]
     table, data = pack_table(pages, names.keys_name(part))
-    return Part(part, table), data
+    return RunPart(part, table), data
 
 
 def _row_type(span: int) -> np.dtype:

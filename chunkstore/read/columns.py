@@ -28,7 +28,7 @@ _OWN_REQUEST = 64 << 10
 # What a column, a page, an entry and a block take in memory, the local reader's share included.
 _COLUMN_BYTES = 4096
 _PAGE_BYTES = 6144
-_ENTRY_BYTES = 9
+_ENTRY_BYTES = 8
 _BLOCK_BYTES = 32
 
 BlockRun = tuple[Ints, IndexPage, range]

@@ -11,7 +11,6 @@ ctypedef uint8_t[::1] Bytes
 cdef int _PAGE_BITS, _CELL_BITS, _CELL_SHIFT, _PREFETCHED_AHEAD
 cdef bint _PREFETCHES
 cdef int64_t _PAGE_MASK, _CELL_MASK, _LOOK_EVERY, _BATCH_WEIGHT, _KEYS_AT_ONCE, _VIEWED_FROM
-cdef const uint8_t[::1] _ALL_CHECKED
 
 
 @cython.final
@@ -24,9 +23,15 @@ cdef class LocalField:
 
 @cython.final
 cdef class LocalPage:
-    cdef int64_t first
-    cdef Numbers offsets, bounds
+    cdef Numbers bounds
     cdef const uint64_t[::1] checksums
+
+
+@cython.final
+cdef class HeldBlock:
+    cdef object column
+    cdef int64_t start, end
+    cdef bytes data
 
 
 @cython.final
@@ -35,23 +40,19 @@ cdef class MappedColumn:
     cdef bint is_covered
     cdef const uint8_t[::1] data, source
     cdef Numbers offsets
-    cdef uint8_t[::1] checked
     cdef list pages
 
     @cython.locals(number=Py_ssize_t, page=LocalPage)
     cdef LocalPage page(self, int64_t entry)
 
-    @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t)
-    cdef bytes read(self, int64_t entry)
+    @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t, first=int64_t, stop=int64_t, data=bytes)
+    cdef bytes read(self, int64_t entry, HeldBlock held)
 
-    @cython.locals(page=LocalPage, start=int64_t, end=int64_t)
+    @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t, stop=int64_t)
     cdef bint check(self, int64_t entry) except -1
 
-    @cython.locals(first_byte=int64_t, start=int64_t, stop=int64_t, first=Py_ssize_t, last=Py_ssize_t)
-    cdef bint check_blocks(self, LocalPage page, Py_ssize_t block, int64_t end) except -1
-
-    @cython.locals(entry=int64_t)
-    cdef bint check_all(self, int64_t first, int64_t end) except -1
+    @cython.locals(page=LocalPage, block=Py_ssize_t)
+    cdef object prefetch(self, int64_t entry)
 
     cdef bint cover(self, int64_t start, int64_t end) except -1
 
@@ -73,10 +74,10 @@ cdef class LocalColumn:
     cdef bint has_page_of(self, int64_t entry) except -1
 
     @cython.locals(mapped=MappedColumn, data=bytes)
-    cdef bytes read(self, int64_t entry)
+    cdef bytes read(self, int64_t entry, HeldBlock held)
 
-    @cython.locals(mapped=MappedColumn, stop=int64_t, entry=int64_t, start=int64_t, end=int64_t, data=bytes)
-    cdef object extend(self, list values, int64_t first, Py_ssize_t count, LocalField field, bint raw)
+    @cython.locals(mapped=MappedColumn, entry=int64_t, start=int64_t, end=int64_t)
+    cdef object extend(self, list values, int64_t first, Py_ssize_t count, LocalField field, bint raw, HeldBlock held)
 
     cdef object convert(self, bytes data, int64_t entry, LocalField field)
 
@@ -117,7 +118,7 @@ cdef class LocalStack:
     cdef LocalColumn column(self, Py_ssize_t layer)
 
     @cython.locals(run=Py_ssize_t, column=LocalColumn, entry=int64_t)
-    cdef object value(self, int64_t row, LocalField field)
+    cdef object value(self, int64_t row, LocalField field, HeldBlock held)
 
 
 @cython.final
@@ -137,9 +138,10 @@ cdef class LocalSegment:
     cdef LocalStack stack(self, LocalField field)
 
     @cython.locals(
-        next_row=int64_t, sample=dict, field=LocalField, column=LocalColumn, mapped=MappedColumn, data=bytes
+        place=Py_ssize_t, held=HeldBlock, sample=dict, field=LocalField, column=LocalColumn, mapped=MappedColumn,
+        data=bytes,
     )
-    cdef dict sample(self, int64_t row, tuple fields)
+    cdef dict sample(self, int64_t row, tuple fields, list holds)
 
     @cython.locals(field=LocalField, mapped=MappedColumn)
     cdef object prefetch(self, int64_t row, tuple fields)
@@ -197,12 +199,12 @@ cdef class LocalReader:
     )
     cpdef dict sample_by_id(self, object key, tuple fields)
 
-    @cython.locals(wanted=Numbers, samples=list, place=Py_ssize_t, segment=LocalSegment)
+    @cython.locals(wanted=Numbers, samples=list, holds=list, place=Py_ssize_t, segment=LocalSegment)
     cpdef list take(self, object positions, tuple fields)
 
     @cython.locals(
         wanted=Numbers, is_run=bint, field=LocalField, values=list, position=int64_t, count=Py_ssize_t,
-        segment=LocalSegment, row=int64_t, stack=LocalStack, run=Py_ssize_t,
+        segment=LocalSegment, row=int64_t, stack=LocalStack, run=Py_ssize_t, held=HeldBlock,
     )
     cpdef list columns(self, object positions, tuple fields, bint raw)
 
@@ -264,6 +266,7 @@ cdef class SampleIterator:
     cdef Numbers positions
     cdef Py_ssize_t place
     cdef tuple fields
+    cdef list holds
 
 
 cdef object _view(object numbers)

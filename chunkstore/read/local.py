@@ -2,7 +2,8 @@
 
 Cython compiles this file as it stands, with the types in `local.pxd`, so a new attribute or method is
 declared there too. The plans are its plain twin. They parse the indexes for it, and they read whatever it
-misses: a value that is not mapped, or that fails its checksum. So they alone report damage.
+misses: a value that is not mapped, or that fails its checksum. So they alone report damage. Every read checks
+its blocks, since a file may change under its mapping.
 
 Nothing here takes a lock. Whatever a thread can see is whole, and racing threads may do some work twice.
 The loops count in plain `int`, and each name says what is counted (see `format/rows.py`).
@@ -36,7 +37,6 @@ from chunkstore.read.stacks import Stack
 from chunkstore.read.tar_column import TarColumn
 from chunkstore.read.typed import converter
 from chunkstore.storage.hints import will_need, will_read
-from chunkstore.storage.mapping import zeros
 
 _PAGE_BITS = PAGE_BITS
 _PAGE_MASK = PAGE_ENTRIES - 1
@@ -57,8 +57,6 @@ _VIEWED_FROM = 2048
 
 hash_key = checksum
 
-_ALL_CHECKED = memoryview(b"\1" * PAGE_ENTRIES)
-
 
 class LocalField:
     """A field, with what the loops need of it at hand. `slot` is its place in each segment's `stacks`."""
@@ -73,20 +71,27 @@ class LocalField:
 
 
 class LocalPage:
-    """One page's checksums. `offsets` and `bounds` place its values and its blocks in the column."""
+    """One page's blocks: their `bounds` in the column, and their checksums."""
 
-    def __init__(self, reader: ColumnReader, index: IndexPage) -> None:
-        self.first = index.first
-        self.offsets = reader.offsets[index.first : index.last + 1]
+    def __init__(self, index: IndexPage) -> None:
         self.bounds = index.bounds
         self.checksums = index.checksums
 
 
-class MappedColumn:
-    """A column's bytes in memory. Value `e` is `data` from `offsets[e]` up to `offsets[e + 1]`.
+class HeldBlock:
+    """A checked copy of the block that a batch has last read of a field. Its neighbours are often next."""
 
-    That holds only where `checked[e]` is set: its page has been read, it is mapped, and its blocks have
-    passed their checksums. Each of `pages` is `None` until it is needed.
+    def __init__(self) -> None:
+        self.column: MappedColumn | None = None
+        self.start = 0
+        self.end = 0
+        self.data = b""
+
+
+class MappedColumn:
+    """A column's bytes in memory, unchecked.
+
+    Once its page has been read, value `e` is `data` from `offsets[e]` up to `offsets[e + 1]`.
     """
 
     def __init__(self, files: MappedFiles, reader: ColumnReader, fetcher: Fetcher) -> None:
@@ -98,72 +103,73 @@ class MappedColumn:
         self.view = memoryview(files.buffer)
         self.source = self.view
         self.offsets = reader.offsets
-        self.checked = zeros(reader.column.count, np.uint8).data
         self.pages: list[LocalPage | None] = [None] * reader.page_count
 
     def page(self, entry: int) -> LocalPage:
         number = entry >> _PAGE_BITS
         page = self.pages[number]
         if page is None:
-            page = LocalPage(self.reader, self.fetcher.run(self.reader.page, number))
+            page = LocalPage(self.fetcher.run(self.reader.page, number))
             self.pages[number] = page
         return page
 
-    def read(self, entry: int) -> bytes | None:
-        if self.checked[entry]:
-            return primitives.cut(self.data, self.offsets[entry], self.offsets[entry + 1])
-        page = self.page(entry)
+    def read(self, entry: int, held: HeldBlock | None) -> bytes | None:
+        """The value, out of a copy of its block that has been hashed while it is in the processor's cache."""
+        page = self.pages[entry >> _PAGE_BITS]
+        if page is None:
+            page = self.page(entry)
         start = self.offsets[entry]
         end = self.offsets[entry + 1]
         if start == end:
             return b""
+        if held is not None and held.column is self and held.start <= start and end <= held.end:
+            return primitives.part(held.data, start - held.start, end - held.start)
         block = primitives.count_up_to(page.bounds, start) - 1
-        if page.bounds[block] != start or page.bounds[block + 1] != end:
-            if not self.check_blocks(page, block, end):
-                return None
-            return primitives.cut(self.data, start, end)
-        # The value is a whole block, so its copy is hashed, while that is still in the processor's cache.
-        if not self.cover(start, end):
+        first = page.bounds[block]
+        stop = page.bounds[block + 1]
+        if stop < end:
+            return primitives.cut(self.data, start, end) if self.check(entry) else None
+        if not self.is_covered and not self.cover(first, stop):
             return None
-        value = primitives.cut(self.data, start, end)
-        if checksum(value) != page.checksums[block]:
+        data = primitives.cut(self.data, first, stop)
+        if checksum(data) != page.checksums[block]:
             return None
-        self.checked[entry] = 1
-        return value
+        if first == start and stop == end:
+            return data
+        if held is not None:
+            held.column = self
+            held.start = first
+            held.end = stop
+            held.data = data
+        return primitives.part(data, start - first, end - first)
 
     def check(self, entry: int) -> bool:
-        """Check a value in place, unless that has been done."""
-        if self.checked[entry]:
-            return True
+        """Check a value's blocks in place, for a caller that takes its bytes at once."""
         page = self.page(entry)
         start = self.offsets[entry]
         end = self.offsets[entry + 1]
         if start == end:
             return True
-        return self.check_blocks(page, primitives.count_up_to(page.bounds, start) - 1, end)
-
-    def check_blocks(self, page: LocalPage, block: int, end: int) -> bool:
-        """Check this block and the next, up to byte `end`, and mark every value that lies within them."""
-        first_byte = page.bounds[block]
-        start = first_byte
+        block = primitives.count_up_to(page.bounds, start) - 1
+        start = page.bounds[block]
         while start < end:
             stop = page.bounds[block + 1]
             if not self.is_covered and not self.cover(start, stop):
                 return False
-            if checksum(self.view[start:stop]) != page.checksums[block]:
+            if checksum(primitives.window(self.source, start, stop)) != page.checksums[block]:
                 return False
             start = stop
             block += 1
-        first = primitives.count_up_to(page.offsets, first_byte - 1)
-        last = primitives.count_up_to(page.offsets, start) - 1
-        primitives.copy(self.checked, page.first + first, _ALL_CHECKED, 0, last - first)
         return True
 
-    def check_all(self, first: int, end: int) -> bool:
-        for entry in range(first, end):  # noqa: SIM110 (a generator would not compile to a plain loop)
-            if not self.checked[entry] and not self.check(entry):
-                return False
-        return True
+    def prefetch(self, entry: int) -> None:
+        """Have the processor start on a value's first block."""
+        page = self.pages[entry >> _PAGE_BITS]
+        if page is None:
+            return
+        block = primitives.count_up_to(page.bounds, self.offsets[entry]) - 1
+        if 0 <= block < len(page.checksums):
+            primitives.prefetch(self.data, page.bounds[block], page.bounds[block + 1])
 
     def cover(self, start: int, end: int) -> bool:
         if self.is_covered:
@@ -220,37 +226,38 @@ class LocalColumn:
             return True
         return self.reader.has_page_of(entry)
 
-    def read(self, entry: int) -> bytes:
+    def read(self, entry: int, held: HeldBlock | None) -> bytes:
         data = None
         mapped = self.map()
         if mapped is not None:
-            data = mapped.read(entry)
+            data = mapped.read(entry, held)
         elif self.in_tar is not None:
             data = self.in_tar.read(entry)
         if data is None:
             return self.reader.get(Entry(entry))
         return data
 
-    def extend(self, values: list[Any], first: int, count: int, field: LocalField, raw: bool) -> None:
+    def extend(
+        self, values: list[Any], first: int, count: int, field: LocalField, raw: bool, held: HeldBlock
+    ) -> None:
         """Append the values of up to `count` consecutive entries: at least one, and no more than a page has.
 
         With `raw` they are the stored bytes, and a large one is a view of the mapping.
         """
         mapped = self.map()
-        stop = min(first + count, (first | _PAGE_MASK) + 1)
-        if mapped is None or not mapped.check_all(first, stop):
-            data = self.read(first)
-            values.append(data if raw else self.convert(data, first, field))
-            return
-        for entry in range(first, stop):
-            start = mapped.offsets[entry]
-            end = mapped.offsets[entry + 1]
+        if mapped is not None:
+            mapped.page(first)
+        for entry in range(first, min(first + count, (first | _PAGE_MASK) + 1)):
             if not raw:
-                values.append(self.convert(primitives.cut(mapped.data, start, end), entry, field))
-            elif end - start < _VIEWED_FROM:
-                values.append(primitives.cut(mapped.data, start, end))
-            else:
-                values.append(mapped.view[start:end])
+                values.append(self.convert(self.read(entry, held), entry, field))
+                continue
+            if mapped is not None:
+                start = mapped.offsets[entry]
+                end = mapped.offsets[entry + 1]
+                if end - start >= _VIEWED_FROM and mapped.check(entry):
+                    values.append(mapped.view[start:end])
+                    continue
+            values.append(self.read(entry, held))
 
     def convert(self, data: bytes, entry: int, field: LocalField) -> Any:
         if field.is_bytes:
@@ -338,13 +345,13 @@ class LocalStack:
             self.columns[layer] = column
         return column
 
-    def value(self, row: int, field: LocalField) -> Any:
+    def value(self, row: int, field: LocalField, held: HeldBlock | None) -> Any:
         run = self.run_of(row)
         if run < 0:
             return None
         column = self.column_of(run)
         entry = self.entry_of(run, row)
-        return column.convert(column.read(entry), entry, field)
+        return column.convert(column.read(entry, held), entry, field)
 
 
 class LocalSegment:
@@ -391,22 +398,24 @@ class LocalSegment:
             self.only_columns[field.slot] = stack.only
         return stack
 
-    def sample(self, row: int, fields: tuple[LocalField, ...]) -> dict[str, Any]:
+    def sample(
+        self, row: int, fields: tuple[LocalField, ...], holds: list[HeldBlock] | None
+    ) -> dict[str, Any]:
+        """`holds` has an item for each field."""
         # The usual case is spelled out, since uncompiled each call costs as much as a value.
-        next_row = row + 1
         sample: dict[str, Any] = {}
-        for field in fields:
+        for place, field in enumerate(fields):
+            held = None if holds is None else holds[place]
             column = self.only_columns[field.slot]
             mapped = None if column is None else column.mapped
             if column is None or mapped is None:
-                value = self.stack(field).value(row, field)
+                value = self.stack(field).value(row, field, held)
                 if value is not None:
                     sample[field.name] = value
                 continue
-            if mapped.checked[row]:
-                data = primitives.cut(mapped.data, mapped.offsets[row], mapped.offsets[next_row])
-            else:
-                data = column.read(row)
+            data = mapped.read(row, held)
+            if data is None:
+                data = column.read(row, None)
             if field.is_bytes:
                 sample[field.name] = data
             elif field.is_key:
@@ -420,7 +429,7 @@ class LocalSegment:
         for field in fields:
             mapped = self.mapped_base(field)
             if mapped is not None:
-                primitives.prefetch(mapped.data, mapped.offsets[row], mapped.offsets[row + 1])
+                mapped.prefetch(row)
 
     def prefetch_places(self, row: int, fields: tuple[LocalField, ...]) -> None:
         """The same for the places of its values, which `prefetch` needs first."""
@@ -428,7 +437,6 @@ class LocalSegment:
             mapped = self.mapped_base(field)
             if mapped is not None:
                 primitives.prefetch_item(mapped.offsets, row)
-                primitives.prefetch(mapped.checked, row, row + 1)
 
     def mapped_base(self, field: LocalField) -> MappedColumn | None:
         """Where a row's value is, unless it has been changed. That is good enough for a prefetch."""
@@ -566,17 +574,18 @@ class LocalReader:
         if _PREFETCHES:
             segment.prefetch_places(row, fields)
             segment.prefetch(row, fields)
-        return segment.sample(row, fields)
+        return segment.sample(row, fields, None)
 
     def take(self, positions: Ints, fields: tuple[LocalField, ...]) -> list[dict[str, Any]]:
         wanted = _view(positions)
         self.announce(wanted, fields)
         samples = []
+        holds = _holds_for(fields)
         for place in range(len(wanted)):
             if _PREFETCHES:
                 self.prefetch_after(wanted, place, fields)
             segment = self.segment_at(wanted[place])
-            samples.append(segment.sample(segment.row_at(wanted[place]), fields))
+            samples.append(segment.sample(segment.row_at(wanted[place]), fields, holds))
         return samples
 
     def iterate(self, positions: Ints, fields: tuple[LocalField, ...]) -> Iterator[dict[str, Any]]:
@@ -593,6 +602,7 @@ class LocalReader:
         columns = []
         for field in fields:
             values: list[Any] = []
+            held = HeldBlock()
             while len(values) < len(wanted):
                 position = wanted[len(values)]
                 segment = self.segment_at(position)
@@ -605,7 +615,7 @@ class LocalReader:
                 count = 1
                 if is_run and stack.only is not None and segment.kept is None:
                     count = min(len(wanted) - len(values), segment.end - position)
-                stack.column_of(run).extend(values, stack.entry_of(run, row), count, field, raw)
+                stack.column_of(run).extend(values, stack.entry_of(run, row), count, field, raw, held)
             columns.append(values)
         return columns
 
@@ -634,7 +644,7 @@ class LocalReader:
                 column.gathered_layout = layout
             entry = stack.entry_of(run, row)
             mapped = column.map()
-            if mapped is None or not (mapped.checked[entry] or mapped.check(entry)):
+            if mapped is None or not mapped.check(entry):
                 return False
             start = mapped.offsets[entry]
             if header_size and not primitives.holds_at(mapped.data, start, header):
@@ -826,6 +836,7 @@ class SampleIterator:
         self.reader = reader
         self.positions = positions
         self.fields = fields
+        self.holds = _holds_for(fields)
         self.place = 0
 
     def __iter__(self) -> SampleIterator:
@@ -837,7 +848,11 @@ class SampleIterator:
         position = self.positions[self.place]
         self.place += 1
         segment = self.reader.segment_at(position)
-        return segment.sample(segment.row_at(position), self.fields)
+        return segment.sample(segment.row_at(position), self.fields, self.holds)
+
+
+def _holds_for(fields: tuple[LocalField, ...]) -> list[HeldBlock]:
+    return [HeldBlock() for _ in fields]
 
 
 def _view(numbers: Any) -> Any:

@@ -1,6 +1,8 @@
 # The twins of primitives.py. These are the only lines of the compiled reader that use a pointer.
 
+from cpython.buffer cimport PyBUF_READ
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcmp, memcpy
 
@@ -36,6 +38,18 @@ cdef inline bytes cut(const uint8_t[::1] data, int64_t start, int64_t end):
     return PyBytes_FromStringAndSize(<const char*> data._data + start, end - start)
 
 
+cdef inline bytes part(bytes data, int64_t start, int64_t end):
+    if not 0 <= start <= end <= len(data):
+        raise IndexError("a value lies outside its block")
+    return PyBytes_FromStringAndSize(<const char*> data + start, end - start)
+
+
+cdef inline object window(const uint8_t[::1] view, int64_t start, int64_t end):
+    if not 0 <= start <= end <= view.shape[0]:
+        raise IndexError("a block lies outside its mapping")
+    return PyMemoryView_FromMemory(<char*> view._data + start, end - start, PyBUF_READ)
+
+
 cdef inline bint holds_at(const uint8_t[::1] data, int64_t start, bytes expected) except -1:
     cdef Py_ssize_t size = len(expected)
     if not 0 <= start <= data.shape[0] - size:
@@ -60,7 +74,7 @@ cdef inline void prefetch(const uint8_t[::1] data, int64_t start, int64_t end) n
     if not 0 <= start <= end <= data.shape[0]:
         return
     # The processor follows a longer value by itself.
-    end = min(end, start + 512)
+    end = min(end, start + 1280)
     start -= start & 63
     while start < end:
         prefetch_line(<const char*> data._data + start)

@@ -9,7 +9,17 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import Any
 
-__all__ = ["can_prefetch", "copy", "count_up_to", "cut", "holds_at", "prefetch", "prefetch_item"]
+__all__ = [
+    "can_prefetch",
+    "copy",
+    "count_up_to",
+    "cut",
+    "holds_at",
+    "part",
+    "prefetch",
+    "prefetch_item",
+    "window",
+]
 
 count_up_to = bisect_right
 """How many of some sorted numbers are no greater than a given one."""
@@ -18,6 +28,15 @@ count_up_to = bisect_right
 def cut(data: Any, start: int, end: int) -> bytes:
     """A copy of some bytes of a mapping."""
     return data[start:end]
+
+
+def part(data: bytes, start: int, end: int) -> bytes:
+    return data[start:end]
+
+
+def window(view: Any, start: int, end: int) -> Any:
+    """Some bytes of a mapping, with no copy, for use at once: it need not keep them mapped."""
+    return view[start:end]
 
 
 def holds_at(data: Any, start: int, expected: bytes) -> bool:

@@ -32,13 +32,13 @@ _MISS_SECONDS = 2.0
 """How long a remote tar that was not found is not looked for again."""
 
 
-class Opened(NamedTuple):
+class OpenedDataset(NamedTuple):
     storage: Storage
     access: TarAccess
     commit: bytes
 
 
-OPENED_IN_PLACE: dict[tuple[str, str, str | None], Opened] = {}
+OPENED_IN_PLACE: dict[tuple[str, str, str | None], OpenedDataset] = {}
 """Each dataset with tars that this process has opened or made, so that no export overwrites one of those."""
 
 
@@ -74,7 +74,7 @@ class TarFiles:
     """
 
     def __init__(self, storage: Storage, access: TarAccess, commit: bytes) -> None:
-        OPENED_IN_PLACE[storage.endpoint, str(storage), access.root] = Opened(storage, access, commit)
+        OPENED_IN_PLACE[storage.endpoint, str(storage), access.root] = OpenedDataset(storage, access, commit)
         self.locator = TarLocator(storage, access)
         self._found: dict[Tar, Candidate] = {}
         self._open: dict[Tar, OpenTar] = {}

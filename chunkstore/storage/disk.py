@@ -116,7 +116,7 @@ class PendingFile:
     Its owner calls `discard` in the end, whether or not it was published.
     """
 
-    def __init__(self, path: str, bulk: bool = False) -> None:
+    def __init__(self, path: str, bulk: bool = False, mode: int = 0o666) -> None:
         """`bulk` data leaves the page cache once it is durable.
 
         Using the same pages again is faster than finding new ones, and pushes nothing else out.
@@ -126,17 +126,17 @@ class PendingFile:
         self._bulk = bulk
         folder, name = os.path.split(path)
         self.temporary = os.path.join(folder, temporary_name(name))
-        self._descriptor = self._open(folder)
+        self._descriptor = self._open(folder, mode)
 
-    def _open(self, folder: str) -> int:
+    def _open(self, folder: str, mode: int) -> int:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | platform.BINARY
         # A delete elsewhere removes empty folders, perhaps one that was made here a moment ago.
         for _ in range(100):
             with suppress(FileNotFoundError):
-                return os.open(self.temporary, flags, 0o666)
+                return os.open(self.temporary, flags, mode)
             with suppress(FileNotFoundError):
                 self.new_folders += make_folders(folder)
-        return os.open(self.temporary, flags, 0o666)
+        return os.open(self.temporary, flags, mode)
 
     def write(self, parts: Iterable[Buffer]) -> int:
         return write_all(self._descriptor, parts)

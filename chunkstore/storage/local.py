@@ -35,6 +35,9 @@ _BULK_OBJECT = 1 << 20
 """A small dataset, and small objects, stay in the page cache for whoever reads next."""
 _SYNC_EVERY = 32 << 20
 
+_OBJECT_MODE = 0o666 if os.name == "nt" else 0o444
+"""No object is ever changed in place. Windows would refuse to delete one that is read-only."""
+
 
 class LocalStorage(Storage):
     """Objects as files under `root`, which is made on the first write.
@@ -144,7 +147,7 @@ class LocalStorage(Storage):
         bulk = self._written > _BULK_FROM and sum(map(len, parts)) > _BULK_OBJECT
         unsynced = self._unsynced_folders(os.path.dirname(path))
         try:
-            pending = disk.PendingFile(path, bulk)
+            pending = disk.PendingFile(path, bulk, _OBJECT_MODE)
         except OSError as error:
             raise disk.failure("write", path, error) from error
         try:

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from chunkstore.format import names
-from chunkstore.format.key_runs import Part, Run, first_hash, hash_keys, pack_part, plan_run
+from chunkstore.format.key_runs import Run, RunPart, first_hash, hash_keys, pack_part, plan_run
 from chunkstore.format.manifest import KEY_FIELD
 from chunkstore.read.fetching import Fetcher
 from chunkstore.read.key_index import Entries, MemoryRun, read_between
@@ -122,7 +122,7 @@ def _plan_parts(uploader: Uploader, inputs: Sequence[Entries]) -> list[_PartTask
     return tasks
 
 
-def _build_part(task: _PartTask) -> Part:
+def _build_part(task: _PartTask) -> RunPart:
     low = first_hash(task.own_buckets.start, task.all_buckets)
     high = first_hash(task.own_buckets.stop, task.all_buckets)
     hashes, numbers = Fetcher(task.storage).run(read_between, task.inputs, low, high)
