@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from chunkstore.codecs.extensions import DOCUMENTS
 from chunkstore.codecs.kinds import format_of, is_document, medium_of, type_of_field
 from chunkstore.codecs.labels import class_names
 from chunkstore.errors import SchemaError
@@ -35,6 +36,7 @@ from chunkstore.transfer.exporting.tasks import ExportTask, Form, Portion
 _PORTION_BYTES = 4 << 20
 _ROW_GROUP_BYTES = 32 << 20
 """Readers hold a row group whole, and share out a file by them."""
+_LONG_VALUE = 1024
 _MEDIA_TYPE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 Types = dict[str, pa.DataType | None]
@@ -74,6 +76,9 @@ class Parquet(Form):
         if field.name in self.raw:
             return ArrowColumn(snapshot, field)
         return ExactDocuments(snapshot, field) if is_document(field) else column_of(snapshot, field)
+
+    def is_bound_by_python(self, field: Field) -> bool:
+        return not type_of_field(field).has_shapes and format_of(field) in ("npy", *DOCUMENTS)
 
     def settle(self, tasks: list[ExportTask], workers: Workers, processes: bool) -> str:
         """The schema. It takes a pass over the fields whose types depend on their values."""
@@ -149,7 +154,9 @@ class Parquet(Form):
         keep_freed_memory()
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(task.settled)))
         file = _Collected()
-        with pq.ParquetWriter(file, schema, write_page_checksum=True, **_settings(schema)) as writer:
+        with pq.ParquetWriter(
+            file, schema, write_page_checksum=True, **_settings(schema, task.fields)
+        ) as writer:
             for batches in self._row_groups(task, schema, report):
                 table = pa.Table.from_batches(batches, schema)
                 writer.write_table(table, row_group_size=len(table))
@@ -217,15 +224,17 @@ def _of_any_size(arrow_type: pa.DataType) -> pa.DataType:
     return pa.list_(_of_any_size(arrow_type.value_type)) if is_list else arrow_type
 
 
-def _settings(schema: pa.Schema) -> dict[str, Any]:
-    """Media files are compressed already, and neither repeat nor sort."""
+def _settings(schema: pa.Schema, fields: tuple[Field, ...]) -> dict[str, Any]:
+    """Media files are compressed already, and long values are not worth a dictionary or bounds."""
     pq.write_metadata(schema, empty := io.BytesIO())
-    media = {f"{column.name}.bytes" for column in schema if column.type == _MEDIA_TYPE}
+    media = {f"{field.name}.bytes" for field in fields if medium_of(field)}
+    long = {field.name for field in fields if field.nbytes > _LONG_VALUE * field.length}
     others = [leaf.path for leaf in pq.read_metadata(empty).schema if leaf.path not in media]
+    short = [path for path in others if path not in long]
     return {
         "compression": dict.fromkeys(others, "snappy"),
-        "use_dictionary": others,
-        "write_statistics": others,
+        "use_dictionary": short,
+        "write_statistics": short,
     }
 
 

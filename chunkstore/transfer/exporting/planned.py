@@ -188,7 +188,8 @@ class _Export:
         return tasks
 
     def _takes_processes(self, tasks: list[ExportTask]) -> bool:
-        values = sum(len(task.numbers) for task in tasks) * len(self._selection.fields)
+        fields = sum(map(self._form.is_bound_by_python, self._selection.fields))
+        values = sum(len(task.numbers) for task in tasks) * fields
         return values >= _PROCESSES_FROM and not (
             self._snapshot.storage.in_process or self.targets.in_process
         )

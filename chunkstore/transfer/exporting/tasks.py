@@ -31,6 +31,10 @@ class Form(ABC):
     def skips_bad_samples(self) -> bool:
         return False
 
+    def is_bound_by_python(self, field: Field) -> bool:
+        """Whether each of the field's values takes work that holds the GIL."""
+        return True
+
     def settle(self, tasks: list[ExportTask], workers: Workers, processes: bool) -> str:
         """What all the shards must agree on, as text. Each task then has it as `settled`."""
         return ""
