@@ -73,6 +73,10 @@ class FieldType:
         """The type in a list of fields."""
         return self.media or self.kind
 
+    def under_name(self, name: str) -> FieldType:
+        """The type that a new field of this name takes for such values."""
+        return self
+
     def member_name(self, name: str, start: bytes) -> str:
         """What follows the id in a tar, for a value of stored bytes that begins so."""
         return name
@@ -99,6 +103,11 @@ class _Media(_Bytes):
     def encode(self, value: Any, name: str) -> Encoded:
         lossless = {"image": "png", "audio": "wav"}.get(self.media or "")
         return super().encode(value, lossless if lossless and medium_of_name(name) != self.media else name)
+
+    def under_name(self, name: str) -> FieldType:
+        # A name such as jpg says it all, and the field then goes together with one from a tar.
+        decodes_by_name = self != AUDIO or format_of_name(name) == "audio"
+        return BYTES if medium_of_name(name) == self.media and decodes_by_name else self
 
     def member_name(self, name: str, start: bytes) -> str:
         found = sniff(start)

@@ -104,6 +104,9 @@ class TextColumn(ArrowColumn):
             texts = stored.values.cast(pa.string())
             if is_typed or not pc.any(pc.starts_with(texts, _BOM)).as_py():
                 return texts
+        if is_typed:
+            # An id that is not UTF-8 has an escape of its own, which only the snapshot knows.
+            return text_array(self.snapshot.columns(stored.own_positions(), [self.field])[0], self.stand_ins)
         return text_array(self._decoded(stored), self.stand_ins)
 
 

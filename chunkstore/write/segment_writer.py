@@ -43,6 +43,7 @@ class Draft(Record, frozen=True):
 
 
 def new_field(number: int, name: str, kind: FieldType, layout: Layout) -> Field:
+    kind = kind.under_name(name)
     return Field(
         number, check_field_name(name), kind.kind, kind.dtype, *layout.settings(name), media=kind.media
     )

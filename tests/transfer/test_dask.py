@@ -50,6 +50,7 @@ def test_a_worker_may_be_killed_midway(s3_proxy, tmp_path):
         assert (list(index), index.fields["jpg"].stored_nbytes) == (samples, 0)
         cs.copy(index, f"{url}/copy", executor=client.get_executor())
         assert list(cs.open(f"{url}/copy")) == samples
+        tables = cs.export_tables(ds, f"{url}/out/%d.parquet", shards=2, executor=client.get_executor())
         command = [
             "export",
             f"{url}/data",
@@ -59,6 +60,8 @@ def test_a_worker_may_be_killed_midway(s3_proxy, tmp_path):
             cluster.scheduler_address,
         ]
         assert run_python("from chunkstore.cli import main; main()", *command).returncode == 0
+    here = cs.export_tables(ds, tmp_path / "%d.parquet", shards=2)
+    assert list(map(files.read_bytes, tables.paths)) == list(map(files_at(tmp_path).read_bytes, here.paths))
     cs.export_tars(ds, tmp_path / "%d.tar", max_count=200)
     assert all(
         files.read_bytes(f"{url}/out/{n}.tar") == (tmp_path / f"{n}.tar").read_bytes() for n in range(4)

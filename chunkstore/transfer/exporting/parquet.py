@@ -28,6 +28,7 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.mapping import keep_freed_memory
 from chunkstore.tables.arrow_columns import ArrowColumn, SourceColumn, column_of
 from chunkstore.tables.exact import ExactDocuments, common_type
+from chunkstore.tables.files import write_row_groups
 from chunkstore.tables.references import SOURCE
 from chunkstore.tables.streams import is_left_as_bytes
 from chunkstore.transfer.exporting.sinks import Output, Written
@@ -52,6 +53,8 @@ class Parquet(Form):
         raw: The fields that the view leaves as bytes.
         classes: The names of each field's labels.
     """
+
+    most_threads = 2
 
     with_source: bool
     raw: tuple[str, ...]
@@ -153,15 +156,8 @@ class Parquet(Form):
     def write(self, task: ExportTask, output: Output, report: Report) -> Written:
         keep_freed_memory()
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(task.settled)))
-        file = _Collected()
-        with pq.ParquetWriter(
-            file, schema, write_page_checksum=True, **_settings(schema, task.fields)
-        ) as writer:
-            for batches in self._row_groups(task, schema, report):
-                table = pa.Table.from_batches(batches, schema)
-                writer.write_table(table, row_group_size=len(table))
-                output.write(file.take())
-        output.write(file.take())
+        row_groups = self._row_groups(task, schema, report)
+        write_row_groups(row_groups, schema, output.write, **_settings(schema, task.fields))
         return output.finish(len(task.numbers))
 
     def _row_groups(
@@ -236,22 +232,3 @@ def _settings(schema: pa.Schema, fields: tuple[Field, ...]) -> dict[str, Any]:
         "use_dictionary": short,
         "write_statistics": short,
     }
-
-
-class _Collected(io.RawIOBase):
-    """Keeps what pyarrow writes, so that a store's errors and Ctrl-C never have to pass through it."""
-
-    def __init__(self) -> None:
-        self._parts: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._parts.append(data)
-        return len(data)
-
-    def take(self) -> list[bytes]:
-        parts = self._parts
-        self._parts = []
-        return parts

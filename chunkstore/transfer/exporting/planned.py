@@ -28,6 +28,8 @@ from chunkstore.transfer.exporting.tasks import ExportOrder, ExportTask, Form, s
 
 _PROCESSES_FROM = 1_000_000
 """Values, from which the time that processes take to start is repaid."""
+_HELD_BY_THREADS = 128 << 20
+"""So few bytes fit in one process, even if all its threads hold their shards whole."""
 _SHUFFLE_MEMORY = 256 << 20
 _LASTING = (SchemaError, UsageError, DecodeError)
 """The errors that the same call would meet again."""
@@ -188,11 +190,12 @@ class _Export:
         return tasks
 
     def _takes_processes(self, tasks: list[ExportTask]) -> bool:
-        fields = sum(map(self._form.is_bound_by_python, self._selection.fields))
-        values = sum(len(task.numbers) for task in tasks) * fields
-        return values >= _PROCESSES_FROM and not (
-            self._snapshot.storage.in_process or self.targets.in_process
-        )
+        if self._snapshot.storage.in_process or self.targets.in_process:
+            return False
+        samples = sum(len(task.numbers) for task in tasks)
+        values = samples * sum(map(self._form.is_bound_by_python, self._selection.fields))
+        is_crowded = min(self._workers.count, len(tasks)) > self._form.most_threads
+        return values >= _PROCESSES_FROM or (is_crowded and samples * self._sample_bytes > _HELD_BY_THREADS)
 
 
 def _digest(*facts: object) -> str:

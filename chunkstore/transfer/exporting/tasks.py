@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,9 @@ WINDOW = 1 << 14
 
 class Form(ABC):
     """A form of file: tar, Parquet or JSON Lines. Its `repr` tells all that decides a shard's bytes."""
+
+    most_threads: ClassVar[float] = math.inf
+    """How many shards one process may write at once, and stay within its bound on memory."""
 
     @property
     def skips_bad_samples(self) -> bool:
