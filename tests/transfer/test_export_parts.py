@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -154,6 +155,36 @@ def test_a_second_run_of_a_share_may_finish_at_any_moment_of_the_first(ds, monke
         if len(reports) == 2:
             break
     assert moment > 5
+
+
+def test_the_last_share_may_die_at_any_step_of_tidying_up(ds, monkeypatch):
+    export(ds, "whole", max_count=11)
+    unlink = os.unlink
+    for moment in count():
+        export(ds, moment, max_count=11, part=(0, 2))
+        Path(str(moment), disk.temporary_name("01.tar")).touch()
+        steps = count()
+
+        def dying(path, moment=moment, steps=steps):
+            if next(steps) >= moment:
+                raise KeyboardInterrupt
+            unlink(path)
+
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(os, "unlink", dying)
+            export(ds, moment, max_count=11, part=(1, 2))
+            break
+        assert export(ds, moment, max_count=11, part=(1, 2)).parts_to_come == []
+        assert content(moment) == content("whole")
+    assert moment > 5
+
+
+@pytest.mark.slow
+def test_a_shard_that_is_lost_on_s3_is_still_to_come(ds, s3_url):
+    export(ds, s3_url, part=(0, 2))
+    files_at(s3_url).remove(f"{s3_url}/00.tar")
+    assert export(ds, s3_url, part=(1, 2)).parts_to_come == [0]
+    assert export(ds, s3_url, part=(0, 2)).committed
 
 
 @pytest.mark.slow

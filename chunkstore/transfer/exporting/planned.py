@@ -270,6 +270,9 @@ class _Share:
             export.settle()
         compared = export.compare(self._own or export.numbers[:1])
         done = {number: compared[number] for number in self._own}
+        if self._ledger.plan() is None:
+            # The run that finished it may have been killed before this step.
+            self._remove_leftovers()
         return export.series.report(done, resumed=len(done), committed=False)
 
     def _work(self, plan: Plan) -> ExportReport:
@@ -329,6 +332,9 @@ class _Share:
         self._export.journal.remove()
         if not self._ledger.close(plan):
             return False
+        self._remove_leftovers()
+        return True
+
+    def _remove_leftovers(self) -> None:
         self._targets.look_again()
         self._targets.remove_leftovers([self._ledger.plan_url, self._export.journal.url, *self._export.urls])
-        return True
