@@ -20,7 +20,19 @@ from benchmarks.results import OURS, Outcome, Results
 from benchmarks.workloads import SAMPLES
 from chunkstore.read.compiled import FORM
 
-SUITES = ("local", "s3", "in_place", "edits", "long_jobs", "scale", "tables", "exports", "training", "crops")
+SUITES = (
+    "local",
+    "s3",
+    "in_place",
+    "edits",
+    "long_jobs",
+    "scale",
+    "tables",
+    "imports",
+    "exports",
+    "training",
+    "crops",
+)
 PACKAGES = (
     "numpy",
     "webdataset",
