@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from chunkstore.codecs.kinds import BYTES, JSON, Encoded, FieldType, field_type, type_of, type_of_field
+from chunkstore.codecs.kinds import BYTES, JSON, STR, Encoded, FieldType, field_type, type_of, type_of_field
 from chunkstore.codecs.times import is_not_a_time
 from chunkstore.codecs.values import cast_exactly, describe, dtype_name, from_torch, pack_plain
 from chunkstore.errors import SchemaError, UsageError
@@ -187,6 +187,7 @@ class Intake:
                 return Values(field or self._new_field(name, JSON), packed)
         if samples and name not in self._encoders:
             in_bulk = self._as_numbers(name, field, values) or self._as_bytes(name, field, values)
+            in_bulk = in_bulk or self._as_text(name, field, values)
             if in_bulk:
                 return in_bulk
         items = []
@@ -203,6 +204,12 @@ class Intake:
         if (field and not type_of_field(field).is_bytes) or set(map(type, values)) != {bytes}:
             return None
         return Values(field or self._new_field(name, BYTES), [(value, None) for value in values])
+
+    def _as_text(self, name: str, field: Field | None, values: Any) -> Values | None:
+        if (field and type_of_field(field) != STR) or set(map(type, values)) != {str}:
+            return None
+        items: list[Encoded | None] = [(value.encode("utf-8", "surrogatepass"), None) for value in values]
+        return Values(field or self._new_field(name, STR), items)
 
     def _as_numbers(self, name: str, field: Field | None, values: Any) -> Values | None:
         """The values with no Python work for each, if they are numbers that all fit."""

@@ -76,7 +76,8 @@ def test_the_cells_of_a_tsv(tmp_path, text, wanted):
         ("a-01|One\na-02|Two, three\n", "names=", {"names": ["x", "y"]}, ["a-01", "a-02"]),
         ("cat,3\ndog,4\n", "names=", {"names": ["x", "n"]}, ["cat", "dog"]),
         ("x,2019\nFrance,3\n", "names=", {"names": ["x", "2019"]}, ["France"]),
-        ("x;y\n1.200;a\n", "decimal=", {"decimal": ","}, [1200.0]),
+        ("x;y\n1.200;a\n", "decimal=", {"decimal": ","}, [1200]),
+        ('x,y\n"3,000",a\n', "decimal=", {"decimal": "."}, [3000]),
         ("x;y\n1.200;a\n", "decimal=", {"decimal": "."}, [1.2]),
         ("x;y, z\na;0,5\n", "delimiter=", {"delimiter": ";"}, ["a"]),
         ("x\na;b\nc;d\n", "delimiter=", {"delimiter": ","}, ["a;b", "c;d"]),
@@ -118,7 +119,9 @@ def test_a_bad_row_is_named_or_skipped(tmp_path, bad, cause):
         ("1,250", "0,5", [1.25, 0.5]),
         ("1.250", "0,5", [1250.0, 0.5]),
         ("0.5", "0,5", ["0.5", "0,5"]),
-        ("1,250", "0.5", ["1,250", "0.5"]),
+        ("1,250", "0.5", [1250.0, 0.5]),
+        ("1\u202f250,5", "1.000.000", [1250.5, 1e6]),
+        ("1,000,000", "0,5", ["1,000,000", "0,5"]),
     ],
 )
 @pytest.mark.parametrize("workers", [1, 2])

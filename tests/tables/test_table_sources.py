@@ -109,6 +109,19 @@ def test_a_large_file_is_read_by_row_groups_wherever_it_is(tmp_path, s3_url, mon
         imported(put(path, b"version https://git-lfs.github.com/spec/v1"))
 
 
+def test_the_views_of_polars(tmp_path):
+    polars = pytest.importorskip("polars")
+    row = {"tag": "x", "words": ["a"], "meta": {"a": "b"}, "raw": b"1"}
+    frame = polars.DataFrame([{"__key__": "k", **row}], schema_overrides={"tag": polars.Categorical})
+    frame.write_ipc(tmp_path / "a.arrow")
+    assert rows_of(imported(tmp_path / "a.arrow")) == [row]
+    with cs.create(tmp_path / "ds") as writer:
+        writer.append({"__key__": "k"})
+        writer.commit()
+        writer.join(frame)
+    assert rows_of(cs.open(tmp_path / "ds")) == [row]
+
+
 def test_pandas_index_is_the_ids_or_nothing(tmp_path):
     pd.DataFrame({"n": [5, 6, 7, 8]}).iloc[[0, 1, 3]].to_parquet(tmp_path / "a.parquet")
     assert imported(tmp_path / "a.parquet")[2] == {"__key__": "a/2", "n": 8}
@@ -219,6 +232,10 @@ def test_the_datasets_library_s_own_forms(datasets, tmp_path):
         assert ds.attrs == {"classes": ["cat", "dog"]}
         decoded = ds.decode("rgb8")[0]
         assert (decoded["image"].shape, decoded["audio"][1]) == ((3, 4, 3), 8000)
+    cs.export_tables(found[0], tmp_path / "out.parquet")
+    again = datasets.Dataset.from_parquet(str(tmp_path / "out.parquet"), cache_dir=str(tmp_path / "cache"))
+    assert again.remove_columns("__key__").features == features
+    assert again.select_columns(["image"])[0]["image"].size == (4, 3)
 
 
 def test_a_repository_on_the_hub_is_read_at_one_commit(tmp_path, monkeypatch):

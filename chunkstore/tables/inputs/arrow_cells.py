@@ -108,10 +108,8 @@ def _plain(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
-    if pa.types.is_string_view(array.type):
-        return array.cast(pa.large_string())
-    if pa.types.is_binary_view(array.type) or pa.types.is_fixed_size_binary(array.type):
+        return _plain(array.dictionary).take(array.indices)
+    if pa.types.is_fixed_size_binary(array.type):
         return array.cast(pa.large_binary())
     if pa.types.is_duration(array.type):
         return pc.binary_join_element_wise(array.cast(pa.string()), array.type.unit, "")
@@ -122,6 +120,10 @@ def _plain(array: pa.Array) -> pa.Array:
 def _storable_type(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
         return pa.string()
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_storable_type(field.type)) for field in kind])
     if _is_list(kind) and _storable_type(kind.value_type) != kind.value_type:
@@ -174,6 +176,9 @@ class ArrowCells(Cells):
     def form(self, name: str) -> Form:
         if self.array.null_count == len(self.array):
             return forms.NO_VALUE
+        is_named_json = _is_text(self.array.type) and format_of_name(name) == "json"
+        if is_named_json and pc.all(pc.match_substring_regex(self.array, forms.JSON_START)).as_py():
+            return frozenset({forms.JSON_TEXT})
         return frozenset({forms.word_for(self._own_type(name))})
 
     def is_typical(self, name: str) -> bool:
@@ -186,12 +191,7 @@ class ArrowCells(Cells):
         if _is_number(kind):
             return forms.number_type(_dtype_of(kind))
         if _is_text(kind):
-            is_file = format_of_name(name) == "json"
-            return (
-                BYTES
-                if is_file and pc.all(pc.match_substring_regex(self.array, r"^\s*[\[{]")).as_py()
-                else STR
-            )
+            return STR
         if _is_binary(kind):
             return BYTES
         return time_type(kind) or self._array_type(name) or JSON

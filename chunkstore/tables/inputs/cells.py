@@ -23,7 +23,7 @@ from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.limits import MAX_NESTING
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Shape
-from chunkstore.tables.inputs.forms import EMPTY_LIST, EXACT, NO_VALUE, Form, type_for
+from chunkstore.tables.inputs.forms import EMPTY_LIST, EXACT, JSON_START, JSON_TEXT, NO_VALUE, Form, type_for
 
 BATCH_BYTES = 8 << 20
 BATCH_ROWS = 1 << 16
@@ -34,8 +34,7 @@ REFUSALS = (TypeError, ValueError, OverflowError, RecursionError)
 _WORDS = {str: "str", bool: "bool", int: "int", float: "float", bytes: "bytes", dict: "json"}
 _ARRAY_WORDS = {int: "array int64", float: "array float64", bool: "array bool"}
 _OPENS_NO_CONTAINER = bytes(set(range(256)) - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
-_JSON_FILE = re.compile(r"\s*[\[{]")
-"""Such text in a column named `json` is a file's content. Taken for a string, it would be encoded twice."""
+_JSON_FILE = re.compile(JSON_START)
 _INT64 = range(-(1 << 63), 1 << 63)
 
 
@@ -140,7 +139,7 @@ class PlainCells(Cells):
             and format_of_name(name) == "json"
             and all(map(_JSON_FILE.match, self._those_of(str)))
         ):
-            words = {"bytes"}
+            words = {JSON_TEXT}
         if list in self._types:
             is_document = format_of_name(name) in DOCUMENTS
             words.add("json" if is_document else _word_for_lists(self._those_of(list)))

@@ -28,7 +28,7 @@ from chunkstore.tables.inputs.cells import (
 )
 from chunkstore.tables.inputs.json_rows import Wants
 from chunkstore.tables.inputs.options import TextOptions
-from chunkstore.tables.inputs.text_cells import TextCells
+from chunkstore.tables.inputs.text_cells import EITHER_MARK, USUAL_MARK, TextCells
 from chunkstore.tables.inputs.titles import ROW_NUMBER, check_are_titles, names_of_columns
 
 _DELIMITERS = ",\t;|"
@@ -107,7 +107,7 @@ def read_delimited(
         else:
             names = list(options.names)
         # Only beside semicolons is 1,5 likelier a number than a list of two.
-        decimal = options.decimal or (None if dialect.delimiter == ";" else ".")
+        decimal = options.decimal or (EITHER_MARK if dialect.delimiter == ";" else USUAL_MARK)
         table = _Table(file.label, names, titles if has_titles else None, wants, decimal)
         yield from table.batches(dialect.reader(chain(sample[start:], lines)), start)
 
@@ -242,7 +242,7 @@ class _Table:
     """Gathers the rows below the titles into batches. A column with no name must be empty."""
 
     def __init__(
-        self, label: str, names: list[str], titles: list[str] | None, wants: Wants, decimal: str | None
+        self, label: str, names: list[str], titles: list[str] | None, wants: Wants, decimal: str
     ) -> None:
         self._label = label
         self._names = names
@@ -303,8 +303,8 @@ class _Table:
             return "is not UTF-8. Save the file as UTF-8"
         if len(row) < self._width or (len(row) > len(self._names) and _filled(row[len(self._names) :])):
             return (
-                f"has {len(row):,} cells, not {len(self._names):,}. Mend the row; or check delimiter=, and "
-                "that the first line has the titles, or the first row if names= has those"
+                f"has {len(row):,} cells, not {len(self._names):,}. Mend the row, remove any caption above "
+                "the titles, or check delimiter= and names="
             )
         if self._untitled or len(row) > self._width:
             for place in chain(self._untitled, range(self._width, len(row))):

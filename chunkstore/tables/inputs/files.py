@@ -89,6 +89,10 @@ def find_tables(
                 f"{file.label} is no table by its name, which must end in .parquet, .arrow, .jsonl, .json, "
                 ".csv or .tsv. For other delimited text, pass delimiter=."
             )
+        if is_text and file.format not in (None, "CSV"):
+            raise UsageError(
+                f"names= and delimiter= are for delimited text, and {file.label} is {file.format}."
+            )
         if (file.format or "CSV") != (files[0].format or "CSV"):
             raise UsageError(
                 f"{files[0].label} and {file.label} are tables of different formats. Take one format at a "

@@ -15,6 +15,9 @@ NO_VALUE: Form = frozenset()
 EXACT = "as written"
 """Numbers keep their own kinds, as JSON's do. Those of typed columns may widen."""
 EMPTY_LIST = "empty list"
+JSON_TEXT = "JSON text"
+"""In a column named `json`, that is a file's content. Taken for a string, it would be encoded twice."""
+JSON_START = r"^\s*[\[{]"
 
 CELL = "cell"
 """Stands before each word for a cell of delimited text."""
@@ -25,10 +28,11 @@ CELL_LONG = "cell long"
 """A whole number that a float would round."""
 CELL_POINT = "cell point"
 CELL_COMMA = "cell comma"
-CELL_UNCLEAR_POINT = "cell 1.234"
-CELL_UNCLEAR_COMMA = "cell 1,234"
-_UNCLEAR = {CELL_UNCLEAR_POINT, CELL_UNCLEAR_COMMA}
-"""Either mark may part the thousands."""
+CELL_UNCLEAR = "cell unclear"
+"""A number under either decimal mark, as `1,234` is, but perhaps not the same one."""
+CELL_IF_POINT = "cell grouped by commas"
+CELL_IF_COMMA = "cell grouped by points"
+_UNCLEAR = {CELL_UNCLEAR, CELL_IF_POINT, CELL_IF_COMMA}
 CELL_NO_VALUE = "cell no value"
 """Such as NA, which is text among text."""
 
@@ -59,7 +63,9 @@ def type_for(name: str, form: Form) -> FieldType:
     """The type of a new field for a column that has values."""
     if are_cells(form):
         return _type_of_cells(name, form)
-    types = set(map(_type_named, form - {EXACT, EMPTY_LIST}))
+    types = set(map(_type_named, form - {EXACT, EMPTY_LIST, JSON_TEXT}))
+    if JSON_TEXT in form:
+        types.add(BYTES if types <= {BYTES} and EMPTY_LIST not in form else STR)
     if EMPTY_LIST in form and not (types and all(own.has_shapes for own in types)):
         types.add(JSON)
     if len(types) == 1:
@@ -98,16 +104,14 @@ def _type_of_cells(name: str, form: Form) -> FieldType:
     """Numbers or booleans if all the cells plainly are that, and else text."""
     if is_unclear(form):
         raise SchemaError(
-            f"Column {name!r} has numbers such as 1.234 or 1,234, and none that shows whether that mark "
-            "begins a fraction. Pass decimal=',' or decimal='.'."
+            f"Column {name!r} has numbers such as 1,234 or 1.234, and none that shows which mark begins "
+            "a fraction. Pass decimal=',' or decimal='.'."
         )
     words = form - {CELL_NO_VALUE}
     if words == {CELL_BOOL}:
         return BOOL
     if words and words <= {CELL_WHOLE, CELL_LONG}:
         return INT
-    if words - {CELL_WHOLE, CELL_UNCLEAR_POINT} == {CELL_POINT} or words - {CELL_WHOLE, *_UNCLEAR} == {
-        CELL_COMMA
-    }:
-        return FLOAT
-    return STR
+    words -= {CELL_WHOLE, CELL_UNCLEAR}
+    is_of_one_mark = words - {CELL_IF_POINT} == {CELL_POINT} or words - {CELL_IF_COMMA} == {CELL_COMMA}
+    return FLOAT if is_of_one_mark else STR

@@ -245,20 +245,29 @@ class _ArrayText:
 
 def read_array(stream: IO[bytes], label: str, wants: Wants) -> Iterator[RowBatch]:
     text = _ArrayText(stream, label)
-    items = text.items()
+    lines: list[int] = []
+    records: list[dict[str, Any]] = []
     row = 0
-    while True:
-        start = text.taken
-        some = []
-        for item in items:
-            some.append(item)
-            if text.taken - start >= _BLOCK or len(some) >= BATCH_ROWS:
-                break
-        if not some:
-            return
-        lines, records = zip(*some, strict=True)
-        columns = _columns_of(list(records), wants, label)
-        yield RowBatch(
-            label, columns, np.arange(row, row + len(some)), np.array(lines), nbytes=text.taken - start
+
+    def finish_batch() -> RowBatch:
+        nonlocal row
+        numbers = np.arange(row, row + len(records))
+        batch = RowBatch(
+            label, _columns_of(records, wants, label), numbers, np.array(lines), nbytes=text.taken
         )
-        row += len(some)
+        row += len(records)
+        text.taken = 0
+        lines.clear()
+        records.clear()
+        return batch
+
+    try:
+        for line, record in text.items():
+            lines.append(line)
+            records.append(record)
+            if text.taken >= _BLOCK or len(records) >= BATCH_ROWS:
+                yield finish_batch()
+    except TableDamage:
+        yield finish_batch()
+        raise
+    yield finish_batch()

@@ -11,6 +11,7 @@ from typing import Any
 from chunkstore.errors import SchemaError
 from chunkstore.format.limits import RESERVED_FIELDS
 from chunkstore.format.manifest import KEY
+from chunkstore.storage.mapping import keep_freed_memory
 from chunkstore.tables.extra import require_arrow
 from chunkstore.tables.inputs import json_rows, streams
 from chunkstore.tables.inputs.cells import RowBatch, TableDamage
@@ -20,7 +21,7 @@ from chunkstore.tables.inputs.options import TextOptions
 from chunkstore.tar.stream import compression_of
 
 PIECE_BYTES = 64 << 20
-"""A file of twice this size or more is cut, if its format allows."""
+"""A file of four times this size or more is cut, if its format allows."""
 _HEAD = 4096
 
 
@@ -62,6 +63,7 @@ class TablePiece:
         self, options: TextOptions, wants: Wants, advance: streams.Advance = lambda count: None
     ) -> Iterator[RowBatch]:
         """Raises `TableDamage` where the rest cannot be read."""
+        keep_freed_memory()
         partitions = {name: value for name, value in self.file.partitions.items() if wants(name)}
         if partitions:
             require_arrow(f"Reading {self.file.label}")
@@ -164,7 +166,7 @@ def cut_tables(
 ) -> list[TablePiece]:
     """The files as pieces of a handy size, whoever is to read them. To cut JSON Lines, it counts them."""
     whole = list(map(TablePiece.of, files))
-    large = [piece for piece in whole if piece.size >= 2 * PIECE_BYTES and streams.has_ranges(piece.file)]
+    large = [piece for piece in whole if piece.size >= 4 * PIECE_BYTES and streams.has_ranges(piece.file)]
     cuts = dict(zip(map(id, large), map_tasks(_cut, large), strict=True))
     pieces = [own for piece in whole for own in cuts.get(id(piece), [piece])]
     counted = [

@@ -19,37 +19,51 @@ from chunkstore.tables.inputs.forms import Form
 _NO_VALUE = pa.array(["", "NA", "N/A", "#N/A", "n/a", "NULL", "null", "None"], pa.large_string())
 _WHOLE = "(0|[1-9][0-9]*)"
 _EXPONENT = "(e[+-]?[0-9]{1,3})?"
-_THOUSANDS = r"[1-9][0-9]{0,2}(\.[0-9]{3})+"
-_WHOLE_NUMBERS = [
+_SPACE = r"[ '\x{a0}\x{202f}]"
+_LEAD = "[+-]?[1-9][0-9]{0,2}"
+_BY_COMMAS, _BY_POINTS, _BY_SPACES = (_LEAD + f"({mark}[0-9]{{3}}){{1,4}}" for mark in (",", r"\.", _SPACE))
+_PLAIN = [
     (forms.CELL_BOOL, "true|false"),
     (forms.CELL_WHOLE, "[+-]?(0|[1-9][0-9]{0,14})"),
     (forms.CELL_LONG, f"[+-]?{_WHOLE}"),
 ]
-_POINT = (forms.CELL_POINT, rf"[+-]?(({_WHOLE}(\.[0-9]*)?|\.[0-9]+){_EXPONENT}|inf|infinity|nan)")
-_COMMA = (forms.CELL_COMMA, rf"[+-]?({_WHOLE}|{_THOUSANDS}),[0-9]+{_EXPONENT}")
-_SORTS: dict[str | None, list[tuple[str, str]]] = {
-    ".": [*_WHOLE_NUMBERS, _POINT],
-    ",": [*_WHOLE_NUMBERS, _COMMA, (forms.CELL_COMMA, rf"[+-]?({_THOUSANDS}|{_WHOLE}{_EXPONENT}|inf|nan)")],
-    None: [
-        *_WHOLE_NUMBERS,
-        (forms.CELL_UNCLEAR_POINT, r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}"),
-        (forms.CELL_UNCLEAR_COMMA, "[+-]?[1-9][0-9]{0,2},[0-9]{3}"),
+_POINT = (
+    forms.CELL_POINT,
+    rf"[+-]?(({_WHOLE}(\.[0-9]*)?|\.[0-9]+){_EXPONENT}|inf|infinity|nan)|({_BY_COMMAS}|{_BY_SPACES})\.[0-9]+",
+)
+_COMMA = (forms.CELL_COMMA, f"([+-]?{_WHOLE}|{_BY_POINTS}|{_BY_SPACES}),[0-9]+{_EXPONENT}")
+EITHER_MARK = "either"
+USUAL_MARK = "usual"
+_SORTS = {
+    ".": [*_PLAIN, (forms.CELL_WHOLE, f"{_BY_COMMAS}|{_BY_SPACES}"), _POINT],
+    ",": [
+        *_PLAIN,
+        (forms.CELL_WHOLE, f"{_BY_POINTS}|{_BY_SPACES}"),
+        _COMMA,
+        (forms.CELL_COMMA, f"[+-]?({_WHOLE}{_EXPONENT}|inf|nan)"),
+    ],
+    USUAL_MARK: [*_PLAIN, (forms.CELL_IF_POINT, _BY_COMMAS), _POINT],
+    EITHER_MARK: [
+        *_PLAIN,
+        (forms.CELL_UNCLEAR, f"{_LEAD}[.,][0-9]{{3}}|{_BY_SPACES}"),
+        (forms.CELL_IF_POINT, _BY_COMMAS),
+        (forms.CELL_IF_COMMA, _BY_POINTS),
         _POINT,
         _COMMA,
     ],
 }
-"""By the decimal mark, or `None` if it may be either: the patterns for each sort of cell, in turn."""
+"""By what is known of the decimal mark: the patterns for each sort of cell, which are tried in turn."""
 
 
 class TextCells(Cells):
     """An empty cell is a gap."""
 
-    def __init__(self, texts: pa.Array, decimal: str | None) -> None:
+    def __init__(self, texts: pa.Array, decimal: str) -> None:
         self._texts = texts
         self._decimal = decimal
 
     @classmethod
-    def of(cls, texts: Any, decimal: str | None = ".") -> TextCells:
+    def of(cls, texts: Any, decimal: str = USUAL_MARK) -> TextCells:
         return cls(pa.array([text or None for text in texts], pa.large_string()), decimal)
 
     def __len__(self) -> int:
@@ -70,10 +84,12 @@ class TextCells(Cells):
         if format_of_name(name) == "text":
             return text
         if format_of_name(name) == "json" and _matches(self._texts.drop_null(), r"\s*[\[{](?s:.*)").all():
-            return frozenset({"bytes"})
+            return frozenset({forms.JSON_TEXT})
         left = self._trimmed().drop_null()
         words = {forms.CELL_NO_VALUE} if len(left) + self._texts.null_count < len(self) else set()
         for word, pattern in _SORTS[self._decimal]:
+            if not len(left):
+                break
             is_such = _matches(left, pattern)
             if is_such.any():
                 if not _can_be_held(left.filter(is_such), word):
@@ -91,7 +107,8 @@ class TextCells(Cells):
         if read_as == BOOL:
             return pc.equal(pc.utf8_lower(self._trimmed()), "true").to_numpy(zero_copy_only=False)
         if read_as.is_number:
-            return _numbers(self._trimmed(), read_as == INT, forms.CELL_COMMA in form).to_numpy()
+            has_commas = self._decimal == "," or forms.CELL_COMMA in form
+            return _numbers(self._trimmed(), read_as == INT, has_commas).to_numpy()
         return self._texts.cast(pa.large_binary() if own.is_bytes else pa.large_string()).to_pylist()
 
     def values_for(self, form: Form, own: FieldType, name: str) -> Any:
@@ -115,8 +132,9 @@ def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
 
 
 def _numbers(texts: pa.Array, are_whole: bool, have_commas: bool) -> pa.Array:
+    texts = pc.replace_substring_regex(texts, _SPACE + (r"|\." if have_commas else "|,"), "")
     if have_commas:
-        texts = pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
+        texts = pc.replace_substring(texts, ",", ".")
     return pc.utf8_ltrim(texts, "+").cast(pa.int64() if are_whole else pa.float64())
 
 
