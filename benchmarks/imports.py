@@ -24,8 +24,8 @@ from benchmarks.probe import probe
 from benchmarks.results import MIB, OURS, Row, check, memory_row, rate_row
 from benchmarks.workloads import KEY, key_of
 
-ROWS = {"json": 272_000, "text": 520_000, "images": 9_000}
-"""Each makes about 1 GB of files."""
+ROWS = {"json": 312_000, "text": 600_000, "images": 9_000}
+"""Each makes 1 to 1.2 GB of files."""
 TITLES = {"json": "JSON Lines", "text": "Parquet of text", "images": "Parquet of images"}
 FILES = 8
 JOINED_ROWS = 10_000_000

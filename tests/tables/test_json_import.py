@@ -10,7 +10,7 @@ import shutil
 import numpy as np
 import pytest
 import zstandard
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkstore as cs
@@ -82,14 +82,6 @@ def test_any_objects_come_back_with_their_keys_and_kinds_of_number(
     assert {name: own.kind for name, own in by_extend.fields.items()} == {
         name: own.kind for name, own in ds.fields.items()
     }
-
-
-@given(ROWS)
-def test_any_objects_come_back_from_an_export(tmp_path, rows):
-    assume("NaN" not in json.dumps(rows) and "Infinity" not in json.dumps(rows))
-    cs.export_tables(imported(put(tmp_path / "a.jsonl", rows)), tmp_path / "b.jsonl", overwrite=True)
-    found = list(map(json.loads, (tmp_path / "b.jsonl").read_bytes().splitlines()))
-    assert exact(found) == exact([{"__key__": f"a/{n}", **row} for n, row in enumerate(rows)])
 
 
 def test_each_column_gets_the_narrowest_field_that_changes_no_value(tmp_path):

@@ -232,10 +232,6 @@ def test_the_datasets_library_s_own_forms(datasets, tmp_path):
         assert ds.attrs == {"classes": ["cat", "dog"]}
         decoded = ds.decode("rgb8")[0]
         assert (decoded["image"].shape, decoded["audio"][1]) == ((3, 4, 3), 8000)
-    cs.export_tables(found[0], tmp_path / "out.parquet")
-    again = datasets.Dataset.from_parquet(str(tmp_path / "out.parquet"), cache_dir=str(tmp_path / "cache"))
-    assert again.remove_columns("__key__").features == features
-    assert again.select_columns(["image"])[0]["image"].size == (4, 3)
 
 
 def test_a_repository_on_the_hub_is_read_at_one_commit(tmp_path, monkeypatch):

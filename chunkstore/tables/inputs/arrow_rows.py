@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -91,7 +92,7 @@ def _parquet_batches(
     groups = groups or range(parquet.num_row_groups)
     row = sum(parquet.metadata.row_group(number).num_rows for number in range(groups.start))
     if not parquet.metadata.num_rows:
-        yield from row_batches(pa.RecordBatch.from_pylist([], schema), label, 0, features, wants)
+        yield from row_batches(_empty(schema), label, 0, features, wants)
     for number in groups:
         group = parquet.metadata.row_group(number)
         rows = min(max(BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_ROWS)
@@ -159,10 +160,13 @@ def read_held(table: Any, wants: Wants) -> Iterator[RowBatch]:
     if is_pandas(table):
         table = _table_of_frame(table if is_frame(table) else table.to_frame(), wants)
     reader = _reader_of(pa.table(table) if isinstance(table, dict) else table)
-    empty = pa.RecordBatch.from_pylist([], reader.schema)
-    return _numbered(
-        (batch for part in ([empty], reader) for batch in part), _HELD, 0, features_of(reader.schema), wants
-    )
+    batches = chain([_empty(reader.schema)], reader)
+    return _numbered(batches, _HELD, 0, features_of(reader.schema), wants)
+
+
+def _empty(schema: pa.Schema) -> pa.RecordBatch:
+    """A table with no rows still tells its columns."""
+    return pa.RecordBatch.from_arrays([pa.nulls(0, own.type) for own in schema], schema=schema)
 
 
 def _reader_of(table: Any) -> pa.RecordBatchReader:
