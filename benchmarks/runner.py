@@ -41,6 +41,7 @@ PACKAGES = (
     "array-record",
     "pylance",
     "duckdb",
+    "grain",
     "mosaicml-streaming",
     "wids",
     "s3fs",

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 import chunkstore as cs
-from benchmarks import batching, jobs
+from benchmarks import batching, jobs, long_runs
 from benchmarks.files import build_once, warm
 from benchmarks.harness import Bench, Case, drain, timed
 from benchmarks.probe import own_memory, probe
@@ -174,6 +174,10 @@ CASES: dict[str, Case] = {
     "decoded": decoded_images,
     "padding": batching.padding,
     "first-batch": batching.first_batch,
+    "packed": long_runs.packed_rows,
+    "whole": long_runs.whole_documents,
+    "first-packed": long_runs.first_packed_batch,
+    "changes": long_runs.resume_after_changes,
     "memory/small": flat_memory,
     "blocks": blocks_on_s3,
 }

@@ -30,6 +30,7 @@ from chunkstore.ingest.tars import import_tars
 from chunkstore.loader import Loader
 from chunkstore.loading.mix_loading import load_mix
 from chunkstore.loading.mixes import Mix, mix
+from chunkstore.loading.packing import pack
 from chunkstore.repair.mending import RepairReport, repair
 from chunkstore.storage.base import ObjectInfo, Storage
 from chunkstore.storage.memory import MemoryStorage
@@ -103,6 +104,7 @@ __all__ = [
     "map",
     "mix",
     "open",
+    "pack",
     "read_array",
     "repair",
     "restore_tars",

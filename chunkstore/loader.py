@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, get_args
 
 import numpy as np
+import xxhash
 
 from chunkstore.api.dataset import Dataset
 from chunkstore.checks import check_choice, weight, whole_number
@@ -15,15 +16,16 @@ from chunkstore.errors import UsageError
 from chunkstore.frameworks.epochs import EpochSetter, FrameworkCursor
 from chunkstore.loading.batchers import Batcher
 from chunkstore.loading.batches import Delivery, EpochReader, report_failures
-from chunkstore.loading.blocks import choose_block_rows
+from chunkstore.loading.blocks import Shuffle
 from chunkstore.loading.grouping import GroupBatcher
 from chunkstore.loading.measures import Measure
 from chunkstore.loading.mixes import Mix
-from chunkstore.loading.order import Shuffle
+from chunkstore.loading.packing import Packed
 from chunkstore.loading.plan import LoaderPlan, OnError
-from chunkstore.loading.prefetch import sample_bytes
 from chunkstore.loading.ranks import RankFinder
+from chunkstore.loading.run import Run, sample_bytes
 from chunkstore.loading.sources import MixSource, Sources
+from chunkstore.loading.weights import shares_of
 
 _READ_AHEAD_BYTES = 64 << 20
 _READ_AHEAD_SAMPLES = 1024
@@ -37,7 +39,7 @@ class Loader:
     Each loop is one epoch, from its beginning or from a loaded position. Finishing it moves on to the next.
 
     Args:
-        dataset: A dataset, a view or a mix.
+        dataset: A dataset, a view, packed rows or a mix.
         batch_size: The samples in each rank's batch. By default 1, or no cap with `max_cost`.
         shuffle: `True` for an exact shuffle, or `"blocks"` for one that reads remote data in large pieces.
         seed: Decides the shuffle, and the draws of `random_transform`.
@@ -47,8 +49,13 @@ class Loader:
         seed_globals: Seed the generators of `random`, NumPy and torch in that way before each sample.
         threads: How many threads read, decode and transform. The order stays the same.
         cost: A field, a JSON key such as `"json.duration"`, or a number for each sample, to batch by.
-        max_cost: The most that a batch's count times its largest cost may be.
-        bucket_by: Given as `cost` is. A batch has one value of it.
+            An array or a list costs its length.
+        max_cost: The most that a batch's count times its largest cost may be. A dearer sample comes alone.
+        bucket_by: Given as `cost` is. A batch has one value of it, or one shape of an array field.
+        weights: Given as `cost` is. A sample comes as often as its share of the epoch, rounded up or down.
+        balance_by: Given as `cost` is. Each value gets the same share of the epoch.
+        allow_changes: Also load a state from before samples were added or deleted, or the mix changed. The
+            epoch goes on with what it has not yet given.
         rank: This process's number. By default that of torch.distributed, else `RANK`, else 0.
         world_size: The number of processes. By default that of torch.distributed, else `WORLD_SIZE`, else 1.
         epoch_size: The samples in an epoch. Each goes on through the data where the last one stopped.
@@ -66,7 +73,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Dataset | Mix,
+        dataset: Dataset | Packed | Mix,
         batch_size: int | None = None,
         *,
         shuffle: Shuffle = False,
@@ -79,6 +86,9 @@ class Loader:
         cost: str | Collection[float] | None = None,
         max_cost: float | None = None,
         bucket_by: str | Collection[Any] | None = None,
+        weights: str | Collection[float] | None = None,
+        balance_by: str | Collection[Any] | None = None,
+        allow_changes: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         epoch_size: int | None = None,
@@ -108,7 +118,7 @@ class Loader:
         typical_size = batch_size or _TYPICAL_BATCH_SIZE
         if read_ahead is None:
             read_ahead = _default_read_ahead(mix, typical_size)
-        batcher = Batcher(len(mix), typical_size, bool(drop_last))
+        batcher = Batcher(typical_size, bool(drop_last))
         if cost is not None or bucket_by is not None:
             batcher = GroupBatcher(
                 **vars(batcher),
@@ -117,12 +127,17 @@ class Loader:
                 bucket_by=None if bucket_by is None else Measure("bucket_by", bucket_by, mix, on_error),
                 most=batch_size,
             )
+        settings = batcher.settings()
+        shares = None
+        if weights is not None or balance_by is not None:
+            shares = shares_of(mix, weights, balance_by)
+            settings["weights"] = xxhash.xxh3_64_hexdigest(
+                np.concatenate([own.values for own in shares]).data
+            )
+        shuffle = shuffle if shuffle == "blocks" else bool(shuffle)
         plan = LoaderPlan(
-            mix=mix,
+            run=Run(mix, shuffle, whole_number("seed", seed, None), bool(allow_changes), settings, shares),
             batcher=batcher,
-            shuffle=shuffle if shuffle == "blocks" else bool(shuffle),
-            seed=whole_number("seed", seed, None),
-            block_rows=choose_block_rows(len(mix), sample_bytes(mix)) if shuffle == "blocks" else 1,
             transform=transform,
             on_error=on_error,
             max_errors=whole_number("max_errors", max_errors),
@@ -160,13 +175,13 @@ class Loader:
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank. With `cost` or `bucket_by`, the first
         call reads all of that column."""
-        return self._cursor.tell_steps()
+        return self._cursor.count_steps()
 
     def __repr__(self) -> str:
         plan = self._cursor.given_plan
         batches = "by cost or bucket" if plan.batcher.regroups else f"of {self.batch_size}"
-        samples = f"{len(plan.mix):,} samples in batches {batches}"
-        return f"<{type(self).__name__}: {samples}, shuffle={plan.shuffle!r}, epoch {self.epoch}>"
+        samples = f"{len(plan.run.mix):,} samples in batches {batches}"
+        return f"<{type(self).__name__}: {samples}, shuffle={plan.run.shuffle!r}, epoch {self.epoch}>"
 
     def __iter__(self) -> Iterator[Any]:
         self._cursor.begin_loop()
@@ -192,10 +207,31 @@ class Loader:
         """
         self._cursor.load(state)
 
+    def keys_at(self, step: int, *, epoch: int | None = None) -> list[str | None]:
+        """The ids in a step, on all ranks, in rank order; for packed rows, those of their documents.
+
+        It reads no other value, and knows of no pad or replacement. An id is `None` if its source has left
+        the mix, or if its sample is deleted and `gc` has expired the version that had it.
+
+        Args:
+            step: Its number in the epoch, from 0.
+            epoch: By default, the current one.
+        """
+        return self._cursor.recall(epoch).keys_at(whole_number("step", step))
+
+    def steps_of(self, id: str, *, epoch: int | None = None) -> list[int]:
+        """The steps of an epoch that hold a sample or a document. It goes through the epoch's whole order.
+
+        Args:
+            id: The sample's.
+            epoch: By default, the current one.
+        """
+        return self._cursor.recall(epoch).steps_of(id)
+
     def _deliveries(self) -> Iterator[Delivery]:
         """Those from the cursor's present start."""
         cursor = self._cursor
-        return EpochReader(cursor.plan(), cursor.epoch).deliveries(cursor.start)
+        return EpochReader(cursor.plan(), cursor.epoch).deliveries(cursor.steps())
 
     def _deliver(self, deliveries: Iterator[Delivery], moves: int) -> Iterator[Any]:
         """Count batches as the caller gets them. `moves` is the cursor's count when the loop began."""
@@ -224,19 +260,19 @@ def _check_budget(cost: object, max_cost: object, batch_size: int | None) -> Non
         raise UsageError("max_cost must be above 0.")
 
 
-def _as_sources(dataset: Dataset | Mix, epoch_size: int | None) -> Sources:
-    if isinstance(dataset, Dataset):
+def _as_sources(dataset: Dataset | Packed | Mix, epoch_size: int | None) -> Sources:
+    if isinstance(dataset, Dataset | Packed):
         return Sources([MixSource(dataset)], epoch_size)
     if isinstance(dataset, Mix):
-        return dataset if epoch_size is None else Sources(dataset.sources, epoch_size)
+        return dataset if epoch_size is None else Mix(dataset.sources, epoch_size)
     raise UsageError(
-        f"A loader reads what chunkstore.open, mix or load_mix returns, not a {type(dataset).__name__}."
+        f"A loader reads what chunkstore.open, pack, mix or load_mix returns, not a {type(dataset).__name__}."
     )
 
 
 def _default_read_ahead(mix: Sources, batch_size: int) -> int:
     # A local read is quicker than handing its samples from one thread to another.
-    if not any(source.dataset.remote for source in mix.sources):
+    if not any(source.stored.remote for source in mix.sources):
         return 0
     fitting = _READ_AHEAD_BYTES // max(sample_bytes(mix) * batch_size, 1)
     return max(2, min(fitting, max(4, _READ_AHEAD_SAMPLES // batch_size)))

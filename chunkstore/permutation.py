@@ -45,20 +45,26 @@ def keyed_hash(values: np.ndarray, key: int) -> np.ndarray:
     return mixed ^ (mixed >> np.uint64(31))
 
 
-def permute(positions: np.ndarray, length: int, key: int) -> np.ndarray:
-    """The entries at `positions` (one axis) of the permutation of `range(length)` that `key` picks."""
+def permute(positions: np.ndarray, length: int, key: int, *, backward: bool = False) -> np.ndarray:
+    """The entries at `positions` (one axis) of the permutation of `range(length)` that `key` picks.
+
+    With `backward`, those of its inverse.
+    """
     positions = np.asarray(positions, np.int64)
     _check_inside(positions, length)
     key = derive_key(key, length)
     if length <= _MAX_SORTED:
-        return np.argsort(keyed_hash(np.arange(length), key)).astype(np.int64)[positions]
-    return _walk(positions, np.array([length], np.uint64), np.array([key], np.uint64), _ROUNDS)
+        table = np.argsort(keyed_hash(np.arange(length), key)).astype(np.int64)
+        return (np.argsort(table) if backward else table)[positions]
+    return _walk(positions, np.array([length], np.uint64), np.array([key], np.uint64), _ROUNDS, backward)
 
 
-def permute_each(positions: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def permute_each(
+    positions: np.ndarray, lengths: np.ndarray, keys: np.ndarray, *, backward: bool = False
+) -> np.ndarray:
     """Look up each position in a permutation of its own length and key. Keys come from `keyed_hash`."""
     _check_inside(positions, lengths)
-    return _walk(positions, lengths.astype(np.uint64), keys, _ROUNDS_ANY_LENGTH)
+    return _walk(positions, lengths.astype(np.uint64), keys, _ROUNDS_ANY_LENGTH, backward)
 
 
 def _check_inside(positions: np.ndarray, length: int | np.ndarray) -> None:
@@ -67,18 +73,22 @@ def _check_inside(positions: np.ndarray, length: int | np.ndarray) -> None:
         raise IndexError("a position is outside the permutation")
 
 
-def _walk(positions: np.ndarray, lengths: np.ndarray, keys: np.ndarray, rounds: int) -> np.ndarray:
+def _walk(
+    positions: np.ndarray, lengths: np.ndarray, keys: np.ndarray, rounds: int, backward: bool
+) -> np.ndarray:
     """Cycle walking: encrypt again whatever lands past the end. `lengths` and `keys` may hold one entry."""
-    values = _feistel(positions.astype(np.uint64), lengths, keys, rounds)
+    values = _feistel(positions.astype(np.uint64), lengths, keys, rounds, backward)
     outside = np.flatnonzero(values >= lengths)
     while len(outside):
         own = outside if len(lengths) > 1 else slice(None)
-        values[outside] = _feistel(values[outside], lengths[own], keys[own], rounds)
+        values[outside] = _feistel(values[outside], lengths[own], keys[own], rounds, backward)
         outside = outside[values[outside] >= lengths[own]]
     return values.view(np.int64)
 
 
-def _feistel(values: np.ndarray, lengths: np.ndarray, keys: np.ndarray, rounds: int) -> np.ndarray:
+def _feistel(
+    values: np.ndarray, lengths: np.ndarray, keys: np.ndarray, rounds: int, backward: bool
+) -> np.ndarray:
     """Permute a nearly square grid that just holds the length, so that few values land outside it.
 
     The width is a power of two and the height is any number. Rounds shift the rows and the columns in turn.
@@ -89,7 +99,7 @@ def _feistel(values: np.ndarray, lengths: np.ndarray, keys: np.ndarray, rounds: 
     height = (lengths + mask) >> bits
     row = values >> bits
     column = values & mask
-    for number in range(rounds):
+    for number in reversed(range(rounds)) if backward else range(rounds):
         round_keys = keys + np.uint64(number * _GOLDEN % 2**64)
         unchanged = row if number % 2 else column
         mixed = unchanged + round_keys
@@ -98,12 +108,12 @@ def _feistel(values: np.ndarray, lengths: np.ndarray, keys: np.ndarray, rounds: 
         mixed *= _SECOND
         mixed >>= _HALF
         if number % 2:
-            column += mixed
+            column += -mixed if backward else mixed
             column &= mask
         else:
             mixed *= height
             mixed >>= _HALF
-            row += mixed
+            row += height - mixed if backward else mixed
             # Modulo without a division: the difference wraps to a huge number where the row fits already.
             np.minimum(row, row - height, out=row)
     return (row << bits) | column

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import multiprocessing
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,18 +20,19 @@ except ModuleNotFoundError as error:
 
 from chunkstore.api.dataset import Dataset
 from chunkstore.errors import UsageError
-from chunkstore.frameworks.accelerate import accelerated, is_accelerate_running
+from chunkstore.frameworks.accelerate import accelerated, is_accelerate_running, is_trainer, unprepared
 from chunkstore.frameworks.epochs import FrameworkCursor
 from chunkstore.frameworks.samplers import RankSampler, StepSampler
 from chunkstore.loader import Loader
 from chunkstore.loading.batchers import Step
 from chunkstore.loading.batches import Delivery, EpochReader
-from chunkstore.loading.collation import collate
+from chunkstore.loading.collation import collate, collate_packed
 from chunkstore.loading.mixes import Mix
+from chunkstore.loading.packing import Packed
 from chunkstore.loading.plan import LoaderPlan
 from chunkstore.permutation import derive_key
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "collate_packed"]
 
 _OF_BATCHES = {"dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "collate_fn", "drop_last"}
 _OF_WORKERS = sorted(inspect.signature(torch.utils.data.DataLoader).parameters.keys() - _OF_BATCHES)
@@ -42,7 +45,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
     their number, and the state counts the batches delivered, not those that they have prepared.
 
     Args:
-        dataset: A dataset, a view or a mix.
+        dataset: A dataset, a view, packed rows or a mix.
         batch_size: The samples in each rank's batch.
         **options: Those of `chunkstore.Loader`, and those of torch's `DataLoader` but for its samplers.
 
@@ -55,13 +58,18 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
     use_stateful_dataloader = True
     """Makes Accelerate's `save_state` and `load_state` include the loader."""
 
-    _is_accelerated = False
+    _has_told_all = False
+    _has_told_share = False
+    """Whether `len` has counted all ranks' batches, or one's, before Accelerate prepared the loader."""
+    _loop: weakref.ref[Iterator[Any]] | None = None
     _is_predicting = False
     _inner: torch.utils.data.DataLoader | None = None
     """Does the work. The loader's own torch attributes are what training code looks at and sets."""
     _inner_settings: list[Any] | None = None
 
-    def __init__(self, dataset: Dataset | Mix, batch_size: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, dataset: Dataset | Packed | Mix, batch_size: int | None = None, **options: Any
+    ) -> None:
         own = {name: options.pop(name) for name in inspect.signature(Loader).parameters if name in options}
         if not options.get("in_order", True):
             raise UsageError("in_order=False would make the state wrong, since that counts batches in order.")
@@ -97,7 +105,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         vars(self).update(batch_size=batch_size, drop_last=drop_last, sampler=sampler, batch_sampler=steps)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_inner": None, "_inner_settings": None}
+        return vars(self) | {"_inner": None, "_inner_settings": None, "_loop": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -120,42 +128,65 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
     @property
     def _is_accelerate_prepared(self) -> bool:
         """`accelerator.prepare` asks this, and then keeps the loader instead of splitting it again."""
-        self._is_accelerated = is_accelerate_running()
+        if self._has_told_share and is_accelerate_running() and "transformers.trainer" not in sys.modules:
+            raise UsageError(
+                "len(loader) was taken before the Accelerator was made, or in a loop, so it counted one "
+                "rank's batches, and a schedule of that length would run too fast. Make the Accelerator "
+                "first, and prepare the loader before a loop."
+            )
+        self._cursor.is_accelerated = is_accelerate_running()
         return True
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
         """`accelerator.prepare` sets it afterwards."""
 
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        if is_accelerate_running():
-            self._cursor.warn_if_longer()
+    def __iter__(self) -> Any:
+        loop = super().__iter__()
+        self._loop = weakref.ref(loop)
+        return loop
+
+    def __len__(self) -> int:
+        """The steps in an epoch. Under Accelerate, until it is prepared, those of a single process.
+
+        That is what torch's own loader tells, and a prepared scheduler takes a step for each rank.
+        """
+        cursor = self._cursor
+        is_before_prepare = not cursor.is_accelerated and not is_trainer(sys._getframe(1))
+        if is_before_prepare and not cursor.ranks.is_given and self.world_size > 1:
+            is_in_loop = getattr(self._loop and self._loop(), "gi_frame", None) is not None
+            if is_accelerate_running() and not is_in_loop:
+                self._has_told_all = True
+                return cursor.given_plan.batcher.count_steps(cursor.run, cursor.epoch)
+            self._has_told_share = True
+        return cursor.count_steps()
 
     def _deliveries(self) -> Iterator[Delivery]:
         cursor = self._cursor
         inner = self._inner_for(cursor.plan())
         steps: Any = inner.sampler
         # Persistent workers serve one loop at a time, so a new loop takes their batches from an older one.
-        steps.place = [cursor.epoch, cursor.start]
+        steps.place = (cursor.epoch, cursor.steps())
         deliveries = self._while_newest(iter(inner), steps, steps.place)
         if self._is_predicting:
             deliveries = (delivery for delivery in deliveries if delivery.failures or not delivery.padded)
-        if self._is_accelerated and is_accelerate_running():
+        if cursor.is_accelerated and is_accelerate_running():
             deliveries = accelerated(deliveries, cursor.length)
+        elif self._has_told_all and is_accelerate_running():
+            deliveries = unprepared(deliveries)
         return deliveries
 
     def _inner_for(self, plan: LoaderPlan) -> torch.utils.data.DataLoader:
         """The same one, with its persistent workers, for as long as no setting changes."""
         options = {name: getattr(self, name) for name in _OF_WORKERS}
-        settings = [plan.batcher, self.collate_fn, *options.values()]
+        settings = [plan.batcher, plan.run, self.collate_fn, *options.values()]
         if self._inner is not None and settings == self._inner_settings:
             return self._inner
         if not self.num_workers:
             options |= {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None}
         if plan.seed_globals and self.generator is None:
             # torch would draw the workers' seed from the caller's generator.
-            key = derive_key("workers", plan.seed, plan.batcher.rank)
+            key = derive_key("workers", plan.run.seed, plan.batcher.rank)
             options["generator"] = torch.Generator().manual_seed(key)
         self._inner = torch.utils.data.DataLoader(
             _Batches(plan, self.collate_fn),
@@ -168,7 +199,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):  # type: ignore[misc]
         return self._inner
 
     def _while_newest(
-        self, deliveries: Iterator[Delivery], steps: _Steps, place: list[int]
+        self, deliveries: Iterator[Delivery], steps: _Steps, place: object
     ) -> Iterator[Delivery]:
         for delivery in deliveries:
             yield delivery
@@ -184,14 +215,14 @@ class _Steps(torch.utils.data.Sampler):
     def __init__(self, plan: LoaderPlan, in_process: bool) -> None:
         self._plan = plan
         self._in_process = in_process
-        self.place = [0, 0]
-        """The epoch and the position at which the next loop begins."""
+        self.place: tuple[int, Iterator[Step]] = (0, iter(()))
+        """The epoch and the steps of the next loop."""
 
     def __iter__(self) -> Iterator[tuple[int, Step] | Delivery]:
-        epoch, start = self.place
+        epoch, steps = self.place
         if self._in_process:
-            return EpochReader(self._plan, epoch).deliveries(start)
-        return ((epoch, step) for step in self._plan.steps(epoch, start))
+            return EpochReader(self._plan, epoch).deliveries(steps)
+        return ((epoch, step) for step in steps)
 
 
 class _Batches(torch.utils.data.Dataset):

@@ -1,8 +1,8 @@
-"""Trains a small image classifier on any number of CPU processes, and resumes on any other number.
+"""From tars to a small image classifier, on any number of CPU processes. It resumes on any other number.
 
 chunkstore demo --folder demo
-torchrun --nproc-per-node 2 examples/train.py demo/dataset checkpoint.pt    # kill it at any time
-torchrun --nproc-per-node 1 examples/train.py demo/dataset checkpoint.pt    # goes on from there
+torchrun --nproc-per-node 2 examples/train.py photos checkpoint.pt --tars demo/shards  # kill it at any time
+torchrun --nproc-per-node 1 examples/train.py photos checkpoint.pt                     # goes on from there
 
 The crops are random. On the same number of processes, a resumed run ends with the same weights, bit for bit.
 """
@@ -56,10 +56,14 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("dataset")
     parser.add_argument("checkpoint")
+    parser.add_argument("--tars", help="shards to import first")
     parser.add_argument("--epochs", type=int, default=20)
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
     ranks = dist.get_world_size()
+    if arguments.tars and dist.get_rank() == 0:
+        cs.import_tars(arguments.tars, arguments.dataset)  # Once that is done, it does nothing.
+    dist.barrier()
 
     ds = cs.open(arguments.dataset).select("jpg", "cls").decode("pil")
     loader = DataLoader(ds, GLOBAL_BATCH // ranks, shuffle=True, random_transform=random_crop)

@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
+from chunkstore.frameworks import lightning
 from chunkstore.loading.cursor import Cursor
 
 
 class FrameworkCursor(Cursor):
-    """A cursor that frameworks may also move, through a loader's samplers."""
+    """A cursor that frameworks may also move, through a loader's samplers.
 
-    _is_inexact = False
-    """Whether the state is a released one that counts batches which workers still held."""
+    A framework's count of epochs may begin anew after a resume, or run ahead. So a loaded state decides, and
+    the framework's later numbers are relative to it.
+    """
+
     moved_by_framework = False
-    _told_steps: int | None = None
+    is_accelerated = False
+    _is_inexact = False
+    """Whether the state is one of format 1 that counts batches which workers still held."""
     _is_epoch_named = False
-    _has_waiting_loop = False
     _framework_epoch: int | None = None
     _framework_lead = 0
+    _is_resuming = False
+    """Whether Lightning has named an epoch since the state was loaded."""
     _steps_since_resume: int | None = None
     """Counted from Lightning's resume at an epoch's end, until it names another epoch."""
-
-    def tell_steps(self) -> int:
-        """The steps of the current epoch, for a caller who may take them for those of every epoch."""
-        self._told_steps = self.count_steps()
-        return self._told_steps
 
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)
         self._is_inexact = bool(state.get("inexact"))
-        self._has_waiting_loop = False
-        self._framework_epoch = None
-        self._framework_lead = 0
+        self._is_resuming = False
 
     def move(self, epoch: int, start: int) -> None:
         super().move(epoch, start)
@@ -49,6 +47,7 @@ class FrameworkCursor(Cursor):
 
     def note_step(self, reached: int) -> None:
         super().note_step(reached)
+        self._is_epoch_named = False
         if self._steps_since_resume is not None:
             self._steps_since_resume += 1
 
@@ -59,52 +58,64 @@ class FrameworkCursor(Cursor):
                 f"The state was saved near the end of epoch {self.epoch}, at an unknown step. Call "
                 "loader.set_epoch(epoch), and skip_first_batches if that epoch is unfinished."
             )
-        self._has_waiting_loop = True
 
-    def follow_framework(self, epoch: int) -> None:
+    def follow_framework(self, named: int) -> None:
         """`sampler.set_epoch`. A loop that has given no batch yet follows it, as with torch's samplers."""
-        epoch = whole_number("epoch", epoch)
+        named = whole_number("epoch", named)
         moves = self.moves
-        if self.loaded is not None and self._has_waiting_loop:
-            self._resume_in_lightning(epoch, *self.loaded)
+        loop = lightning.calling_fit_loop()
+        if loop is not None:
+            lightning.load_waiting_states(loop)
+            self._follow_lightning(named, loop)
+        elif self._is_placed_against(named):
+            self._framework_lead = named - self.epoch
+        else:
+            if named - 1 != self._framework_epoch:
+                self._framework_lead = 0
+            Cursor.set_epoch(self, named - self._framework_lead)
+        self._framework_epoch = named
+        # Lightning may have loaded our state when it named the epoch to another loader.
+        if self.moves != moves or loop is not None:
+            self.moved_by_framework = True
+
+    def _is_placed_against(self, named: int) -> bool:
+        """Whether this is Fabric's count of its own loops, which ignores a place that the user chose."""
+        if self.loaded is None and not self._is_epoch_named:
+            return False
+        is_next = named - 1 == self._framework_epoch
+        return named <= self.epoch or (is_next and (self.loaded is None or self.position < self.length))
+
+    def _follow_lightning(self, named: int, loop: Any) -> None:
+        is_next = named - 1 == self._framework_epoch
+        if self.loaded is not None:
+            # It counts an epoch that `max_steps` cut short as done, though it goes on with the rest; and it
+            # may count an empty one before it goes on.
+            if lightning.has_ended_epoch(loop) or (self._is_resuming and is_next):
+                self.move(self.loaded[0] + 1, 0)
+                self._steps_since_resume = 0
+            elif self.position == self.length:
+                self.move(self.loaded[0] + 1, 0)
+            else:
+                lightning.make_room(loop, self.count_steps_left)
+            self._is_resuming = True
         elif self._steps_since_resume == 1 and not self.delivered_all:
             # With max_steps, Lightning may add one batch to the epoch that it had finished.
             self.move(self.epoch, self.position)
-            self._framework_lead = epoch - self.epoch
+        elif is_next:
+            # The shorter of two loaders has several passes in one of Lightning's epochs.
+            self.move(max(named - self._framework_lead, self.epoch + (self.position > 0)), 0)
         else:
-            self.set_epoch(max(epoch - self._framework_lead, 0))
-        if self.moves != moves:
-            self.moved_by_framework = True
-        self.warn_if_longer()
-
-    def _resume_in_lightning(self, named: int, epoch: int, position: int) -> None:
-        """Lightning loads the state, begins a loop, and only then names an epoch, which may be one too high.
-
-        It counts an epoch that `max_steps` cut short as done, though it goes on with the rest; and it may
-        count an empty one before it goes on. So the state decides, and later numbers are relative to this.
-        """
-        was_left_empty = self._framework_epoch not in (None, named)
-        if position == self.length or was_left_empty:
-            self.move(epoch + 1, 0)
-            self._steps_since_resume = 0
-        self._framework_epoch = named
+            Cursor.set_epoch(self, named)
         self._framework_lead = named - self.epoch
-
-    def warn_if_longer(self) -> None:
-        if self._told_steps is None or self.given_plan.has_even_epochs:
-            return
-        steps = self.count_steps()
-        if steps > self._told_steps:
-            warnings.warn(
-                f"Epoch {self.epoch} draws other samples, and has {steps:,} batches where len() gave "
-                f"{self._told_steps:,}. Lightning and Trainer ask only once, and leave out the rest. For "
-                "equal epochs, take whole datasets: no epoch_size, weights, subsample or resampling.",
-                stacklevel=4,
-            )
 
     def begin_whole_epoch(self) -> None:
         """Begin a loop that starts at the epoch's first step, since its owner skips what was done."""
         is_over = self.delivered_all or (self.position == self.length and not self._is_epoch_named)
+        if not is_over and self.run.phase.start(self.epoch):
+            raise UsageError(
+                "The data changed in this epoch, so its batches cannot be counted from the first. Leave out "
+                "skip_first_batches: the loader goes on from its state by itself."
+            )
         self.move(self.epoch + is_over, 0)
 
 

@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 from torch.utils.data import DistributedSampler
 
 from chunkstore.errors import UsageError
+from chunkstore.frameworks.accelerate import loop_in_use
 from chunkstore.frameworks.epochs import EpochSetter
 from chunkstore.loading.batchers import Step
 from chunkstore.loading.batches import EpochReader, report_failures
@@ -43,12 +44,12 @@ class RankSampler(EpochSetter, DistributedSampler):
         return self.cursor.epoch
 
     def __iter__(self) -> Iterator[Any]:
-        for step in self.cursor.plan().steps(self.cursor.epoch, 0):
+        run, epoch = self.cursor.run, self.cursor.epoch
+        for step in self.cursor.plan().batcher.steps(run, epoch, run.phase.start(epoch)):
             yield from step.rows.tolist()
 
     def __len__(self) -> int:
-        plan = self.cursor.plan()
-        return plan.batcher.count_samples(plan.order(self.cursor.epoch))
+        return self.cursor.plan().batcher.count_samples(self.cursor.run, self.cursor.epoch)
 
 
 class StepSampler:
@@ -70,7 +71,7 @@ class StepSampler:
         _CURSORS[self._name] = sampler.cursor
 
     def __len__(self) -> int:
-        return self.sampler.cursor.tell_steps()
+        return self.sampler.cursor.count_steps()
 
     def set_epoch(self, epoch: int) -> None:
         self.sampler.cursor.set_epoch(epoch)
@@ -83,23 +84,38 @@ class StepSampler:
         epoch = cursor.epoch
         moves = cursor.moves
         undelivered: deque[Step | None] = deque()
-        # torch takes one more ticket as it delivers each batch, so blank ones tell of the last deliveries.
-        for step in chain(plan.steps(epoch, 0), [None] * self.in_flight):
-            undelivered.append(step)
-            delivered = undelivered.popleft() if len(undelivered) > self.in_flight else None
-            if delivered and moves == cursor.moves:
-                cursor.note_step(delivered.reached)
-                cursor.padded = not len(delivered.rows)
-            yield _Ticket(self._name, epoch, step, pickled)
+        with loop_in_use(cursor.is_accelerated) as loop:
+            # torch takes a ticket as it delivers each batch, so blank ones tell of the last deliveries.
+            for step in chain(cursor.steps(), [None] * self.in_flight):
+                undelivered.append(step)
+                delivered = undelivered.popleft() if len(undelivered) > self.in_flight else None
+                if delivered and moves == cursor.moves:
+                    cursor.note_step(delivered.reached)
+                    cursor.padded = not len(delivered.rows)
+                    loop.note(delivered, cursor.length)
+                yield _Ticket(self._name, epoch, step, pickled, moves)
         if moves == cursor.moves:
             cursor.end_loop()
 
 
 @lru_cache(maxsize=1)
-def _reader_for(name: str, pickled_plan: bytes | None, epoch: int) -> tuple[EpochReader, Iterator[int]]:
+def _reader_for(
+    name: str, pickled_plan: bytes | None, epoch: int, loop: int
+) -> tuple[EpochReader, Iterator[int]]:
     """The reader of a loop's tickets, and the count of its errors."""
     plan = pickle.loads(pickled_plan) if pickled_plan else _CURSORS[name].plan()
     return EpochReader(plan, epoch), count(1)
+
+
+class _EndOfTickets(StopIteration):
+    """torch raises a worker's error again in the caller's loop, which this one ends.
+
+    It keeps what it makes of the type in a variable. An instance there would form a cycle with its traceback,
+    and keep the workers alive, so it gets a class to raise.
+    """
+
+    def __new__(cls, *_: object) -> Any:
+        return StopIteration
 
 
 @dataclass(frozen=True)
@@ -110,11 +126,12 @@ class _Ticket:
     epoch: int
     step: Step | None
     pickled_plan: bytes | None
+    loop: int
 
     def __call__(self) -> list[Any]:
         if self.step is None:
-            raise StopIteration  # torch raises it again in the caller's loop, which ends.
-        reader, errors = _reader_for(self.loader_name, self.pickled_plan, self.epoch)
+            raise StopIteration.__new__(_EndOfTickets)
+        reader, errors = _reader_for(self.loader_name, self.pickled_plan, self.epoch, self.loop)
         delivery = reader.delivery(self.step)
         report_failures(reader.plan, delivery, errors)
         return delivery.batch

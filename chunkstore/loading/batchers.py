@@ -2,17 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from chunkstore.format.records import Record
+from chunkstore.format.rows import Ints
 from chunkstore.loading.blocks import BlockShuffle
-from chunkstore.loading.order import EpochOrder
+from chunkstore.loading.run import Phase, Run
 
 # Computing the order has a cost for each call, which is shared among several batches.
 _ORDERED_AT_ONCE = 16384
+
+
+class Mark(Record, frozen=True):
+    """A place among batches that are planned a window of positions at a time.
+
+    Attributes:
+        start, stop: The window.
+        waiting: The earlier positions that were in no batch yet, as `Runs`.
+        given: Those of both that have been given since.
+        before, batches: The epoch's batches before the window, and up to this place.
+    """
+
+    start: int
+    stop: int
+    waiting: bytes
+    given: bytes
+    before: int
+    batches: int
+
+
+class Pace(Record, frozen=True):
+    """The size of a run's steps, from a place on. If batches vary in size, it counts batches as samples."""
+
+    epoch: int
+    start: int
+    batch_size: int
+    world_size: int
 
 
 class Step(NamedTuple):
@@ -23,6 +52,8 @@ class Step(NamedTuple):
     reached: int
     """Where the epoch goes on after this step, on every rank. After the last, it is the epoch's length."""
     samples_of_all_ranks: int
+    mark: Callable[[], Mark] | None = None
+    """Tells more of that place, where the position is not enough."""
 
     def parts(self, size: int) -> Iterator[Step]:
         """The step cut into steps of `size` samples."""
@@ -33,13 +64,12 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Batcher:
-    """One rank's share of an epoch of `length` positions, in batches of one size. A subclass cuts otherwise.
+    """One rank's share of an epoch, in batches of one size. A subclass cuts otherwise.
 
     A step is the next `batch_size * world_size` positions, of which rank r takes those with
     p mod `world_size` = r. So a global batch depends on nothing but its size.
     """
 
-    length: int
     batch_size: int
     drop_last: bool
     rank: int = 0
@@ -47,27 +77,41 @@ class Batcher:
     regroups: ClassVar[bool] = False
     """Whether it chooses which samples share a batch, so that not any sample may take another's place."""
 
-    def pins(self) -> dict[str, Any]:
-        """What a state must agree on, beside the order."""
+    @property
+    def units(self) -> int:
+        """How many of the units of `count_units` a rank takes in a step."""
+        return 1 if self.regroups else self.batch_size
+
+    def settings(self) -> dict[str, Any]:
+        """Those that decide the order."""
         return {}
 
     def rows_in_use(self, blocks: BlockShuffle) -> int:
         """The most rows of these blocks that this rank has fetched and may still need."""
         return blocks.rows_in_use(self.world_size)
 
-    def count_steps(self, order: EpochOrder, start: int = 0) -> int:
-        whole, rest = divmod(self.length - start, self.batch_size * self.world_size)
+    def count_units(self, run: Run, phase: Phase, epoch: int) -> int:
+        """What an epoch deals to the ranks: samples, or batches if it regroups. `phase` ends the epoch."""
+        return phase.stop(epoch)
+
+    def count_steps(self, run: Run, epoch: int) -> int:
+        whole, rest = divmod(self.count_units(run, run.phase, epoch), self.units * self.world_size)
         return whole + bool(rest and not self.drop_last)
 
-    def count_samples(self, order: EpochOrder) -> int:
+    def count_samples(self, run: Run, epoch: int) -> int:
         """This rank's samples in an epoch, not counting a pad."""
-        stop = min(self.count_steps(order) * self.batch_size * self.world_size, self.length)
+        stop = min(self.count_steps(run, epoch) * self.batch_size * self.world_size, run.phase.stop(epoch))
         return len(range(self.rank, stop, self.world_size))
 
-    def steps(self, order: EpochOrder, start: int) -> Iterator[Step]:
+    def owed(self, position: int, mark: Mark | None) -> tuple[int, Ints] | None:
+        """The position before which all has been given, but for some others; `None` if that is not known."""
+        return position, np.empty(0, np.int64)
+
+    def steps(self, run: Run, epoch: int, start: int, mark: Mark | None = None) -> Iterator[Step]:
+        order = run.order(epoch)
         size = self.batch_size
         stride = size * self.world_size
-        stop = min(start + self.count_steps(order, start) * stride, self.length)
+        stop = order.stop - (order.stop - start) % stride * self.drop_last
         span = max(_ORDERED_AT_ONCE // size, 1) * stride
         for span_start in range(start, stop, span):
             span_stop = min(span_start + span, stop)
@@ -81,4 +125,4 @@ class Batcher:
                 if step_start + stride < stop:
                     yield Step(positions[own], rows[own], step_start + stride, stride)
                 else:
-                    yield Step(positions[own], rows[own], self.length, stop - step_start)
+                    yield Step(positions[own], rows[own], order.stop, stop - step_start)

@@ -67,13 +67,12 @@ class EpochReader:
     def __init__(self, plan: LoaderPlan, epoch: int) -> None:
         self.plan = plan
         self.epoch = epoch
-        self._order = plan.order(epoch)
-        self._prefetcher = BlockPrefetcher(plan.mix, self._order, plan.prefetched)
+        self._mix = plan.run.mix
+        self._order = plan.run.order(epoch)
+        self._prefetcher = BlockPrefetcher(self._order, plan.prefetched)
         self._transforms = plan.transform is not None or plan.random_transform is not None
 
-    def deliveries(self, start: int) -> Iterator[Delivery]:
-        """Every step from position `start` on."""
-        steps = self.plan.steps(self.epoch, start)
+    def deliveries(self, steps: Iterator[Step]) -> Iterator[Delivery]:
         if self.plan.threads:
             return self._read_in_threads(steps)
         if self.plan.read_ahead:
@@ -97,7 +96,7 @@ class EpochReader:
         while True:
             fresh = list(islice(steps, max(wanted - len(asked), 0)))
             if fresh:
-                self.plan.mix.ask_ahead(np.concatenate([step.rows for step in fresh]))
+                self._mix.ask_ahead(np.concatenate([step.rows for step in fresh]))
             asked += fresh
             if not asked:
                 return
@@ -128,11 +127,11 @@ class EpochReader:
 
         def asked_for() -> Iterator[Step]:
             for step in steps:
-                self.plan.mix.ask_ahead(step.rows)
+                self._mix.ask_ahead(step.rows)
                 yield step
 
         # A transform often shrinks a decoded sample, whose memory then serves the next one.
-        is_in_parts = self._transforms and self.plan.mix.decodes_locally
+        is_in_parts = self._transforms and self._mix.decodes_locally
 
         def prepare(step: Step) -> tuple[Step, list[Any]]:
             parts = step.parts(_DECODED_AT_ONCE) if is_in_parts else [step]
@@ -151,7 +150,7 @@ class EpochReader:
             with suppress(*SAMPLE_ERRORS):
                 self._prefetcher.fetch(np.concatenate([step.positions for step in run]))
         try:
-            return self.plan.mix.take(rows)
+            return self._mix.take(rows)
         except SAMPLE_ERRORS:
             return None
 
@@ -182,7 +181,7 @@ class EpochReader:
 
     def _outcome_of_row(self, row: int, position: int, pad: bool = False) -> Any:
         try:
-            (sample,) = self.plan.mix.take(np.array([row], np.int64))
+            (sample,) = self._mix.take(np.array([row], np.int64))
         except SAMPLE_ERRORS as error:
             if self.plan.on_error == "raise":
                 raise
@@ -198,12 +197,12 @@ class EpochReader:
         plan = self.plan
         key = sample["__key__"]
         if plan.seed_globals:
-            seed_globals_for(plan.seed, self.epoch, position)
+            seed_globals_for(plan.run.seed, self.epoch, position)
         try:
             if plan.transform is not None:
                 sample = plan.transform(sample)
             if plan.random_transform is not None:
-                sample = plan.random_transform(sample, generator_for(plan.seed, self.epoch, position))
+                sample = plan.random_transform(sample, generator_for(plan.run.seed, self.epoch, position))
         except Exception as error:
             if plan.on_error == "raise":
                 error.add_note(f"The loader's transform failed on sample {key!r}.")
@@ -230,7 +229,8 @@ class EpochReader:
                 )
         padded = not batch
         if padded:
-            position = int(step.positions[0]) if failures else self.plan.batcher.rank % len(self.plan.mix)
+            spare = self._order.start + self.plan.batcher.rank % (self._order.stop - self._order.start)
+            position = int(step.positions[0]) if failures else spare
             rows = islice(self._order.stand_ins(position), bool(failures), None)
             batch = self._first_good(rows, position, failures, pad=True)
         delivery = Delivery(batch, step.reached, step.samples_of_all_ranks, tuple(failures), padded)

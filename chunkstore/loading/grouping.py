@@ -1,32 +1,60 @@
 """Batches by cost and by bucket, planned a window of the epoch at a time.
 
-The epoch is one sequence of batches, whatever the ranks. A place in it is the number of samples before it, so
-a resume plans only the window that it lands in. Saved states depend on this order: it must not change.
+The epoch is one sequence of batches, whatever the ranks. What fills no batch waits for the next window, so
+only the last has short ones. Saved states depend on this order: it must not change.
 
-A window holds the same slots in every epoch, and its batches' sizes depend only on its costs and buckets. So
-epochs of the same samples have the same number of steps, which Lightning and Trainer ask for only once.
+Lightning and Trainer ask only once how many steps an epoch has. So every epoch has as many batches as any is
+likely to need, and one that needs fewer splits some in its last window.
 """
 
 from __future__ import annotations
 
-import warnings
+import heapq
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkstore.loading.batchers import Batcher, Step
+from chunkstore.errors import UsageError
+from chunkstore.format.rows import Ints
+from chunkstore.loading.batchers import Batcher, Mark, Step
 from chunkstore.loading.blocks import BlockShuffle
 from chunkstore.loading.measures import Measure
-from chunkstore.loading.order import EpochOrder, Shuffle
+from chunkstore.loading.order import FormatOneOrder, Order
+from chunkstore.loading.run import Phase, Run
+from chunkstore.loading.runs import Runs
 from chunkstore.permutation import derive_key, keyed_hash, permute
 
 WINDOW = 16384
 # Costs within one grade, 2 or 3% wide, are shuffled as equals, so a sample's company changes with the epoch.
 _GRADES_A_DOUBLING = 32
-_NOTHING = Step(np.empty(0, np.int64), np.empty(0, np.int64), 0, 0)
+_NONE = np.empty(0, np.int64)
+_SAMPLES_SURVEYED = 200_000
+_MAX_SURVEYS = 16
+_DEVIATIONS = 5
+_TELLING_WINDOW = 1000
+
+
+class _Window(NamedTuple):
+    """The plan of some positions, and of those that `waited` for it. A batch is indexes into `positions`."""
+
+    span: range
+    waited: Ints
+    positions: Ints
+    rows: Ints
+    batches: list[tuple[Ints, bool]]
+
+    @property
+    def full(self) -> list[Ints]:
+        return [batch for batch, is_full in self.batches if is_full]
+
+    @property
+    def short(self) -> list[Ints]:
+        return [batch for batch, is_full in self.batches if not is_full]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,107 +66,240 @@ class GroupBatcher(Batcher):
     bucket_by: Measure | None
     most: int | None
     """A cap on the samples in a batch."""
-    warned: set[str] = field(default_factory=set, compare=False)
     regroups = True
 
-    def pins(self) -> dict[str, Any]:
-        pins: dict[str, Any] = {"batch_size": self.most}
+    def settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {"batch_size": self.most}
         if self.cost:
-            pins["cost"] = self.cost.identity
+            settings["cost"] = self.cost.identity
         if self.bucket_by:
-            pins["bucket_by"] = self.bucket_by.identity
+            settings["bucket_by"] = self.bucket_by.identity
         if self.max_cost is None:
-            return pins | {"drop_last": self.drop_last}
-        return pins | {"max_cost": self.max_cost}
+            return settings | {"drop_last": self.drop_last}
+        return settings | {"max_cost": self.max_cost}
 
     def rows_in_use(self, blocks: BlockShuffle) -> int:
         # A batch by cost draws on every lane, and on a whole window.
-        return min(blocks.rows_in_use(1) + WINDOW, self.length)
+        return min(blocks.rows_in_use(1) + WINDOW, blocks.length)
 
-    def count_steps(self, order: EpochOrder, start: int = 0) -> int:
-        return sum(1 for _ in self.steps(order, start))
+    def count_units(self, run: Run, phase: Phase, epoch: int) -> int:
+        own = None if _is_regular(run, epoch) else epoch
+        if own not in run.batch_counts:
+            if own is None:
+                run.batch_counts[own] = self._quota(run)
+            else:
+                batches = self._groups(run, epoch, phase.start(epoch), None)
+                run.batch_counts[own] = (phase.batches if epoch == phase.epoch else 0) + sum(
+                    1 for _ in batches
+                )
+        return run.batch_counts[own]
 
-    def count_samples(self, order: EpochOrder) -> int:
-        return sum(len(step.rows) for step in self.steps(order, 0))
+    def count_samples(self, run: Run, epoch: int) -> int:
+        return sum(len(step.rows) for step in self.steps(run, epoch, run.phase.start(epoch)))
 
-    def steps(self, order: EpochOrder, start: int) -> Iterator[Step]:
+    def owed(self, position: int, mark: Mark | None) -> tuple[int, Ints] | None:
+        if mark is None:
+            return None
+        planned = Runs.join([Runs.from_bytes(mark.waiting), Runs.span(mark.start, mark.stop)])
+        return mark.stop, planned.without(Runs.from_bytes(mark.given)).numbers()
+
+    def steps(self, run: Run, epoch: int, start: int, mark: Mark | None = None) -> Iterator[Step]:
         """Deal the batches from `start` on to the ranks in turn."""
-        groups = self._groups(order, start)
+        groups = self._groups(run, epoch, start, mark)
         fewest = self.world_size if self.drop_last else 1
         dealt = list(islice(groups, self.world_size))
         while len(dealt) >= fewest:
             following = list(islice(groups, self.world_size))
-            reached = dealt[-1].reached if len(following) >= fewest else self.length
+            reached = dealt[-1].reached if len(following) >= fewest else run.phase.stop(epoch)
             total = sum(len(group.rows) for group in dealt)
-            own = dealt[self.rank] if self.rank < len(dealt) else _NOTHING
-            yield Step(own.positions, own.rows, reached, total)
+            own = dealt[self.rank] if self.rank < len(dealt) else Step(_NONE, _NONE, 0, 0)
+            yield Step(own.positions, own.rows, reached, total, dealt[-1].mark)
             dealt = following
 
-    def _groups(self, order: EpochOrder, start: int) -> Iterator[Step]:
-        """The sequence of batches, as the steps of a single rank."""
-        shuffle = order.shuffle
-        key = derive_key("grouping", order.seed, order.epoch)
-        full_only = self.drop_last and self.max_cost is None
-        window_start = 0
-        for window in _windows(self.length, shuffle, key):
-            reached = window_start
-            window_start += len(window)
-            if window_start <= start:
-                continue
-            positions = np.arange(window.start, window.stop, dtype=np.int64)
-            if shuffle:
-                positions = positions[np.argsort(keyed_hash(positions, derive_key(key, "company")))]
-            rows = order.rows(positions)
-            batches = self._cut(rows)
-            if shuffle:
-                turns = permute(
-                    np.arange(len(batches)), len(batches), derive_key(key, "batches", window.start)
-                )
-                batches = [batches[turn] for turn in turns.tolist()]
-            else:
-                batches = sorted(map(np.sort, batches), key=lambda batch: batch[0])
-            for batch in batches:
-                reached += len(batch)
-                if reached > start and not (full_only and len(batch) != self.most):
-                    yield Step(positions[batch], rows[batch], reached, len(batch))
+    @property
+    def _drops_short(self) -> bool:
+        return self.drop_last and self.max_cost is None
 
-    def _cut(self, rows: np.ndarray) -> list[np.ndarray]:
-        """One window's batches, as indexes into `rows`."""
+    def _groups(self, run: Run, epoch: int, start: int, mark: Mark | None) -> Iterator[Step]:
+        """The batches, as the steps of a single rank. Without a mark, it plans all before `start` too."""
+        order = run.order(epoch)
+        if start == order.stop:
+            return
+        if isinstance(order, FormatOneOrder):
+            yield from self._format_one_groups(order, start)
+            return
+        before = run.phase.batches if epoch == run.phase.epoch else 0
+        first, waited, given = order.start, _NONE, _NONE
+        if mark:
+            before, first = mark.before, mark.start
+            waited, given = (Runs.from_bytes(runs).numbers() for runs in (mark.waiting, mark.given))
+        for window in self._windows(order, first, waited, given):
+            batches = window.full
+            if window.span.stop == order.stop:
+                batches = batches if self._drops_short else batches + window.short
+                if _is_regular(run, epoch) and not self._is_steady(run):
+                    wanted = max(self.count_units(run, run.phase, epoch) - before, 0)
+                    batches = batches[:wanted] if self._drops_short else _split(batches, wanted)
+            batches = _in_turn(order, window.span, batches)
+            # The costs may have been edited since the mark was made, so it is by sample that nothing repeats.
+            is_due = ~np.isin(window.positions, given)
+            reached = window.span.start - len(window.waited) + len(given)
+            for number, batch in enumerate(batches, 1):
+                batch = batch[is_due[batch]] if len(given) else batch
+                reached += len(batch)
+                if len(batch) and reached > start:
+                    place = partial(_mark, window, given, batches, before, number)
+                    yield Step(window.positions[batch], window.rows[batch], reached, len(batch), place)
+            before += len(batches)
+            given = _NONE
+
+    def _windows(
+        self, order: Order, start: int, waited: Ints = _NONE, given: Ints = _NONE
+    ) -> Iterator[_Window]:
+        while start < order.stop:
+            # A window is no shorter than what waits for it, which bounds the cost of planning that again.
+            count = -(-(order.stop - start) // max(WINDOW, len(waited)))
+            window = self._window(order, range(start, start - (start - order.stop) // count), waited)
+            yield window
+            start = window.span.stop
+            waited = np.setdiff1d(window.positions[np.concatenate([_NONE, *window.short])], given)
+
+    def _window(self, order: Order, span: range, waited: Ints) -> _Window:
+        positions = np.arange(span.start, span.stop, dtype=np.int64)
+        if order.shuffle:
+            positions = positions[np.argsort(keyed_hash(positions, derive_key(_key(order), "company")))]
+        positions = np.concatenate((waited, positions))
+        rows = order.rows(positions)
         costs = self.cost.costs(rows) if self.cost else np.zeros(len(rows))
         buckets = self.bucket_by.buckets(rows) if self.bucket_by else np.zeros(len(rows), np.int64)
-        self._warn_of_oversize(costs)
-        return _cut_by_cost(costs, buckets, self.max_cost, self.most)
-
-    def _warn_of_oversize(self, costs: np.ndarray) -> None:
-        if self.max_cost is None or self.warned:
-            return
-        largest = costs.max(where=np.isfinite(costs), initial=0)
-        if largest > self.max_cost:
-            self.warned.add("max_cost")
-            warnings.warn(
-                f"A sample costs {largest:g}, which is over max_cost={self.max_cost:g}. Each such sample "
-                "comes in a batch of its own. Raise max_cost, or leave them out with filter or subset.",
-                stacklevel=2,
+        if self.max_cost and len(rows) >= _TELLING_WINDOW and self.max_cost < costs.min() < np.inf:
+            raise UsageError(
+                f"Each of {len(rows):,} samples costs more than max_cost={self.max_cost:g}, and would come "
+                f"alone. The least is {costs.min():g}. Raise max_cost, or check its unit."
             )
+        return _Window(span, waited, positions, rows, _cut_by_cost(costs, buckets, self.max_cost, self.most))
+
+    def _is_steady(self, run: Run) -> bool:
+        """Whether every epoch needs as many batches."""
+        return run.period == 1 and self._follows_from_samples(run)
+
+    def _follows_from_samples(self, run: Run) -> bool:
+        """Whether the number of batches is the same for any epoch of the same samples."""
+        sources = run.phase.sources
+        is_in_order = not run.shuffle and len(sources) == 1 and not sources[0].sampling.epoch_shuffle
+        return self.max_cost is None or len(run.mix) <= WINDOW or is_in_order
+
+    def _quota(self, run: Run) -> int:
+        """The batches in an epoch: the most that one needs, or with `drop_last` the fewest that one fills.
+
+        If the epochs do not repeat soon, that is some deviations from the mean of a few.
+        """
+        length, period = len(run.mix), run.period
+        surveys = min(max(_SAMPLES_SURVEYED // max(length, 1), 1), _MAX_SURVEYS)
+        is_exact = period is not None and period <= surveys and self._follows_from_samples(run)
+        first = run.phase.epoch + bool(run.phase.position)
+        # The epoch of a state of format 1 must not change what the others are.
+        run = run.regular()
+        surveys = period if period and is_exact else surveys
+        # Unshuffled data may be sorted, so the surveys are spread over a pass.
+        gap = 1 if is_exact else max(run.mix.first_rows[-1] // max(length * surveys, 1), 1)
+        epochs = range(first, first + gap * surveys, gap)
+        counts, variances, shorts = np.array([self._survey(run, epoch) for epoch in epochs]).T
+        margin = (
+            _DEVIATIONS * math.sqrt(max(variances.mean(), counts.var()) * (1 + 1 / surveys)) * (not is_exact)
+        )
+        # Batches of one size fall short of whole by less than one batch a bucket.
+        slack = shorts.max() * (1 - 1 / self.most) if self.most and self.max_cost is None else length
+        if self._drops_short:
+            return int(
+                min(counts.min(), max(counts.mean() - margin, math.ceil(length / self.batch_size - slack), 0))
+            )
+        likely = min(math.ceil(counts.mean() + margin), length / self.batch_size + slack, length)
+        return int(max(counts.max(), likely))
+
+    def _survey(self, run: Run, epoch: int) -> tuple[int, float, int]:
+        """The batches that an epoch needs, an estimate of that number's variance, and its short ones."""
+        sizes = [np.ones(0)]
+        short: list[Ints] = []
+        variance = 0.0
+        for window in self._windows(run.order(epoch), 0):
+            sizes.append(np.array(list(map(len, window.full))))
+            short = window.short
+            if self.max_cost is not None and len(run.mix) > WINDOW:
+                variance += (4 + len(short)) / 8
+        full = np.concatenate(sizes)
+        if run.period != 1 and len(full):
+            # A sample takes up its share of a batch, and the shares vary with the samples that are drawn.
+            variance += max(math.fsum(1 / full) - len(full) ** 2 / full.sum(), 0)
+        variance += max(len(short) - 1, 0) / 12
+        return len(full) + len(short) * (not self._drops_short), variance, len(short)
+
+    def _format_one_groups(self, order: Order, start: int) -> Iterator[Step]:
+        """Windows came in a shuffled order, and nothing waited."""
+        count = -(-order.stop // WINDOW)
+        numbers = np.arange(count)
+        if order.shuffle == "blocks":
+            numbers = np.roll(numbers, _key(order) % count)
+        elif order.shuffle:
+            numbers = permute(numbers, count, derive_key(_key(order), "windows"))
+        reached = 0
+        for number in numbers.tolist():
+            span = range(number * order.stop // count, (number + 1) * order.stop // count)
+            if reached + len(span) <= start:
+                reached += len(span)
+                continue
+            window = self._window(order, span, _NONE)
+            for batch in _in_turn(order, span, [batch for batch, _ in window.batches]):
+                reached += len(batch)
+                if reached > start and not (self._drops_short and len(batch) != self.most):
+                    yield Step(window.positions[batch], window.rows[batch], reached, len(batch))
 
 
-def _windows(length: int, shuffle: Shuffle, key: int) -> Iterator[range]:
-    """Nearly equal ranges of positions, in the order in which this epoch takes them."""
-    count = -(-length // WINDOW)
-    numbers = np.arange(count)
-    if count and shuffle == "blocks":
-        # Neighbouring windows share blocks, which must be used up while they are in the cache.
-        numbers = np.roll(numbers, key % count)
-    elif count and shuffle:
-        numbers = permute(numbers, count, derive_key(key, "windows"))
-    for number in numbers.tolist():
-        yield range(number * length // count, (number + 1) * length // count)
+def _is_regular(run: Run, epoch: int) -> bool:
+    """Whether an epoch is like those after it."""
+    phase = run.phase
+    return epoch != phase.format_one_epoch and not (epoch == phase.epoch and phase.position)
+
+
+def _key(order: Order) -> int:
+    return derive_key("grouping", order.seed, order.epoch)
+
+
+def _in_turn(order: Order, span: range, batches: list[Ints]) -> list[Ints]:
+    if not order.shuffle:
+        return sorted(map(np.sort, batches), key=lambda batch: batch[0])
+    turns = permute(np.arange(len(batches)), len(batches), derive_key(_key(order), "batches", span.start))
+    return [batches[turn] for turn in turns.tolist()]
+
+
+def _mark(window: _Window, given: Ints, batches: list[Ints], before: int, count: int) -> Mark:
+    given = np.union1d(given, window.positions[np.concatenate(batches[:count])])
+    waiting = Runs.of(window.waited).to_bytes()
+    return Mark(
+        window.span.start, window.span.stop, waiting, Runs.of(given).to_bytes(), before, before + count
+    )
+
+
+def _split(batches: list[Ints], wanted: int) -> list[Ints]:
+    """As many batches as are wanted, if there are the samples for them, by splitting the largest evenly."""
+    pieces = [1] * len(batches)
+    largest = sorted((-float(len(batch)), number) for number, batch in enumerate(batches))
+    for _ in range(min(wanted, sum(map(len, batches))) - len(batches)):
+        number = largest[0][1]
+        pieces[number] += 1
+        heapq.heapreplace(largest, (-len(batches[number]) / pieces[number], number))
+    return [
+        piece for batch, count in zip(batches, pieces, strict=True) for piece in np.array_split(batch, count)
+    ]
 
 
 def _cut_by_cost(
     costs: np.ndarray, buckets: np.ndarray, max_cost: float | None, most: int | None
-) -> list[np.ndarray]:
-    """Cut each bucket into batches, from its dearest grade down. Within a grade, samples keep their order."""
+) -> list[tuple[Ints, bool]]:
+    """Cut each bucket into batches, from its dearest grade down, and tell of each whether it is full.
+
+    Within a grade, samples keep their order.
+    """
     grades = _grades(costs)
     ranked = np.lexsort((-grades, buckets))
     starts_bucket = np.append(True, buckets[ranked][1:] != buckets[ranked][:-1])
@@ -149,8 +310,8 @@ def _cut_by_cost(
     batches = []
     for start, stop in pairwise([*np.flatnonzero(starts_bucket).tolist(), len(costs)]):
         while start < stop:
-            size = _fitting(ceilings[start], max_cost, min(most or len(costs), stop - start))
-            batches.append(ranked[start : start + size])
+            size = _fitting(ceilings[start], max_cost, most or WINDOW)
+            batches.append((ranked[start : min(start + size, stop)], start + size <= stop))
             start += size
     return batches
 

@@ -1,19 +1,19 @@
-"""Reading each sample's `cost` or `bucket_by` from one column, without its media."""
+"""Reading each sample's `cost`, `bucket_by`, `weights` or `balance_by` from one column, without its media."""
 
 from __future__ import annotations
 
 import json
 import math
-import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from itertools import chain, pairwise
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from chunkstore.api.dataset import Dataset, title_of
-from chunkstore.codecs.extensions import FORMATS, split_extension
+from chunkstore.api.dataset import Dataset, selection_of, title_of
+from chunkstore.codecs.kinds import format_of, is_document
 from chunkstore.errors import CorruptionError, DecodeError, UsageError
 from chunkstore.loading.sources import Sources
 from chunkstore.read import by_id
@@ -22,9 +22,12 @@ from chunkstore.threads import ordered_map
 # An outage of the store is no sample's fault, and replacing through it would differ from run to run.
 SAMPLE_ERRORS = (CorruptionError, DecodeError)
 
+_OF_NUMBERS = ("cost", "weights")
 _REMOTE_SHAPES_AT_ONCE = 32
+_READ_AT_ONCE = 16384
 # No number or label is this long, so a byte field whose values are holds media.
 _LONGEST_LABEL = 1024
+_SHAPES_OF_SIZES = ((1,), (2,), (3,), (4,))
 
 
 class _Unreadable:
@@ -32,10 +35,14 @@ class _Unreadable:
 
 
 class _Column:
-    """A field of one dataset, selected or not, or a key inside its JSON."""
+    """A field of one dataset, selected or not, or a key inside its JSON.
+
+    An array or a list costs its length. An array's bucket is its shape, unless it holds a size itself.
+    """
 
     def __init__(self, dataset: Dataset, argument: str, name: str) -> None:
         self._dataset = dataset.decode(None, audio=None)
+        self._argument = argument
         fields = dataset.fields
         self._name = name
         self._path: list[str] = []
@@ -47,128 +54,141 @@ class _Column:
                 f"{argument}={name!r} is no field of {title_of(dataset)}, nor a key in one. "
                 f"Its fields are {', '.join(map(repr, fields))}."
             )
-        self._info = fields[self._name]
-        form = None
-        if self._info.kind == "bytes":
-            form = FORMATS.get(split_extension(self._name.lower().removesuffix(".gz"))[1])
-        is_array = self._info.kind == "array" or form == "npy"
-        self._gives_lengths = argument == "cost" and is_array
+        info = fields[self._name]
+        self._field = selection_of(dataset).stored_field(self._name)
+        low, high, dtype = info.min_shape, info.max_shape, info.dtype
         # Where only the first axis varies, a value's size tells its length.
-        low, high, dtype = self._info.min_shape, self._info.max_shape, self._info.dtype
         self._item_bytes = 0
-        if dtype is not None and low and high and low[1:] == high[1:]:
+        if dtype is not None and low and high and low[1:] == high[1:] and argument == "cost":
             self._item_bytes = dtype.itemsize * math.prod(low[1:])
-        has_keys = self._info.kind == "json" or form in ("json", "msgpack")
+        is_size = dtype is not None and dtype.kind in "iu" and low == high and low in _SHAPES_OF_SIZES
+        is_array = format_of(self._field) == "npy"
+        self._goes_by_shape = is_array and (argument == "cost" or (argument == "bucket_by" and not is_size))
+        has_keys = is_document(self._field)
         if self._path and not has_keys:
             raise UsageError(f"{argument}={name!r} names a key, but field {self._name!r} is not JSON.")
-        is_long = self._info.nbytes > _LONGEST_LABEL * self._info.length
-        if is_long and not has_keys and not self._gives_lengths:
+        if info.nbytes > _LONGEST_LABEL * info.length and not has_keys and not self._goes_by_shape:
             raise UsageError(
                 f"{argument}={name!r} would read the whole of a large field. Name a number, a label or a "
-                f"JSON key, or give one value for each sample, such as ds.field({name!r}).sizes()."
+                "JSON key, which derive can add, or give one value for each sample."
             )
 
     def read(self, positions: np.ndarray) -> list[Any]:
         """`None` stands for an absent value."""
-        if self._gives_lengths:
-            return self._lengths(positions)
-        values = self._dataset.field(self._name).values(positions)
+        field = self._dataset.field(self._name)
+        if self._item_bytes:
+            return [
+                size // self._item_bytes if size >= 0 else None for size in field.sizes(positions).tolist()
+            ]
+        if self._goes_by_shape:
+            shapes = self._shapes(positions)
+            return [shape[0] if shape else None for shape in shapes] if self._argument == "cost" else shapes
+        values = field.values(positions)
         for key in self._path:
             values = [value.get(key) if isinstance(value, Mapping) else None for value in values]
+        if self._argument == "cost":
+            return [len(value) if isinstance(value, list) else value for value in values]
         return values
 
-    def _lengths(self, positions: np.ndarray) -> list[Any]:
+    def _shapes(self, positions: np.ndarray) -> list[Any]:
+        if self._field.dtype:
+            view = selection_of(self._dataset)
+            return view.snapshot.shapes(view.positions_at(positions), self._field)
         field = self._dataset.field(self._name)
-        sizes = field.sizes(positions).tolist()
-        if self._item_bytes:
-            return [size // self._item_bytes if size >= 0 else None for size in sizes]
-
-        def length(index: int) -> int | None:
-            shape = field.shape(int(positions[index])) if sizes[index] >= 0 else ()
-            return shape[0] if shape else None
-
+        present = zip(positions.tolist(), (field.sizes(positions) >= 0).tolist(), strict=True)
         threads = _REMOTE_SHAPES_AT_ONCE if self._dataset.remote else 0
-        return list(ordered_map(length, range(len(sizes)), threads))
+        return list(ordered_map(lambda own: field.shape(own[0]) if own[1] else None, present, threads))
 
 
 class Measure:
-    """The value that the argument `cost` or `bucket_by` gives each row.
+    """The value that an argument of the loader gives each row.
 
     Unless `on_error` is to raise, a value that cannot be read puts its sample in a batch of its own.
     """
 
-    def __init__(self, argument: str, given: Any, mix: Sources, on_error: str) -> None:
+    def __init__(self, argument: str, given: Any, mix: Sources, on_error: str = "raise") -> None:
         self._argument = argument
         self._mix = mix
         self._tolerates_damage = on_error != "raise"
-        self._has_warned = False
+        self._has_values = False
         self._numbers: np.ndarray | None = None
         self._columns: dict[int, _Column] = {}
-        if isinstance(given, str):
-            self.identity = given
-            for number, source in enumerate(mix.sources):
-                if mix.counts[number]:
-                    self._columns[number] = _Column(source.dataset, argument, given)
-        else:
+        if not isinstance(given, str):
             self._numbers = self._as_numbers(given)
             self.identity = f"values, {xxhash.xxh3_64_hexdigest(self._numbers.data)}"
+            return
+        self.identity = given
+        for number, source in enumerate(mix.sources):
+            if mix.counts[number] and not isinstance(source.dataset, Dataset):
+                raise UsageError(
+                    f"{argument}={given!r} names a field, but packed rows have none. Leave it out."
+                )
+            if mix.counts[number]:
+                self._columns[number] = _Column(source.stored, argument, given)
 
     def costs(self, rows: np.ndarray) -> np.ndarray:
         """Floats, with infinity for a damaged value."""
         if self._numbers is not None:
             return self._numbers[rows]
-        costs = np.array(list(map(_as_cost, self._read(rows))))
-        invalid = rows[np.isnan(costs)]
-        if len(invalid):
-            (value,) = self._read(invalid[:1])
-            (key,) = self._mix.keys(invalid[:1])
-            found = "missing" if value is None else f"{value!r:.60}"
-            raise UsageError(
-                f"cost={self.identity!r} must be a number, 0 or more, but for sample {key!r} "
-                f"it is {found}. Mend such samples, or leave them out with filter or subset."
-            )
+        values = self._read(rows)
+        costs = np.array(list(map(_as_cost, values)))
+        for place in np.flatnonzero(np.isnan(costs))[:1].tolist():
+            raise self._no_number(f"{self._argument}={self.identity!r}", int(rows[place]), values[place])
         return costs
 
-    def buckets(self, rows: np.ndarray) -> np.ndarray:
-        """Numbers that are equal where the values are. Those of two calls do not compare."""
+    def buckets(self, rows: np.ndarray, numbers: dict[Hashable, int] | None = None) -> np.ndarray:
+        """Numbers that are equal where the values are. Those of two calls compare if they share `numbers`."""
         if self._numbers is not None:
             return self._numbers[rows]
         values = self._read(rows)
-        if not self._has_warned and all(value is None for value in values):
-            self._has_warned = True
-            warnings.warn(
-                f"bucket_by={self.identity!r} is missing in all of {len(rows):,} samples, so they are "
-                "batched as one bucket. Check the name.",
-                stacklevel=2,
-            )
-        return _number_distinct(values)
+        if not self._has_values:
+            everything = chain(values, chain.from_iterable(map(self._read, self.used_rows())))
+            if all(value is None for value in everything):
+                raise UsageError(
+                    f"{self._argument}={self.identity!r} is missing in every sample. Check the name."
+                )
+            self._has_values = True
+        return _number_distinct(values, {} if numbers is None else numbers)
+
+    def used_rows(self) -> Iterator[np.ndarray]:
+        """The rows of the sources that give any, some at a time."""
+        for count, (first, last) in zip(self._mix.counts, pairwise(self._mix.first_rows), strict=True):
+            for start in range(first, last if count else first, _READ_AT_ONCE):
+                yield np.arange(start, min(start + _READ_AT_ONCE, last))
+
+    def _no_number(self, what: str, row: int, value: Any) -> UsageError:
+        found = "missing" if value is None else f"{value!r:.60}"
+        return UsageError(
+            f"{what} must be a number, 0 or more, but for sample {self._mix.key(row)!r} it is {found}. "
+            "Mend such samples, or leave them out with filter or subset."
+        )
 
     def _as_numbers(self, given: Any) -> np.ndarray:
+        argument = self._argument
         wanted = self._mix.first_rows[-1]
         if not hasattr(given, "__len__") or isinstance(given, Mapping | bytes | set):
             raise UsageError(
-                f"{self._argument} must be a field, a JSON key such as 'json.duration', or one value for "
+                f"{argument} must be a field, a JSON key such as 'json.duration', or one value for "
                 f"each sample; not {given!r:.60}."
             )
         if by_id.labels_of(given) is None:
-            by_id.check_in_order(self._argument, given)
+            by_id.check_in_order(argument, given)
         else:
-            keys = [key for source in self._mix.sources for key in source.dataset.keys()]  # noqa: SIM118
-            given = by_id.in_order_of(keys, self._argument, given)
+            keys = [key for source in self._mix.sources for key in source.stored.keys()]  # noqa: SIM118
+            given = by_id.in_order_of(keys, argument, given)
         if len(given) != wanted:
             raise UsageError(
-                f"{self._argument} has {len(given):,} values, but there are {wanted:,} samples. Give one for "
+                f"{argument} has {len(given):,} values, but there are {wanted:,} samples. Give one for "
                 "each; for a mix, those of its datasets one after another."
             )
-        if self._argument == "bucket_by":
-            return _number_distinct(given.tolist() if hasattr(given, "tolist") else given)
+        if argument not in _OF_NUMBERS:
+            return _number_distinct(given.tolist() if hasattr(given, "tolist") else given, {})
         try:
             costs = np.asarray(given).astype("<f8").reshape(wanted)
         except (TypeError, ValueError) as error:
-            raise UsageError(f"cost must hold one number for each sample: {error}.") from None
-        invalid = np.flatnonzero(~np.isfinite(costs) | (costs < 0))
-        if len(invalid):
-            raise UsageError(f"cost[{invalid[0]}] must be a number, 0 or more, not {costs[invalid[0]]}.")
+            raise UsageError(f"{argument} must hold one number for each sample: {error}.") from None
+        for row in np.flatnonzero(~np.isfinite(costs) | (costs < 0))[:1].tolist():
+            raise self._no_number(f"{argument}[{row}]", row, float(costs[row]))
         return costs
 
     def _read(self, rows: np.ndarray) -> list[Any]:
@@ -202,8 +222,7 @@ def _as_cost(value: Any) -> float:
     return cost if 0 <= cost < math.inf else math.nan
 
 
-def _number_distinct(values: Any) -> np.ndarray:
-    numbers: dict[Hashable, int] = {}
+def _number_distinct(values: Any, numbers: dict[Hashable, int]) -> np.ndarray:
     return np.array([numbers.setdefault(_hashable(value), len(numbers)) for value in values], "<i8")
 
 

@@ -58,6 +58,8 @@ class Entry:
     buckets: tuple[str, ...] = ("",)
     cachedir: str | None = None
     cachesize: int | None = None
+    pack: Mapping[str, Any] | None = None
+    """The arguments of `pack`."""
 
 
 @dataclass(frozen=True)
@@ -105,9 +107,13 @@ def parse_mix_file(data: bytes, name: str) -> MixFile:
     is_weighted = any(entry.sampling.weight is not None for entry in entries)
     for entry in entries:
         if is_weighted and entry.sampling.weight is None and entry.sampling.count is None:
-            warn(f"{entry.where} has no 'probability', though others do. Its weight is 1.", stacklevel=3)
-        elif entry.sampling.weight is not None and entry.sampling.count is not None:
-            warn(f"{entry.where}: 'epoch' fixes its count, so 'probability' has no effect.", stacklevel=3)
+            raise UsageError(
+                f"{entry.where} has no 'probability', though others do. Give it one, or an 'epoch'."
+            )
+        if entry.sampling.weight is not None and entry.sampling.count is not None:
+            raise UsageError(
+                f"{entry.where}: 'epoch' fixes its count, so remove either that or 'probability'."
+            )
     return MixFile(entries, top.get("prefix", ""), top.get("epoch"))
 
 
@@ -154,6 +160,12 @@ def _entry(item: object, where: str, buckets: tuple[str, ...]) -> Entry:
     for key, needed in _ONLY_WITH.items():
         if key in values and needed not in values:
             raise UsageError(f"{where}: {key!r} goes only with {needed!r}. Remove it.")
+    if "pack" in values:
+        values["pack"] = _read_keys(values["pack"], _PACK_KEYS, f"{where}, 'pack'")
+        if not {"tokens", "length"} <= values["pack"].keys():
+            raise UsageError(
+                f"{where}: 'pack' needs 'tokens' and 'length', as in {{tokens: ids, length: 2048}}."
+            )
     values.setdefault("buckets", buckets)
     for key in _IGNORED:
         values.pop(key, None)
@@ -179,6 +191,8 @@ def _read_keys(item: Mapping[Any, Any], readers: Mapping[str, Callable[[Any], An
 def _suggestion(key: str, known: Mapping[str, Any]) -> str:
     if key in _OF_WHOLE_SHARDS:
         return f"In webdataset it counts whole shards, and a mix counts samples. {_OF_WHOLE_SHARDS[key]}"
+    if key in _PACK_KEYS:
+        return "It belongs in an entry's 'pack'."
     if key in _ENTRY_KEYS:
         return "It belongs in an entry of 'datasets'."
     if key in ("prefix", "datasets"):
@@ -255,6 +269,18 @@ def _as_count(value: object) -> int:
     return int(number)
 
 
+def _as_whole(value: object) -> int:
+    if not isinstance(value, str) or not re.fullmatch(r"-?[0-9]{1,18}", value):
+        raise ValueError("a whole number, such as 50256")
+    return int(value)
+
+
+def _as_mapping(value: object) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("keys with values, such as {tokens: ids, length: 2048}")
+    return value
+
+
 def _as_flag(value: object) -> bool:
     if isinstance(value, str) and value.lower() in _FLAGS:
         return _FLAGS[value.lower()]
@@ -279,6 +305,13 @@ def _as_buckets(value: object) -> tuple[str, ...]:
     return ("",) if value == [] else _as_texts(value)
 
 
+_PACK_KEYS: dict[str, Callable[[Any], Any]] = {
+    "tokens": _as_text,
+    "length": _as_count,
+    "labels": _as_text,
+    "whole": _as_flag,
+    **dict.fromkeys(("end_id", "pad_id", "seed"), _as_whole),
+}
 _TOP_KEYS: dict[str, Callable[[Any], Any]] = {
     "prefix": _as_text,
     "buckets": _as_buckets,
@@ -302,5 +335,6 @@ _ENTRY_KEYS: dict[str, Callable[[Any], Any]] = {
     "epoch_shuffle": _as_flag,
     "cachedir": _as_location,
     "cachesize": _as_size,
+    "pack": _as_mapping,
     **dict.fromkeys(_IGNORED, bool),
 }

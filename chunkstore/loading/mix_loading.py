@@ -17,6 +17,7 @@ from chunkstore.ingest.shards import STDIN, find_shards
 from chunkstore.ingest.tars import import_tars
 from chunkstore.loading.mix_file import MAX_BYTES, Entry, parse_mix_file
 from chunkstore.loading.mixes import Mix
+from chunkstore.loading.packing import pack
 from chunkstore.loading.sources import MixSource
 from chunkstore.storage import disk, paths
 from chunkstore.storage.cache import default_cache_dir
@@ -154,7 +155,7 @@ def _open_source(
         ds = opening.open(place.storage(), cache_dir=cache, **choice)
     if entry.fields is not None:
         ds = ds.select(*entry.fields)
-    return MixSource(ds, entry.name, entry.sampling, digest)
+    return MixSource(pack(ds, **entry.pack) if entry.pack else ds, entry.name, entry.sampling, digest)
 
 
 def _open_cached_import(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
@@ -14,7 +13,8 @@ import numpy as np
 from chunkstore.api.dataset import Dataset
 from chunkstore.checks import weight
 from chunkstore.errors import UsageError
-from chunkstore.loading.order import EpochOrder
+from chunkstore.loading.packing import Packed
+from chunkstore.loading.run import Run
 from chunkstore.loading.sources import MixSource, Sampling, Sources
 
 _ITERATED_AT_ONCE = 64
@@ -57,10 +57,9 @@ class Mix(Sources):
         super().__init__(sources, epoch_size)
         for name, source, count in zip(self.names, self.sources, self.counts, strict=True):
             if source.sampling.weight and not count:
-                warnings.warn(
-                    f"Source {name!r} is never seen: its share of an epoch of {len(self):,} rounds to 0. "
-                    "Raise its weight or the epoch's size.",
-                    stacklevel=3,
+                raise UsageError(
+                    f"Source {name!r} would never be seen: its share of an epoch of {len(self):,} rounds "
+                    "to 0. Raise its weight or the epoch's size, or give it the weight 0."
                 )
 
     def __repr__(self) -> str:
@@ -78,7 +77,7 @@ class Mix(Sources):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The samples of the first epoch, unshuffled."""
-        order = EpochOrder(self, shuffle=False, seed=0, epoch=0)
+        order = Run(self).order(0)
         for start in range(0, len(self), _ITERATED_AT_ONCE):
             stop = min(start + _ITERATED_AT_ONCE, len(self))
             yield from self.take(order.rows(np.arange(start, stop)))
@@ -88,7 +87,7 @@ class Mix(Sources):
         return read()
 
     def decode(self, *arguments: Any, **options: Any) -> Mix:
-        """The same mix, with each dataset decoded.
+        """The same mix, with each dataset decoded. Packed rows stay as they are.
 
         Args:
             *arguments: Those of `Dataset.decode`.
@@ -97,7 +96,7 @@ class Mix(Sources):
         return self._of_views(lambda dataset: dataset.decode(*arguments, **options))
 
     def select(self, *fields: str) -> Mix:
-        """The same mix, with only some fields of each dataset.
+        """The same mix, with only some fields of each dataset. Packed rows stay as they are.
 
         Args:
             *fields: As for `Dataset.select`.
@@ -108,17 +107,18 @@ class Mix(Sources):
         sources = []
         for name, source in zip(self.names, self.sources, strict=True):
             try:
-                sources.append(replace(source, dataset=view_of(source.dataset)))
+                view = source.dataset if isinstance(source.dataset, Packed) else view_of(source.dataset)
             except Exception as error:
                 error.add_note(f"This is about source {name!r} of the mix.")
                 raise
+            sources.append(replace(source, dataset=view))
         mixed = copy.copy(self)
         mixed.sources = tuple(sources)
         return mixed
 
 
 def mix(
-    datasets: Iterable[Dataset] | Mapping[str, Dataset],
+    datasets: Iterable[Dataset | Packed] | Mapping[str, Dataset | Packed],
     weights: Iterable[float] | Mapping[str, float] | None = None,
     *,
     epoch_size: int | None = None,
@@ -126,7 +126,8 @@ def mix(
     """Mix datasets for a `Loader`, in proportion to `weights`, or else in turns until all are used up.
 
     Args:
-        datasets: A list, or a dict by name. With names, each sample has its dataset's as `__source__`.
+        datasets: A list of datasets or packed rows, or a dict by name. With names, each sample has its
+            dataset's as `__source__`.
         weights: Each dataset's share of an epoch: a list, or a dict of the same names.
         epoch_size: The samples in an epoch. By default, as many as the datasets have together.
 
@@ -134,14 +135,16 @@ def mix(
         >>> len(cs.mix([cs.open("photos")[:2], cs.open("photos")[2:]], weights=[0.7, 0.3], epoch_size=1000))
         1000
     """
-    if isinstance(datasets, Dataset | Mix | str) or not isinstance(datasets, Iterable):
+    if isinstance(datasets, Dataset | Packed | Mix | str) or not isinstance(datasets, Iterable):
         raise UsageError("mix takes a list of datasets, such as mix([ds_a, ds_b]). For a file, use load_mix.")
     named = list(datasets.items() if isinstance(datasets, Mapping) else zip(repeat(None), datasets))
     if not named:
         raise UsageError("A mix needs at least one dataset.")
     for _, dataset in named:
-        if not isinstance(dataset, Dataset):
-            raise UsageError(f"mix takes datasets from chunkstore.open, not a {type(dataset).__name__}.")
+        if not isinstance(dataset, Dataset | Packed):
+            raise UsageError(
+                f"mix takes what chunkstore.open or pack returns, not a {type(dataset).__name__}."
+            )
     shares = _listed(weights, [name for name, _ in named])
     sources = [MixSource(ds, name, Sampling(share)) for (name, ds), share in zip(named, shares, strict=True)]
     return Mix(sources, epoch_size)

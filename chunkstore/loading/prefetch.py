@@ -5,23 +5,19 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import OrderedDict
+from collections.abc import Hashable
 
 import numpy as np
 
 from chunkstore.api.dataset import title_of
-from chunkstore.loading.order import EpochOrder
+from chunkstore.loading.order import Order
+from chunkstore.loading.run import sample_bytes
 from chunkstore.loading.sources import Sources, split_by_source
 
 # One call's blocks are in flight together, so this bounds both the memory and the requests.
 _BLOCKS_A_CALL = 64
 # Several times the number of blocks that can be in use at once.
 _REMEMBERED = 8192
-
-
-def sample_bytes(mix: Sources) -> int:
-    """The mean stored size of the samples of an epoch."""
-    used = zip(mix.sources, mix.counts, strict=True)
-    return sum(s.dataset.nbytes * count // len(s.dataset) for s, count in used if count) // max(len(mix), 1)
 
 
 def sources_to_prefetch(mix: Sources, rows_in_use: int) -> frozenset[int]:
@@ -32,11 +28,13 @@ def sources_to_prefetch(mix: Sources, rows_in_use: int) -> frozenset[int]:
     chosen = set()
     needed = rows_in_use * sample_bytes(mix)
     for number, source in enumerate(mix.sources):
-        dataset = source.dataset
-        if not dataset.remote or not mix.counts[number]:
+        dataset = source.stored
+        if not dataset.remote:
             continue
         if dataset.cache_size and dataset.cache_size >= needed:
             chosen.add(number)
+            continue
+        if not mix.counts[number]:
             continue
         cache = f"holds only {dataset.cache_size:,}" if dataset.cache_size else "is off"
         warnings.warn(
@@ -51,23 +49,21 @@ def sources_to_prefetch(mix: Sources, rows_in_use: int) -> frozenset[int]:
 class BlockPrefetcher:
     """Asks once for each block of an epoch. The cache keeps other processes from fetching it again."""
 
-    def __init__(self, mix: Sources, order: EpochOrder, sources: frozenset[int]) -> None:
-        self._mix = mix
+    def __init__(self, order: Order, sources: frozenset[int]) -> None:
+        self._mix = order.mix
         self._order = order
         self._sources = sources
-        self._fetched: OrderedDict[tuple[int, int], None] = OrderedDict()
+        self._fetched: OrderedDict[Hashable, None] = OrderedDict()
         self._lock = threading.Lock()
 
     def fetch(self, positions: np.ndarray) -> None:
         """Return once the blocks that hold these positions are in the cache."""
-        blocks = self._order.blocks
-        assert blocks is not None
-        runs = blocks.runs(positions)
+        blocks = self._order.blocks(positions)
         # A thread that ran past a block still in flight would fetch its sample a second time.
         with self._lock:
-            new = [run for run in runs if run not in self._fetched]
+            new = [name for name in blocks if name not in self._fetched]
             for start in range(0, len(new), _BLOCKS_A_CALL):
-                rows = self._order.rows_of_slots(blocks.rows_in(new[start : start + _BLOCKS_A_CALL]))
+                rows = np.concatenate([blocks[name]() for name in new[start : start + _BLOCKS_A_CALL]])
                 for number, _, wanted in split_by_source(rows, self._mix.first_rows):
                     if number in self._sources:
                         self._mix.sources[number].dataset.prefetch(np.unique(wanted))

@@ -20,6 +20,7 @@ class RankFinder:
             world_size = whole_number("world_size", world_size, 1)
         if rank is not None:
             rank = whole_number("rank", rank)
+        self.is_given = world_size is not None
         self._given = {"RANK": 0 if rank is None and world_size == 1 else rank, "WORLD_SIZE": world_size}
         # What was known at the start outlasts a change to the variables, and the end of the group.
         self._at_start: dict[str, int | None] = {}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
@@ -14,6 +15,7 @@ from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
 from chunkstore.loading.interleave import MAX_LENGTH, count_turns
+from chunkstore.loading.packing import Packed
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,16 @@ class Sampling:
             return 0
         return 1 if self.weight is None else self.weight
 
+    def pool(self, length: int) -> int:
+        """How many of so many samples one epoch may draw on."""
+        return min(length, max(1, round(length * self.subsample)))
+
 
 @dataclass(frozen=True)
 class MixSource:
     """One dataset of a mix."""
 
-    dataset: Dataset
+    dataset: Dataset | Packed
     name: str | None = None
     sampling: Sampling = Sampling()
     shards: str | None = None
@@ -47,9 +53,12 @@ class MixSource:
 
     @property
     def pool(self) -> int:
-        """How many of its samples one epoch may draw on."""
-        length = len(self.dataset)
-        return min(length, max(1, round(length * self.sampling.subsample)))
+        return self.sampling.pool(len(self.dataset))
+
+    @property
+    def stored(self) -> Dataset:
+        """The view that it reads: itself, or the documents that it packs."""
+        return self.dataset.dataset if isinstance(self.dataset, Packed) else self.dataset
 
 
 class Sources:
@@ -65,6 +74,9 @@ class Sources:
         self.names = [str(n) if source.name is None else source.name for n, source in enumerate(sources)]
         self.weighted = any(source.sampling.weight is not None for source in sources)
         self.counts = self._count(epoch_size)
+        has_own_count = any(source.sampling.count or source.sampling.resampled for source in sources)
+        self.takes_all = epoch_size is None and not self.weighted and not has_own_count
+        """Whether an epoch is one pass through each source, however many samples that has."""
         self.first_rows = [0, *accumulate(len(source.dataset) for source in sources)]
         # If any sample has __source__, all do, so that it collates as text.
         self._labelled = any(source.name is not None for source in sources)
@@ -81,7 +93,7 @@ class Sources:
     @property
     def decodes_locally(self) -> bool:
         """Whether reading is mostly decoding, so that small reads cost no more than large ones."""
-        datasets = [source.dataset for source in self.sources]
+        datasets = [source.stored for source in self.sources]
         if any(dataset.remote for dataset in datasets):
             return False
         return any(selection_of(dataset).decoders for dataset in datasets)
@@ -89,8 +101,19 @@ class Sources:
     def take(self, rows: np.ndarray) -> list[Any]:
         return self.gather(rows, self._take_from)
 
-    def keys(self, rows: np.ndarray) -> list[str]:
-        return self.gather(rows, lambda number, own: list(self.sources[number].dataset.subset(own).keys()))
+    def key(self, row: int) -> str:
+        """What a message calls a row."""
+        (sample,) = self.gather(np.array([row]), lambda number, own: self._bare(number).take(own))
+        return str(sample["__key__"])
+
+    def extended(self, others: Sequence[tuple[int, Packed]]) -> Sources:
+        """The same epoch, with more rows at the end, each lot under the name of the source of that number."""
+        extended = copy.copy(self)
+        extended.sources += tuple(replace(self.sources[number], dataset=rows) for number, rows in others)
+        extended.names = self.names + [self.names[number] for number, _ in others]
+        extended.counts = self.counts + [0] * len(others)
+        extended.first_rows = [0, *accumulate(len(source.dataset) for source in extended.sources)]
+        return extended
 
     def gather(self, rows: np.ndarray, read: Callable[[int, np.ndarray], list[Any]]) -> list[Any]:
         """A value for each row, from one `read` for each source, of its number and positions in it."""
@@ -105,7 +128,13 @@ class Sources:
     def ask_ahead(self, rows: np.ndarray) -> None:
         """Have local disks start on rows that will be taken soon."""
         for number, _, positions in split_by_source(rows, self.first_rows):
-            selection_of(self.sources[number].dataset).ask_ahead(positions)
+            dataset = self.sources[number].dataset
+            if isinstance(dataset, Dataset):
+                selection_of(dataset).ask_ahead(positions)
+
+    def _bare(self, number: int) -> Dataset | Packed:
+        dataset = self.sources[number].dataset
+        return dataset.select() if isinstance(dataset, Dataset) else dataset
 
     def _take_from(self, number: int, positions: np.ndarray) -> list[Any]:
         samples: list[Any] = self.sources[number].dataset.take(positions)

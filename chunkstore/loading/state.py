@@ -1,77 +1,96 @@
-"""What a saved loader state pins, and the check that it fits the loader that is given it."""
+"""A loader's state: a few plain keys, and one text that holds the rest.
+
+It always has the same keys, and none holds a dict, because torch.distributed.checkpoint loads only what the
+new loader's own state has.
+"""
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Mapping
 from typing import Any
 
-from chunkstore.api.dataset import identity_of
+import msgspec
+import zstandard
+from msgspec.structs import replace
+
 from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
-from chunkstore.loading.order import Shuffle
-from chunkstore.loading.sources import Sources
+from chunkstore.format.records import Record
+from chunkstore.loading.batchers import Mark, Pace
+from chunkstore.loading.run import Phase, Run
+from chunkstore.loading.streams import Place, SourceRecord
 
-STATE_FORMAT = 1
-
-_OF_THE_PLACE = ("epoch", "position", "inexact")
-_SOURCE_DEFAULTS = {"subsample": 1.0, "resampled": False, "shuffle": False, "epoch_shuffle": False}
-
-
-def pinned(mix: Sources, shuffle: Shuffle, seed: int, block_rows: int) -> dict[str, Any]:
-    """All that decides the order of the epochs. The shape of the cluster and the batch size do not."""
-    sources = []
-    for source, count in zip(mix.sources, mix.counts, strict=True):
-        pins = identity_of(source.dataset)
-        if source.shards:
-            pins = {"shards": source.shards, "fields": pins["fields"]}
-        for option, default in _SOURCE_DEFAULTS.items():
-            value = getattr(source.sampling, option)
-            if value != default:
-                pins[option] = value
-        if len(mix.sources) > 1:
-            pins["count"] = count
-        sources.append(pins)
-    state = {"format": STATE_FORMAT, "seed": seed, "shuffle": shuffle, "epoch_size": len(mix)}
-    if shuffle == "blocks":
-        state["block_rows"] = block_rows
-    if len(sources) > 1:
-        state["weighted"] = mix.weighted
-    return {**state, "sources": sources}
+STATE_FORMAT = 2
+_MAX_BYTES = 45_000
+_MAX_PHASES = 64
 
 
-def read_place(state: object, pins: Mapping[str, Any], names: list[str]) -> tuple[int, int]:
-    """The epoch and the position in a state, which must agree with `pins`."""
+class Saved(Record, frozen=True):
+    """All that a state holds.
+
+    Attributes:
+        phases: The latest ones. All but the last serve only to tell what earlier steps held.
+        places: How far each source has got, which a change needs. `None` if the state cannot tell.
+        fields: A digest of those that each source reads.
+        mark, batches: Where batches by cost or bucket go on, and how many the epoch has had.
+    """
+
+    epoch: int
+    position: int
+    phases: tuple[Phase, ...]
+    places: list[Place] | None
+    fields: list[str]
+    resting: tuple[SourceRecord, ...] = ()
+    paces: tuple[Pace, ...] = ()
+    mark: Mark | None = None
+    batches: int = 0
+
+
+def write_state(run: Run, saved: Saved) -> dict[str, Any]:
+    saved = replace(saved, phases=saved.phases[-_MAX_PHASES:])
+    compressor = zstandard.ZstdCompressor(write_checksum=True)
+    while len(data := compressor.compress(msgspec.msgpack.encode(saved))) > _MAX_BYTES:
+        if len(saved.phases) > 1:
+            saved = replace(saved, phases=saved.phases[len(saved.phases) // 2 :])
+        elif saved.mark is not None:
+            # Very many samples wait in buckets. A resume finds them again by planning the epoch up to here.
+            saved = replace(saved, mark=None, places=None)
+        else:
+            break
+    return {
+        "format": STATE_FORMAT,
+        "epoch": saved.epoch,
+        "position": saved.position,
+        "seed": run.seed,
+        "shuffle": run.shuffle,
+        "run": base64.b64encode(data).decode(),
+    }
+
+
+def place_in(state: object) -> tuple[int, int]:
+    """The epoch and the position, in any format that this release reads."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise UsageError("This is not a loader's state. Pass what state_dict() returned.")
-    if state["format"] != STATE_FORMAT:
+    if state["format"] not in (1, STATE_FORMAT):
         raise UsageError(
-            f"The state has format {state['format']!r}, but this release reads format {STATE_FORMAT}. "
+            f"The state has format {state['format']!r}, but this release reads formats up to {STATE_FORMAT}. "
             "Resume with the release that saved it."
         )
-    sources = state.get("sources")
-    if not isinstance(sources, list | tuple) or not all(isinstance(source, Mapping) for source in sources):
-        raise UsageError("The state's 'sources' are missing or damaged. Pass what state_dict() returned.")
-    saved, own = _flat(state, names), _flat(pins, names)
-    keys = [key for key in {**saved, **own} if key not in _OF_THE_PLACE and saved.get(key) != own.get(key)]
-    if keys:
-        differences = (f"{key} is {saved.get(key)!r} in the state but {own.get(key)!r} here" for key in keys)
-        versions = [saved[key] for key in keys if key.startswith("version") and key in saved]
-        hint = f" If the dataset has changed since, open it with version={versions[0]}." if versions else ""
-        raise UsageError(
-            f"The state is from another order of samples: {'; '.join(differences)}. Build the loader as it "
-            f"was when the state was saved, or give up the position and call set_epoch().{hint}"
-        )
     epoch = whole_number("The state's epoch", state.get("epoch"))
-    position = whole_number("The state's position", state.get("position"))
-    if position > pins["epoch_size"]:
-        raise UsageError(f"The state's position, {position:,}, is past the end of the epoch.")
-    return epoch, position
+    return epoch, whole_number("The state's position", state.get("position"))
 
 
-def _flat(pins: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    """Each thing that must agree, by its name in a message."""
-    flat = {**pins, "sources": len(pins["sources"])}
-    for name, source in zip(names, pins["sources"], strict=False):
-        of = f" of source {name!r}" if len(names) > 1 else ""
-        flat |= {key + of: value for key, value in source.items()}
-    return flat
+def read_state(state: Mapping[str, Any]) -> Saved:
+    epoch, position = place_in(state)
+    try:
+        saved = msgspec.msgpack.decode(zstandard.decompress(base64.b64decode(state["run"])), type=Saved)
+    except (KeyError, TypeError, ValueError, zstandard.ZstdError, msgspec.DecodeError):
+        raise damaged("run") from None
+    if (epoch, position) != (saved.epoch, saved.position):
+        return replace(saved, epoch=epoch, position=position, places=None, mark=None)
+    return saved
+
+
+def damaged(key: str) -> UsageError:
+    return UsageError(f"The state's {key!r} is missing or damaged. Pass what state_dict() returned.")

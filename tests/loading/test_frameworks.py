@@ -1,4 +1,7 @@
-"""Real jobs in Lightning, Accelerate and Trainer, whose batches must be those of the plain loader."""
+"""Real jobs in each framework, resumed from checkpoints.
+
+Their batches must be those of the plain loader, and their learning rates those that torch's own loader gives.
+"""
 
 import json
 import subprocess
@@ -19,21 +22,29 @@ SAMPLES = 41
 
 def run(folder, launcher, job, processes, *arguments):
     """Check each scenario of training, and give all that each rank saw."""
-    ds = build(folder / "data", [{"n": n, "length": 1 + n * 7 % 20} for n in range(SAMPLES)])
+    ds = build(
+        folder / "data", [{"__key__": str(n), "n": n, "length": 1 + n * 7 % 20} for n in range(SAMPLES)]
+    )
     command = [*launcher, ROOT / f"tests/loading/jobs/{job}.py", folder, *arguments]
     environment = local_environment() | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     result = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-6000:]
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
+    check_training(ds, ranks)
+    return ranks
+
+
+def check_training(ds, ranks):
     for batching in BATCHINGS:
-        check_epochs([seen[batching]["from 0"] for seen in ranks])
+        check_epochs([[batch for batch, _ in seen[batching]["from 0"]] for seen in ranks])
         for rank, seen in enumerate(ranks):
-            wanted = plain_batches(ds, batching, rank, processes)
+            rates = [rate for _, rate in (seen[batching]["from 0"] if batching == "cost" else seen["torch"])]
+            assert rates[0] > 5 * rates[-1] >= 0
+            wanted = list(map(list, zip(plain_batches(ds, batching, rank, len(ranks)), rates, strict=True)))
             wrong = [
                 name for name, found in seen[batching].items() if found != wanted[int(name.split()[-1]) :]
             ]
             assert not wrong, batching
-    return ranks
 
 
 def plain_batches(ds, batching, rank, processes):
@@ -61,11 +72,25 @@ def test_lightning(tmp_path, processes):
         assert sorted(n for seen in ranks for batch in seen[name] for n, _, _ in batch) == list(
             range(SAMPLES)
         )
+    assert sorted(real_samples(batch for seen in ranks for batch, _ in seen["changed"])) == list(
+        range(SAMPLES)
+    )
+    assert len({str(batch) for batch, _ in ranks[0]["limited"]}) == 3 * EPOCHS
+    draws = [draw for batch, _ in ranks[0]["two"] for _, draw, _ in batch[-4:]]
+    assert len(draws) == len(set(draws))
+
+
+def test_fabric_and_plain_torch(tmp_path):
+    ranks = run(tmp_path, torchrun(2), "in_fabric", 2)
+    check_training(cs.open(tmp_path / "data"), [seen["plain torch"] for seen in ranks])
 
 
 def test_accelerate(tmp_path):
     for seen in run(tmp_path, torchrun(2), "in_accelerate", 2):
-        assert seen["synchronized"] == [False, False, False, True, False, True]
+        assert seen["synchronized"] == [
+            [False, False, False, True, False, True],
+            *[[False, False, False, True, True]] * 2,
+        ]
         assert sorted(n for n, _, _ in seen["gathered"]) == list(range(SAMPLES))
 
 

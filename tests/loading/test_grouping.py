@@ -2,7 +2,7 @@
 
 import json
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, combinations, islice
 from unittest.mock import patch
 
 import numpy as np
@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import chunkstore as cs
 from chunkstore.codecs.npy import encode_npy
-from chunkstore.loading import grouping, order
+from chunkstore.loading import grouping, order, state
 from tests.support import Watched, build
 
 
@@ -28,10 +28,10 @@ def batches(loader):
     return [[int(sample["n"]) for sample in batch] for batch in loader]
 
 
-def cluster(data, ranks, state=None, **options):
+def cluster(data, ranks, saved=None, **options):
     loaders = [cs.Loader(data, rank=rank, world_size=ranks, **options) for rank in range(ranks)]
-    for loader in loaders if state else ():
-        loader.load_state_dict(json.loads(json.dumps(state)))
+    for loader in loaders if saved else ():
+        loader.load_state_dict(json.loads(json.dumps(saved)))
     return loaders
 
 
@@ -41,7 +41,6 @@ def sequence(loaders, steps=None):
     return batches(batch for step in together for batch in step if "__pad__" not in batch[0])
 
 
-@pytest.mark.filterwarnings("ignore:A sample costs")
 @settings(max_examples=120)
 @given(
     st.lists(
@@ -73,6 +72,8 @@ def test_any_cluster_gets_one_sequence_within_the_budget(
         whole, second = batches(alone), batches(alone)
         assert sorted(chain(*whole)) == sorted(chain(*second)) == list(range(len(samples)))
         assert len(whole) == len(second) == len(alone)
+        short = [buckets[batch[0]] for batch in whole if len(batch) < (most or 1)]
+        assert max_cost or len(short) == len(set(short))
         for batch in whole:
             assert len(batch) <= (most or len(samples))
             assert len(batch) == 1 or not max_cost or len(batch) * max(costs[n] for n in batch) <= max_cost
@@ -80,9 +81,9 @@ def test_any_cluster_gets_one_sequence_within_the_budget(
         loaders = cluster(data, ranks[0], **options)
         assert len(loaders[-1]) == -(-len(whole) // ranks[0])
         done = sequence(loaders, stop % (len(loaders[0]) + 1))
-        state = loaders[0].state_dict()
-        assert all(loader.state_dict() == state for loader in loaders)
-        resumed = cluster(data, ranks[1], state, **options)
+        saved = loaders[0].state_dict()
+        assert all(loader.state_dict() == saved for loader in loaders)
+        resumed = cluster(data, ranks[1], saved, **options)
         assert done + sequence(resumed) == whole
         assert sequence(resumed) == second
 
@@ -102,12 +103,12 @@ def test_the_orders_are_pinned():
         first(numbers()[:50], shuffle=True, bucket_by=np.arange(50) % 3),
         first(cs.mix([numbers()[:100], numbers()[1000:3000]], [1, 2]), epoch=1, shuffle=True, **cost),
     ] == [
-        [[0, 479, 11574], [1, 13309]],
-        [[5566, 31666, 17166], [32531, 10768, 21915]],
-        [[38711, 28017], [32477, 10584]],
-        [[8912], [35012]],
+        [[0, 11095, 11574], [1, 13309]],
+        [[32589, 1647, 28757], [32900, 2385]],
+        [[9703], [24244]],
+        [[39682, 16508, 23240], [7588, 16767, 18761]],
         [[27, 15, 42], [14]],
-        [[2106], [1122]],
+        [[45], [1680, 1576]],
     ]
 
 
@@ -127,7 +128,7 @@ def test_a_long_epoch_in_runs_has_each_sample_once_and_resumes(weights):
 
 def test_the_order_of_a_long_epoch_is_pinned():
     loader = cs.Loader(numbers(), 3, cost="seconds", max_cost=90, shuffle=True, epoch_size=2_400_000)
-    assert batches(islice(loader, 2)) == [[4830, 20314, 19809], [864, 33800, 38590]]
+    assert batches(islice(loader, 2)) == [[27798, 5051, 5931], [330, 32256, 37072]]
 
 
 def test_batches_are_full_have_little_padding_and_change_with_the_epoch():
@@ -144,7 +145,17 @@ def test_batches_are_full_have_little_padding_and_change_with_the_epoch():
 @pytest.mark.parametrize("remote", [False, True])
 @pytest.mark.parametrize(
     "cost",
-    ["length", "json.audio.seconds", "meta.seconds", "tokens", "ragged", "mel.npy", "len.cls", "len.txt"],
+    [
+        "length",
+        "json.audio.seconds",
+        "meta.seconds",
+        "tokens",
+        "ragged",
+        "mel.npy",
+        "len.cls",
+        "len.txt",
+        "ids",
+    ],
 )
 def test_every_kind_of_cost_is_read_without_the_media(cost, remote):
     lengths = [1 + n * 5 % 12 for n in range(24)]
@@ -152,6 +163,7 @@ def test_every_kind_of_cost_is_read_without_the_media(cost, remote):
         {
             "n": n,
             "length": length,
+            "ids": [7] * length,
             "json": json.dumps({"audio": {"seconds": length}}).encode(),
             "meta": {"seconds": length},
             "tokens": np.zeros((length, 2), "i2"),
@@ -180,11 +192,61 @@ def test_a_bucket_may_be_any_value(bucket_by):
     assert batches(cs.Loader(ds, 4, bucket_by=bucket_by, drop_last=True)) == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
-def test_a_bucket_that_no_sample_has_is_warned_of():
-    ds = build(cs.MemoryStorage(), [{"n": n, "json": {"ratio": n % 2}} for n in range(4)])
-    with pytest.warns(UserWarning, match="'json.ration' is missing in all of 4") as caught:
-        assert batches(cs.Loader(ds, 2, bucket_by="json.ration")) == [[0, 1], [2, 3]]
-    assert len(caught) == 1
+def test_an_array_is_bucketed_by_its_shape():
+    latents = [np.full((4, 2 + n % 2, 3 - n % 2), n, "f2") for n in range(4)]
+    ds = build(cs.MemoryStorage(), [{"n": n, "x": x, "x.npy": encode_npy(x)} for n, x in enumerate(latents)])
+    for name in ("x", "x.npy"):
+        assert batches(cs.Loader(ds, 2, bucket_by=name)) == [[0, 2], [1, 3]]
+
+
+def test_uneven_buckets_have_one_short_batch_each_and_new_mates_every_epoch():
+    shares = 1 / np.arange(1, 41) ** 1.2
+    buckets = np.random.default_rng(0).choice(40, 12_000, p=shares / shares.sum())
+    options = {"batch_size": 16, "bucket_by": buckets, "shuffle": True}
+    with patch.object(grouping, "WINDOW", 1000):
+        loader = cs.Loader(numbers()[:12_000], **options)
+        first, second = batches(loader), batches(loader)
+        full = batches(cs.Loader(numbers()[:12_000], drop_last=True, **options))
+    sizes = np.bincount(buckets)
+    assert len(first) == len(second) == sum(-(-sizes // 16))
+    assert np.array_equal(np.bincount(buckets[list(chain(*full))]), sizes - sizes % 16)
+    mates = [
+        {pair for batch in epoch for pair in combinations(sorted(batch), 2)} for epoch in (first, second)
+    ]
+    by_chance = sum(15 / (sizes[buckets[one]] - 1) for one, _ in mates[0])
+    assert len(mates[0] & mates[1]) < 1.1 * by_chance
+
+
+def test_a_resume_plans_no_earlier_window_unless_too_many_samples_wait():
+    options = {"batch_size": 8, "bucket_by": "seconds", "shuffle": True}
+    with patch.object(grouping, "WINDOW", 500):
+        whole = batches(cs.Loader(numbers()[::10], **options))
+        list(islice(loader := cs.Loader(numbers()[::10], **options), 300))
+        with patch.object(state, "_MAX_BYTES", 300):
+            bare = loader.state_dict()
+        assert sequence(cluster(numbers()[::10], 1, bare, **options)) == whole[300:]
+        with patch.object(grouping, "_cut_by_cost", wraps=grouping._cut_by_cost) as cut:
+            assert sequence(cluster(numbers()[::10], 1, loader.state_dict(), **options), 1) == whole[300:301]
+        assert cut.call_count <= 2
+
+
+@pytest.mark.parametrize("window", [400, 16384])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cost": "seconds", "max_cost": 200},
+        {"bucket_by": np.arange(7001) % 50 // 9, "batch_size": 16},
+        {"bucket_by": np.arange(7001) % 50 // 9, "batch_size": 16, "drop_last": True},
+    ],
+)
+def test_epochs_of_other_samples_have_the_same_steps(options, window):
+    mixed = cs.mix([numbers()[:300], numbers()[300:7001]], [1, 2], epoch_size=1000)
+    with patch.object(grouping, "WINDOW", window):
+        loader = cs.Loader(mixed, shuffle=True, **options)
+        steps, epochs = len(loader), [batches(loader) for _ in range(6)]
+    assert {len(epoch) for epoch in epochs} == {steps}
+    assert options.get("drop_last") or {sum(map(len, epoch)) for epoch in epochs} == {1000}
+    assert 55 < steps < 100
 
 
 def test_drop_last_leaves_out_the_step_that_would_need_a_pad():
@@ -192,19 +254,16 @@ def test_drop_last_leaves_out_the_step_that_would_need_a_pad():
     assert [batches(loader) for loader in loaders] == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
 
 
-def test_a_sample_over_the_budget_comes_alone_with_one_warning():
-    loader = cs.Loader(numbers()[:4], cost=[1, 50, 1, 60], max_cost=10)
-    with pytest.warns(UserWarning, match="over max_cost=10") as caught:
-        assert batches(loader) == batches(loader) == [[0, 2], [1], [3]]
-    assert len(caught) == 1
+def test_a_sample_over_the_budget_comes_alone_but_a_budget_below_all_is_refused():
+    assert batches(cs.Loader(numbers()[:4], cost=[1, 50, 1, 60], max_cost=10)) == [[0, 2], [1], [3]]
+    with pytest.raises(cs.UsageError, match="check its unit"):
+        batches(cs.Loader(numbers()[:1000], cost="seconds", max_cost=0.5))
 
 
-def test_an_epoch_that_is_longer_than_len_said_is_warned_of():
+def test_an_epoch_that_needs_fewer_batches_than_others_splits_them():
     loader = cs.Loader(numbers()[:20], cost=[1] * 10 + [5] * 10, max_cost=10, epoch_size=10)
-    assert len(loader) == 1
-    with pytest.warns(UserWarning, match="5 batches where len"):
-        loader.sampler.set_epoch(1)
-    assert len(loader) == len(batches(loader)) == 5
+    assert len(loader) == 5
+    assert batches(loader) + batches(loader) == [[n, n + 1] for n in range(0, 20, 2)]
 
 
 def test_a_replacement_stays_in_its_bucket():
@@ -236,6 +295,7 @@ def test_a_damaged_cost_follows_the_error_policy():
         ({"cost": "json.e", "max_cost": 5}, "sample 'b' it is -1"),
         ({"cost": [1], "max_cost": 5}, "1 values, but there are 2"),
         ({"cost": [1, np.nan], "max_cost": 5}, r"cost\[1\]"),
+        ({"bucket_by": "json.ration"}, "missing in every sample"),
         ({"cost": len, "max_cost": 5}, "must be a field"),
     ],
 )
@@ -260,6 +320,6 @@ def test_a_wrong_argument_is_named(options, words):
 )
 def test_a_state_of_other_batches_is_refused(change, name):
     options = {"cost": "seconds", "max_cost": 50}
-    state = cs.Loader(numbers()[:9], **options).state_dict()
+    saved = cs.Loader(numbers()[:9], **options).state_dict()
     with pytest.raises(cs.UsageError, match=f"{name} is "):
-        cs.Loader(numbers()[:9], **options | change).load_state_dict(state)
+        cs.Loader(numbers()[:9], **options | change).load_state_dict(saved)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chunkstore as cs
-from chunkstore.loading.blocks import BlockShuffle
+from chunkstore.loading.blocks import BlockShuffle, shuffled
 from chunkstore.loading.sources import Sources
 from chunkstore.permutation import permute
 from tests.support import Watched, build
@@ -85,6 +85,11 @@ def test_a_rank_with_nothing_left_gets_one_marked_repeat():
 @pytest.mark.parametrize("length", [1, 2, 1024, 1025, 4097, 65_537])
 def test_the_permutation_is_one(length):
     assert sorted(permute(np.arange(length), length, 7).tolist()) == list(range(length))
+    for shuffle, block_rows in ((True, 1), (True, 16), ("blocks", 8)):
+        rows = shuffled(np.arange(length), length, shuffle, block_rows, 7)
+        assert np.array_equal(
+            shuffled(rows, length, shuffle, block_rows, 7, backward=True), np.arange(length)
+        )
 
 
 def first(loader, epoch=0):
@@ -109,7 +114,7 @@ def test_the_orders_are_pinned():
         [360, 1177, 513, 4875, 4066, 1067],
         [1455, 3648, 1571, 2340, 631, 1975],
         [0, 1000, 1001, 1, 1002, 1003],
-        [2785, 85, 1133, 2168, 93, 1533],
+        [77, 1423, 2627, 2763, 1488, 82],
         [348508536, 637776783, 220716955],
         [595066056, 120017092, 608995029],
     ]
@@ -119,7 +124,7 @@ def test_a_state_from_another_order_is_refused_by_name():
     ds = build(store := cs.MemoryStorage(), [{"n": n, "m": n} for n in range(9)])
     state = cs.Loader(ds, 2, shuffle=True).state_dict()
     with cs.edit(store) as writer:
-        writer.update(0, {"n": 5})
+        writer.delete(0)
     others = {
         "version": (ds.latest(), {}),
         "view": (ds[::-1], {}),
@@ -141,6 +146,17 @@ def test_a_state_from_another_order_is_refused_by_name():
 def test_short_epochs_go_through_all_samples_in_turn():
     loader = cs.Loader(numbers()[:30], 4, shuffle=True, epoch_size=10)
     assert sorted(s["n"] for _ in range(3) for batch in loader for s in batch) == list(range(30))
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize("epoch_size", [21, 36, 75])
+def test_a_pass_ends_before_the_next_begins_and_each_epoch_is_even(shuffle, epoch_size):
+    loader = cs.Loader(numbers()[:30], 4, shuffle=shuffle, epoch_size=epoch_size)
+    epochs = [[s["n"] for batch in loader for s in batch] for _ in range(10)]
+    passes = np.reshape(epochs, (-1, 30))
+    assert (np.sort(passes) == np.arange(30)).all()
+    assert len(set(map(tuple, passes))) == len(passes)
+    assert max(np.ptp(np.bincount(epoch, minlength=30)) for epoch in epochs) == 1
 
 
 def test_ranks_come_from_the_environment(monkeypatch):

@@ -127,6 +127,9 @@ def test_the_sampling_keys(load):
         ("datasets: [{shards: 'a.tar::pipe:true'}]", "allow_pipe=True"),
         ("datasets: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("", "not a mix file"),
+        ("datasets: [{url: a, probability: 1}, {url: a}]", "entry 2 has no 'probability'"),
+        ("datasets: [{url: a, probability: 1, epoch: 5}]", "remove either"),
+        ("datasets: [{url: a, probability: 1}, {url: a, probability: 1e-9}]", "'1' would never be seen"),
     ],
 )
 def test_a_wrong_mix_file_names_the_entry_and_the_key(load, text, words):

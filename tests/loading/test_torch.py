@@ -7,6 +7,7 @@ import pickle
 import random
 import signal
 import subprocess
+import weakref
 from itertools import islice
 
 import numpy as np
@@ -152,10 +153,48 @@ def test_what_makes_no_tensor_is_a_list():
 
 def test_what_torch_collates_is_collated_alike(ds):
     def nested(sample):
-        return sample["x"], {"pair": [sample["n"], 0.5], "flag": True, "scalar": np.float32(1)}
+        return sample["x"], {"pair": (sample["n"], 0.5), "flag": True, "scalar": np.float32(1)}
 
     ours = next(iter(DataLoader(ds, 4, transform=nested)))
     torch.testing.assert_close(ours, torch.utils.data.default_collate(list(map(nested, ds[:4]))))
+
+
+def test_lists_are_by_sample_whatever_their_lengths():
+    captions = [["a", "b"], ["c", "d"], ["e"], ["f", "g"]]
+    ds = build(cs.MemoryStorage(), [{"caps": own, "json": {"box": [n, 1]}} for n, own in enumerate(captions)])
+    assert [batch["caps"] for batch in DataLoader(ds, 2)] == [captions[:2], captions[2:]]
+    assert next(iter(DataLoader(ds, 2)))["json"] == {"box": [[0, 1], [1, 1]]}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_holds_the_whole_state(ds, tmp_path):
+    from torch.distributed import checkpoint
+
+    options = {"shuffle": True, "bucket_by": np.arange(50) % 4}
+    done = plain(islice(loader := cs.Loader(cs.mix({"a": ds}), 4, **options), 5))
+    checkpoint.save({"loader": loader}, checkpoint_id=tmp_path)
+    with pytest.raises(cs.UsageError, match="bucket_by is"):
+        checkpoint.load({"loader": cs.Loader(ds, 4, shuffle=True)}, checkpoint_id=tmp_path)
+    resumed = cs.Loader(cs.mix({"a": ds, "b": ds[:0]}), 4, shuffle=True, allow_changes=True)
+    checkpoint.load({"loader": resumed}, checkpoint_id=tmp_path)
+    assert sorted(n for batch in done + plain(resumed) for n in batch) == list(range(50))
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_persistent_workers_follow_a_change_to_packed_rows(tmp_path, context):
+    documents = build(tmp_path, [{"ids": [n] * 5} for n in range(1, 21)])
+    state = DataLoader(cs.pack(documents, "ids", 8), 2, shuffle=True)
+    done = next(iter(state))["input_ids"].ravel().tolist()
+    with cs.edit(tmp_path) as writer:
+        writer.delete(3)
+        writer.append({"ids": [21] * 5})
+    workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
+    loader = DataLoader(cs.pack(cs.open(tmp_path), "ids", 8), 2, shuffle=True, allow_changes=True, **workers)
+    next(iter(loader))
+    loader.load_state_dict(state.state_dict())
+    rest = [token for batch in loader for token in batch["input_ids"].ravel().tolist()]
+    assert 4 not in rest
+    assert sorted(t for t in done + rest if t not in (0, 4)) == sorted([1, 2, 3, *range(5, 22)] * 5)
 
 
 def test_padded_tells_of_a_pad_that_a_transform_hides(ds):
@@ -222,6 +261,9 @@ def test_a_torch_loader_on_its_batch_sampler_gives_its_batches(ds, context, is_m
     first = next(batches)
     assert loader.state_dict()["position"] == 8
     assert [first, *batches] == list(twin)
+    ended = weakref.ref(batches)
+    del batches
+    assert ended() is None
     assert loader.state_dict() == twin.state_dict()
     assert [batch.tolist() for batch in loader] == list(twin)
 
@@ -237,7 +279,6 @@ def test_arrays_of_several_dtypes_keep_their_values(ds, workers, wider):
 @pytest.fixture
 def example(tmp_path):
     write_shards(tmp_path / "shards")
-    cs.import_tars(tmp_path / "shards", tmp_path / "data")
 
     def run(processes, checkpoint, killed_after=None):
         """The lines that it prints."""
@@ -247,6 +288,7 @@ def example(tmp_path):
             tmp_path / "data",
             checkpoint,
             "--epochs=6",
+            f"--tars={tmp_path / 'shards'}",
         ]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=local_environment()) as job:
             lines = list(islice(job.stdout, killed_after))

@@ -27,11 +27,31 @@ def draw(sample, rng):
     return {"x": np.array([sample["n"], rng.integers(1 << 30), "__pad__" in sample])}
 
 
-def make_loader(batching, **options):
+def make_loader(batching, subset=None, **options):
     from chunkstore.torch import DataLoader
 
     options = {"shuffle": True, **BATCHINGS[batching], **options}
-    return DataLoader(cs.open(folder() / "data"), random_transform=draw, **options)
+    ds = cs.open(folder() / "data")
+    return DataLoader(ds.subset(subset) if subset else ds, random_transform=draw, **options)
+
+
+def torch_loader(**options):
+    """torch's own, for the schedule that ours must have. A framework splits it among the ranks."""
+    import torch
+
+    samples = [{"x": np.array([n, 0, 0])} for n in range(len(cs.open(folder() / "data")))]
+    return torch.utils.data.DataLoader(samples, BATCHINGS["plain"]["batch_size"], **options)
+
+
+def falling(optimizer, steps):
+    import torch
+
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(1 - step / steps, 0))
+
+
+def step_of(x, optimizer):
+    """What is kept of a step: its batch and its learning rate."""
+    return [x.tolist(), optimizer.param_groups[0]["lr"]]
 
 
 def report(rank, seen):

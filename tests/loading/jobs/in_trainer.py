@@ -1,9 +1,11 @@
 """Hugging Face's Trainer, under torchrun."""
 
+from functools import partial
+
 import torch
 import transformers
 
-from tests.loading.jobs import BATCHINGS, EPOCHS, folder, make_loader, report
+from tests.loading.jobs import BATCHINGS, EPOCHS, folder, make_loader, report, step_of, torch_loader
 
 
 class Model(torch.nn.Module):
@@ -13,7 +15,7 @@ class Model(torch.nn.Module):
         self.trained = []
 
     def forward(self, x):
-        self.trained.append(x.tolist())
+        self.trained.append(step_of(x, self.optimizer_of()))
         return {"loss": self.layer(x.float()).tanh().sum()}
 
 
@@ -22,7 +24,9 @@ def to_model_inputs(samples):
 
 
 def train(batching, checkpoint=None, prepared=True, **options):
-    loader = make_loader(batching, collate_fn=to_model_inputs)
+    loader = (torch_loader if batching == "torch" else partial(make_loader, batching))(
+        collate_fn=to_model_inputs
+    )
 
     class Trainer(transformers.Trainer):
         def get_train_dataloader(self):
@@ -41,6 +45,7 @@ def train(batching, checkpoint=None, prepared=True, **options):
     if checkpoint:
         checkpoint = str(folder() / batching / f"checkpoint-{checkpoint}")
     trainer = Trainer(model, arguments)
+    model.optimizer_of = lambda: trainer.optimizer
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.accelerator.wait_for_everyone()
     return model.trained
@@ -63,6 +68,7 @@ def main():
         0, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
     )
     seen = {batching: dict(scenarios(batching)) for batching in BATCHINGS}
+    seen["torch"] = train("torch")
     report(torch.distributed.get_rank(), seen)
     torch.distributed.destroy_process_group()
 
