@@ -23,7 +23,7 @@ from chunkstore.loading.mixes import Mix
 from chunkstore.loading.packing import Packed
 from chunkstore.loading.plan import LoaderPlan, OnError
 from chunkstore.loading.ranks import RankFinder
-from chunkstore.loading.run import Run, sample_bytes
+from chunkstore.loading.run import TrainingRun, sample_bytes
 from chunkstore.loading.sources import MixSource, Sources
 from chunkstore.loading.weights import shares_of
 
@@ -136,7 +136,9 @@ class Loader:
             )
         shuffle = shuffle if shuffle == "blocks" else bool(shuffle)
         plan = LoaderPlan(
-            run=Run(mix, shuffle, whole_number("seed", seed, None), bool(allow_changes), settings, shares),
+            run=TrainingRun(
+                mix, shuffle, whole_number("seed", seed, None), bool(allow_changes), settings, shares
+            ),
             batcher=batcher,
             transform=transform,
             on_error=on_error,

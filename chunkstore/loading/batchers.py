@@ -11,7 +11,7 @@ import numpy as np
 from chunkstore.format.records import Record
 from chunkstore.format.rows import Ints
 from chunkstore.loading.blocks import BlockShuffle
-from chunkstore.loading.run import Phase, Run
+from chunkstore.loading.run import Phase, TrainingRun
 
 # Computing the order has a cost for each call, which is shared among several batches.
 _ORDERED_AT_ONCE = 16384
@@ -90,15 +90,15 @@ class Batcher:
         """The most rows of these blocks that this rank has fetched and may still need."""
         return blocks.rows_in_use(self.world_size)
 
-    def count_units(self, run: Run, phase: Phase, epoch: int) -> int:
+    def count_units(self, run: TrainingRun, phase: Phase, epoch: int) -> int:
         """What an epoch deals to the ranks: samples, or batches if it regroups. `phase` ends the epoch."""
         return phase.stop(epoch)
 
-    def count_steps(self, run: Run, epoch: int) -> int:
+    def count_steps(self, run: TrainingRun, epoch: int) -> int:
         whole, rest = divmod(self.count_units(run, run.phase, epoch), self.units * self.world_size)
         return whole + bool(rest and not self.drop_last)
 
-    def count_samples(self, run: Run, epoch: int) -> int:
+    def count_samples(self, run: TrainingRun, epoch: int) -> int:
         """This rank's samples in an epoch, not counting a pad."""
         stop = min(self.count_steps(run, epoch) * self.batch_size * self.world_size, run.phase.stop(epoch))
         return len(range(self.rank, stop, self.world_size))
@@ -107,7 +107,7 @@ class Batcher:
         """The position before which all has been given, but for some others; `None` if that is not known."""
         return position, np.empty(0, np.int64)
 
-    def steps(self, run: Run, epoch: int, start: int, mark: Mark | None = None) -> Iterator[Step]:
+    def steps(self, run: TrainingRun, epoch: int, start: int, mark: Mark | None = None) -> Iterator[Step]:
         order = run.order(epoch)
         size = self.batch_size
         stride = size * self.world_size

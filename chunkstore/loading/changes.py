@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from chunkstore.api.dataset import title_of
 from chunkstore.errors import UsageError
 from chunkstore.loading.passes import PassRecord
-from chunkstore.loading.run import Phase, Run, has_places
+from chunkstore.loading.run import Phase, TrainingRun, has_places
 from chunkstore.loading.runs import Runs
 from chunkstore.loading.sources import apportion
 from chunkstore.loading.state import Saved
 from chunkstore.loading.stocks import Holding, LiveStock
-from chunkstore.loading.streams import Place, SourceRecord, Stream
+from chunkstore.loading.streams import SourceRecord, Standing, Stream
 from chunkstore.permutation import derive_key
 
 
-def resume(run: Run, saved: Saved, state: Mapping[str, Any]) -> tuple[Run, bool]:
+def resume(run: TrainingRun, saved: Saved, state: Mapping[str, Any]) -> tuple[TrainingRun, bool]:
     """The run that goes on from a state, and whether anything has changed. `run` has no history."""
     old = saved.phases[-1]
     if saved.epoch < old.epoch or not old.start(saved.epoch) <= saved.position <= old.stop(saved.epoch):
@@ -55,7 +55,7 @@ def _differing(saved: Mapping[str, Any], own: Mapping[str, Any], of: str = "") -
             yield f"{key}{of} is {saved.get(key)!r} in the state but {own.get(key)!r} here"
 
 
-def _differences(run: Run, saved: Saved) -> Iterator[str]:
+def _differences(run: TrainingRun, saved: Saved) -> Iterator[str]:
     old, new = saved.phases[-1], run.phase
 
     def facts(phase: Phase) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _differences(run: Run, saved: Saved) -> Iterator[str]:
             yield from _differing({"fields": fields}, {"fields": stock.identity["fields"]}, of)
 
 
-def _version_hint(run: Run, old: Phase) -> str:
+def _version_hint(run: TrainingRun, old: Phase) -> str:
     for then, now, stock in zip(old.sources, run.phase.sources, run.stocks, strict=False):
         version = then.holding.version if then.holding else stock.version
         if then.origin == now.origin and version != stock.version and stock.snapshot_at(version) is not None:
@@ -92,7 +92,7 @@ def _version_hint(run: Run, old: Phase) -> str:
     return ""
 
 
-def _changed(run: Run, saved: Saved) -> Run:
+def _changed(run: TrainingRun, saved: Saved) -> TrainingRun:
     """The run with a new phase, which begins at the state's place."""
     old, new = saved.phases[-1], run.phase
     matched = _match([*old.sources, *saved.resting], new.sources)
@@ -113,7 +113,7 @@ def _changed(run: Run, saved: Saved) -> Run:
             continue
         then = known.pop(then.number)
         is_over = saved.position == 0 or (run.mix.takes_all and not then.place.is_current)
-        place = Place(then.place.next_pass)
+        place = Standing(then.place.next_pass)
         if then.place.carried and not (then.place.is_spent and is_over) and not new.is_weighted:
             place = replace(then.place, carried=_carried(then, stocks[then.number], stream))
         sources.append(replace(now, number=then.number, place=place))
@@ -152,7 +152,7 @@ def _match(olds: list[SourceRecord], news: Sequence[SourceRecord]) -> list[Sourc
     return matched
 
 
-def _places(run: Run, saved: Saved, stocks: Mapping[int, LiveStock]) -> list[Place]:
+def _places(run: TrainingRun, saved: Saved, stocks: Mapping[int, LiveStock]) -> list[Standing]:
     old = saved.phases[-1]
     if saved.places is not None:
         return saved.places
@@ -204,7 +204,7 @@ def _check_none_regained(known: Runs, holding: Holding, live: LiveStock) -> None
         )
 
 
-def _rest_of_epoch(run: Run, phase: Phase) -> list[int]:
+def _rest_of_epoch(run: TrainingRun, phase: Phase) -> list[int]:
     """What each source gives in the phase's first epoch."""
     counts = [source.count for source in phase.sources]
     if phase.is_weighted:

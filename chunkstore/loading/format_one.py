@@ -10,7 +10,7 @@ from chunkstore.api.dataset import Dataset
 from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
 from chunkstore.loading.order import run_rows
-from chunkstore.loading.run import Phase, Run
+from chunkstore.loading.run import Phase, TrainingRun
 from chunkstore.loading.state import Saved, damaged, place_in
 from chunkstore.loading.stocks import Holding, LiveStock
 from chunkstore.loading.streams import SourceRecord
@@ -21,7 +21,7 @@ _OF_BATCHES = ("batch_size", "cost", "bucket_by", "drop_last", "max_cost")
 _OF_VIEWS = ("version", "commit", "view", "fields", "count")
 
 
-def read_format_one(state: Mapping[str, Any], run: Run) -> Saved:
+def read_format_one(state: Mapping[str, Any], run: TrainingRun) -> Saved:
     """The state as one of today's, for the sources of a run."""
     epoch, position = place_in(state)
     sources = state.get("sources")
@@ -45,7 +45,7 @@ def read_format_one(state: Mapping[str, Any], run: Run) -> Saved:
     return Saved(epoch, position, (phase,), None, [source.get("fields", "") for source in sources])
 
 
-def _record(number: int, source: Mapping[str, Any], length: int, run: Run) -> SourceRecord:
+def _record(number: int, source: Mapping[str, Any], length: int, run: TrainingRun) -> SourceRecord:
     pins = {key: value for key, value in source.items() if key not in _OF_VIEWS}
     count = whole_number("A source's count", source.get("count", length))
     pairs = list(zip(run.phase.sources, run.stocks, strict=True))

@@ -25,7 +25,7 @@ from chunkstore.loading.batchers import Batcher, Mark, Step
 from chunkstore.loading.blocks import BlockShuffle
 from chunkstore.loading.measures import Measure
 from chunkstore.loading.order import FormatOneOrder, Order
-from chunkstore.loading.run import Phase, Run
+from chunkstore.loading.run import Phase, TrainingRun
 from chunkstore.loading.runs import Runs
 from chunkstore.permutation import derive_key, keyed_hash, permute
 
@@ -82,7 +82,7 @@ class GroupBatcher(Batcher):
         # A batch by cost draws on every lane, and on a whole window.
         return min(blocks.rows_in_use(1) + WINDOW, blocks.length)
 
-    def count_units(self, run: Run, phase: Phase, epoch: int) -> int:
+    def count_units(self, run: TrainingRun, phase: Phase, epoch: int) -> int:
         own = None if _is_regular(run, epoch) else epoch
         if own not in run.batch_counts:
             if own is None:
@@ -94,7 +94,7 @@ class GroupBatcher(Batcher):
                 )
         return run.batch_counts[own]
 
-    def count_samples(self, run: Run, epoch: int) -> int:
+    def count_samples(self, run: TrainingRun, epoch: int) -> int:
         return sum(len(step.rows) for step in self.steps(run, epoch, run.phase.start(epoch)))
 
     def owed(self, position: int, mark: Mark | None) -> tuple[int, Ints] | None:
@@ -103,7 +103,7 @@ class GroupBatcher(Batcher):
         planned = Runs.join([Runs.from_bytes(mark.waiting), Runs.span(mark.start, mark.stop)])
         return mark.stop, planned.without(Runs.from_bytes(mark.given)).numbers()
 
-    def steps(self, run: Run, epoch: int, start: int, mark: Mark | None = None) -> Iterator[Step]:
+    def steps(self, run: TrainingRun, epoch: int, start: int, mark: Mark | None = None) -> Iterator[Step]:
         """Deal the batches from `start` on to the ranks in turn."""
         groups = self._groups(run, epoch, start, mark)
         fewest = self.world_size if self.drop_last else 1
@@ -120,7 +120,7 @@ class GroupBatcher(Batcher):
     def _drops_short(self) -> bool:
         return self.drop_last and self.max_cost is None
 
-    def _groups(self, run: Run, epoch: int, start: int, mark: Mark | None) -> Iterator[Step]:
+    def _groups(self, run: TrainingRun, epoch: int, start: int, mark: Mark | None) -> Iterator[Step]:
         """The batches, as the steps of a single rank. Without a mark, it plans all before `start` too."""
         order = run.order(epoch)
         if start == order.stop:
@@ -179,17 +179,17 @@ class GroupBatcher(Batcher):
             )
         return _Window(span, waited, positions, rows, _cut_by_cost(costs, buckets, self.max_cost, self.most))
 
-    def _is_steady(self, run: Run) -> bool:
+    def _is_steady(self, run: TrainingRun) -> bool:
         """Whether every epoch needs as many batches."""
         return run.period == 1 and self._follows_from_samples(run)
 
-    def _follows_from_samples(self, run: Run) -> bool:
+    def _follows_from_samples(self, run: TrainingRun) -> bool:
         """Whether the number of batches is the same for any epoch of the same samples."""
         sources = run.phase.sources
         is_in_order = not run.shuffle and len(sources) == 1 and not sources[0].sampling.epoch_shuffle
         return self.max_cost is None or len(run.mix) <= WINDOW or is_in_order
 
-    def _quota(self, run: Run) -> int:
+    def _quota(self, run: TrainingRun) -> int:
         """The batches in an epoch: the most that one needs, or with `drop_last` the fewest that one fills.
 
         If the epochs do not repeat soon, that is some deviations from the mean of a few.
@@ -217,7 +217,7 @@ class GroupBatcher(Batcher):
         likely = min(math.ceil(counts.mean() + margin), length / self.batch_size + slack, length)
         return int(max(counts.max(), likely))
 
-    def _survey(self, run: Run, epoch: int) -> tuple[int, float, int]:
+    def _survey(self, run: TrainingRun, epoch: int) -> tuple[int, float, int]:
         """The batches that an epoch needs, an estimate of that number's variance, and its short ones."""
         sizes = [np.ones(0)]
         short: list[Ints] = []
@@ -255,7 +255,7 @@ class GroupBatcher(Batcher):
                     yield Step(window.positions[batch], window.rows[batch], reached, len(batch))
 
 
-def _is_regular(run: Run, epoch: int) -> bool:
+def _is_regular(run: TrainingRun, epoch: int) -> bool:
     """Whether an epoch is like those after it."""
     phase = run.phase
     return epoch != phase.format_one_epoch and not (epoch == phase.epoch and phase.position)

@@ -55,7 +55,7 @@ class _DocumentOrder:
         out[shuffled:] = lengths[shuffled:]
 
 
-class Joined:
+class EndToEnd:
     """The documents end to end, cut every `length` tokens."""
 
     def __init__(self, lengths: np.ndarray, length: int, seed: int | None) -> None:

@@ -14,7 +14,7 @@ from chunkstore.api.dataset import Dataset
 from chunkstore.checks import weight
 from chunkstore.errors import UsageError
 from chunkstore.loading.packing import Packed
-from chunkstore.loading.run import Run
+from chunkstore.loading.run import TrainingRun
 from chunkstore.loading.sources import MixSource, Sampling, Sources
 
 _ITERATED_AT_ONCE = 64
@@ -77,7 +77,7 @@ class Mix(Sources):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The samples of the first epoch, unshuffled."""
-        order = Run(self).order(0)
+        order = TrainingRun(self).order(0)
         for start in range(0, len(self), _ITERATED_AT_ONCE):
             stop = min(start + _ITERATED_AT_ONCE, len(self))
             yield from self.take(order.rows(np.arange(start, stop)))

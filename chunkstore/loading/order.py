@@ -17,10 +17,10 @@ import numpy as np
 from chunkstore.format.rows import Ints
 from chunkstore.loading import interleave
 from chunkstore.loading.blocks import BlockShuffle, Shuffle, permute_blocks, shuffled
-from chunkstore.loading.passes import Blocks, Part
+from chunkstore.loading.passes import Blocks, Portion
 from chunkstore.loading.sources import Sources, split_by_source
 from chunkstore.loading.stocks import Stock
-from chunkstore.loading.streams import MIN_PICKS, Place, Stream
+from chunkstore.loading.streams import MIN_PICKS, Standing, Stream
 from chunkstore.permutation import derive_key, keyed_hash, permute
 
 # A window of single samples from a longer epoch would need nearly every index page of the cost's column.
@@ -104,7 +104,7 @@ class StreamOrder(Order):
             slots = interleave.spread(positions, self._counts, self._key)
         return split_by_source(slots, [0, *accumulate(self._counts)])
 
-    def trace(self, positions: Ints) -> Iterator[tuple[int, Stock, Part, Ints, Ints]]:
+    def trace(self, positions: Ints) -> Iterator[tuple[int, Stock, Portion, Ints, Ints]]:
         """As `Pass.trace`, with the source's number first."""
         for number, where, draws in self.draws(positions):
             stream = self.streams[number]
@@ -129,7 +129,7 @@ class StreamOrder(Order):
             for name, own_rows in part.blocks(places).items()
         }
 
-    def places(self, stop: int, owed: Ints) -> list[Place]:
+    def places(self, stop: int, owed: Ints) -> list[Standing]:
         """How far each source has got with the positions before `stop`, less the `owed` ones."""
         count = interleave.count_in_lanes if self._is_in_lanes else interleave.count_spread
         counts = count(stop - self.start, self._counts, self._key)
@@ -138,7 +138,7 @@ class StreamOrder(Order):
         owed = np.concatenate((owed, np.arange(stop, self.start + sum(counts))))
         owing = {number: draws for number, _, draws in self.draws(owed)}
         return [
-            stream.place(self.epoch, counts[number], owing.get(number, owed[:0])) if stream else Place()
+            stream.place(self.epoch, counts[number], owing.get(number, owed[:0])) if stream else Standing()
             for number, stream in enumerate(self.streams)
         ]
 

@@ -13,7 +13,7 @@ from chunkstore.api.dataset import Dataset, selection_of, title_of
 from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
 from chunkstore.format.rows import Ints
-from chunkstore.loading.layouts import Fitted, Joined, Spans
+from chunkstore.loading.layouts import EndToEnd, Fitted, Spans
 from chunkstore.loading.runs import Runs
 from chunkstore.loading.tokens import TokenField
 from chunkstore.read.lookup import check_index
@@ -81,7 +81,7 @@ class Cut:
     def __init__(self, lengths: np.ndarray, packing: Packing) -> None:
         self.digest = digest_of(lengths)
         self.sums = sums_of(lengths).tobytes()
-        self.layout = (Fitted if packing.whole else Joined)(lengths, packing.length, packing.seed)
+        self.layout = (Fitted if packing.whole else EndToEnd)(lengths, packing.length, packing.seed)
 
 
 class Packed:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from chunkstore.loading.batchers import Batcher
-from chunkstore.loading.run import Run
+from chunkstore.loading.run import TrainingRun
 
 OnError = Literal["raise", "replace", "skip"]
 
@@ -18,7 +18,7 @@ OnError = Literal["raise", "replace", "skip"]
 class LoaderPlan:
     """All that a worker needs to make any batch of any epoch."""
 
-    run: Run
+    run: TrainingRun
     batcher: Batcher
     transform: Callable[[dict[str, Any]], Any] | None
     on_error: OnError

@@ -15,7 +15,7 @@ from chunkstore.errors import UnknownKeyError, UsageError
 from chunkstore.format.rows import Ints
 from chunkstore.loading.batchers import Batcher, Pace
 from chunkstore.loading.order import StreamOrder
-from chunkstore.loading.run import Phase, Run, has_places
+from chunkstore.loading.run import Phase, TrainingRun, has_places
 from chunkstore.loading.sources import split_by_source
 from chunkstore.loading.stocks import Stock
 
@@ -44,7 +44,7 @@ class _Leg(NamedTuple):
 class EpochRecall:
     """One epoch of a run, as its phases and its numbers of ranks had it."""
 
-    def __init__(self, run: Run, batcher: Batcher, paces: Sequence[Pace], epoch: int) -> None:
+    def __init__(self, run: TrainingRun, batcher: Batcher, paces: Sequence[Pace], epoch: int) -> None:
         self._run = run
         self._batcher = batcher
         self._epoch = epoch

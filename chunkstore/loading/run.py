@@ -17,7 +17,7 @@ from chunkstore.loading.order import FormatOneOrder, Order, Shares, StreamOrder,
 from chunkstore.loading.packing import Packed
 from chunkstore.loading.sources import MixSource, Sampling, Sources
 from chunkstore.loading.stocks import LiveStock, Stock
-from chunkstore.loading.streams import Place, SourceRecord, Stream
+from chunkstore.loading.streams import SourceRecord, Standing, Stream
 
 
 class Phase(Record, frozen=True):
@@ -56,7 +56,7 @@ class Phase(Record, frozen=True):
         return self.start(epoch) + sum(self.counts(epoch))
 
 
-class Run:
+class TrainingRun:
     """The orders of a loader's epochs. It never changes: `after` makes one with a history.
 
     Args:
@@ -89,7 +89,7 @@ class Run:
         self._latest: Order | None = None
         self._first_rows: dict[Stock, int] = {}
 
-    def after(self, phases: Sequence[Phase], resting: Sequence[SourceRecord]) -> Run:
+    def after(self, phases: Sequence[Phase], resting: Sequence[SourceRecord]) -> TrainingRun:
         """The run with these phases, of which the last has its sources."""
         run = copy.copy(self)
         vars(run).pop("_streams", None)
@@ -103,7 +103,7 @@ class Run:
                     run.mix = run.mix.extended([(number, rows)])
         return run
 
-    def regular(self) -> Run:
+    def regular(self) -> TrainingRun:
         """The same run, with every epoch in today's order."""
         run = copy.copy(self)
         run.phases = (replace(self.phase, format_one_epoch=None),)
@@ -139,7 +139,7 @@ class Run:
             self._latest = order
         return order
 
-    def places(self, epoch: int, stop: int, owed: Ints) -> list[Place] | None:
+    def places(self, epoch: int, stop: int, owed: Ints) -> list[Standing] | None:
         """As `StreamOrder.places`. Of an epoch in another order, they are known only at its ends."""
         if not has_places(self.phase, epoch, stop):
             return None

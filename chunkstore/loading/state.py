@@ -18,8 +18,8 @@ from chunkstore.checks import whole_number
 from chunkstore.errors import UsageError
 from chunkstore.format.records import Record
 from chunkstore.loading.batchers import Mark, Pace
-from chunkstore.loading.run import Phase, Run
-from chunkstore.loading.streams import Place, SourceRecord
+from chunkstore.loading.run import Phase, TrainingRun
+from chunkstore.loading.streams import SourceRecord, Standing
 
 STATE_FORMAT = 2
 _MAX_BYTES = 45_000
@@ -39,7 +39,7 @@ class Saved(Record, frozen=True):
     epoch: int
     position: int
     phases: tuple[Phase, ...]
-    places: list[Place] | None
+    places: list[Standing] | None
     fields: list[str]
     resting: tuple[SourceRecord, ...] = ()
     paces: tuple[Pace, ...] = ()
@@ -47,7 +47,7 @@ class Saved(Record, frozen=True):
     batches: int = 0
 
 
-def write_state(run: Run, saved: Saved) -> dict[str, Any]:
+def write_state(run: TrainingRun, saved: Saved) -> dict[str, Any]:
     saved = replace(saved, phases=saved.phases[-_MAX_PHASES:])
     compressor = zstandard.ZstdCompressor(write_checksum=True)
     while len(data := compressor.compress(msgspec.msgpack.encode(saved))) > _MAX_BYTES:

@@ -11,7 +11,7 @@ import numpy as np
 from chunkstore.format.records import Record
 from chunkstore.format.rows import Ints
 from chunkstore.loading.blocks import Shuffle, choose_block_rows
-from chunkstore.loading.passes import Part, Pass, PassRecord
+from chunkstore.loading.passes import Pass, PassRecord, Portion
 from chunkstore.loading.sources import Sampling
 from chunkstore.loading.stocks import Holding, LiveStock, Stock
 from chunkstore.permutation import derive_key
@@ -22,7 +22,7 @@ MIN_PICKS = 64
 _PASSES_KEPT = 4
 
 
-class Place(Record, frozen=True):
+class Standing(Record, frozen=True):
     """How far a source has got.
 
     Attributes:
@@ -57,7 +57,7 @@ class SourceRecord(Record, frozen=True):
     count: int
     first: int
     is_wide: bool
-    place: Place = Place()
+    place: Standing = Standing()
 
     @property
     def origin(self) -> Any:
@@ -99,7 +99,7 @@ class Stream:
             0 if epoch == self._epoch else self.record.first + (epoch - self._epoch - 1) * self.record.count
         )
 
-    def trace(self, draws: Ints) -> Iterator[tuple[Stock, Part, Ints, Ints]]:
+    def trace(self, draws: Ints) -> Iterator[tuple[Stock, Portion, Ints, Ints]]:
         """As `Pass.trace`."""
         numbers, indexes = self._locate(draws)
         where = np.arange(len(draws))
@@ -107,7 +107,7 @@ class Stream:
             for stock, part, inner, places in self._pass(number).trace(indexes[own]):
                 yield stock, part, where[own][inner], places
 
-    def place(self, epoch: int, stop: int, owed: Ints) -> Place:
+    def place(self, epoch: int, stop: int, owed: Ints) -> Standing:
         """How far it has got with the first `stop` draws of an epoch, less the `owed` ones."""
         before = self.drawn_before(epoch)
         is_current = stop > 0 or (epoch == self._epoch and self.record.place.is_current)
@@ -119,20 +119,20 @@ class Stream:
             number, reached = int(numbers[0]), int(indexes[0]) + 1
         next_pass = self.record.place.next_pass + number + 1
         if self._sampling.resampled:
-            return Place(next_pass)
+            return Standing(next_pass)
         current = self._pass(number)
         numbers, indexes = self._locate(before + owed)
         owed = np.sort(indexes[numbers == number])
         record = current.stopped(reached, owed, may_regain=not self._live.view.is_whole)
-        return Place(next_pass, record, reached == len(current) and not len(owed), is_current)
+        return Standing(next_pass, record, reached == len(current) and not len(owed), is_current)
 
-    def added(self, stock: Stock, key: int) -> Part:
+    def added(self, stock: Stock, key: int) -> Portion:
         """A shuffle of samples that come into a pass."""
         length = self._sampling.pool(len(stock))
         shuffle = self._shuffle or self._sampling.shuffle
         block_rows = self._block_rows_for(length)
         cycle = key if length < len(stock) else None
-        return Part(
+        return Portion(
             stock.holding, len(stock), length, shuffle, block_rows, key, cycle, _grain(block_rows, length)
         )
 
@@ -163,7 +163,7 @@ class Stream:
             self._passes = dict([*self._passes.items(), (number, found)][-_PASSES_KEPT:])
         return found
 
-    def _part(self, number: int) -> Part:
+    def _part(self, number: int) -> Portion:
         record, sampling = self.record, self._sampling
         rows = len(self._wide or self.present)
         pool = sampling.pool(rows)
@@ -185,7 +185,7 @@ class Stream:
         grain = _grain(block_rows, min(record.count, pool))
         epochs = (record.count, -start % record.count) if is_ragged else (0, 0)
         pool = pool if sampling.resampled else 0
-        return Part(holding, rows, length, self._shuffle, block_rows, key, cycle, grain, *epochs, pool)
+        return Portion(holding, rows, length, self._shuffle, block_rows, key, cycle, grain, *epochs, pool)
 
     def _block_rows_for(self, length: int) -> int:
         return min(self._block_rows, choose_block_rows(length, 1))
