@@ -3,14 +3,12 @@
 The epoch is one sequence of batches, whatever the ranks. What fills no batch waits for the next window, so
 only the last has short ones. Saved states depend on this order: it must not change.
 
-Lightning and Trainer ask only once how many steps an epoch has. So every epoch has as many batches as any is
-likely to need, and one that needs fewer splits some in its last window.
+Every epoch has the same number of batches: one that needs fewer splits some in its last window.
 """
 
 from __future__ import annotations
 
 import heapq
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +23,7 @@ from chunkstore.loading.batchers import Batcher, Mark, Step
 from chunkstore.loading.blocks import BlockShuffle
 from chunkstore.loading.measures import Measure
 from chunkstore.loading.order import FormatOneOrder, Order
+from chunkstore.loading.quota import Survey, quota
 from chunkstore.loading.run import Phase, TrainingRun
 from chunkstore.loading.runs import Runs
 from chunkstore.permutation import derive_key, keyed_hash, permute
@@ -35,7 +34,6 @@ _GRADES_A_DOUBLING = 32
 _NONE = np.empty(0, np.int64)
 _SAMPLES_SURVEYED = 200_000
 _MAX_SURVEYS = 16
-_DEVIATIONS = 5
 _TELLING_WINDOW = 1000
 
 
@@ -134,13 +132,7 @@ class GroupBatcher(Batcher):
             before, first = mark.before, mark.start
             waited, given = (Runs.from_bytes(runs).numbers() for runs in (mark.waiting, mark.given))
         for window in self._windows(order, first, waited, given):
-            batches = window.full
-            if window.span.stop == order.stop:
-                batches = batches if self._drops_short else batches + window.short
-                if _is_regular(run, epoch) and not self._is_steady(run):
-                    wanted = max(self.count_units(run, run.phase, epoch) - before, 0)
-                    batches = batches[:wanted] if self._drops_short else _split(batches, wanted)
-            batches = _in_turn(order, window.span, batches)
+            batches = self._batches(run, order, window, before)
             # The costs may have been edited since the mark was made, so it is by sample that nothing repeats.
             is_due = ~np.isin(window.positions, given)
             reached = window.span.start - len(window.waited) + len(given)
@@ -152,6 +144,18 @@ class GroupBatcher(Batcher):
                     yield Step(window.positions[batch], window.rows[batch], reached, len(batch), place)
             before += len(batches)
             given = _NONE
+
+    def _batches(self, run: TrainingRun, order: Order, window: _Window, before: int) -> list[Ints]:
+        """Those of a window, in their order. The last window makes up the epoch's number."""
+        if window.span.stop < order.stop:
+            return _in_turn(order, window.span, window.full)
+        batches = window.full if self._drops_short else window.full + window.short
+        if not _is_regular(run, order.epoch) or self._is_steady(run):
+            return _in_turn(order, window.span, batches)
+        wanted = max(self.count_units(run, run.phase, order.epoch) - before, 0)
+        if self._drops_short:
+            return _in_turn(order, window.span, batches)[:wanted]
+        return _in_turn(order, window.span, _split(batches, wanted))
 
     def _windows(
         self, order: Order, start: int, waited: Ints = _NONE, given: Ints = _NONE
@@ -190,49 +194,20 @@ class GroupBatcher(Batcher):
         return self.max_cost is None or len(run.mix) <= WINDOW or is_in_order
 
     def _quota(self, run: TrainingRun) -> int:
-        """The batches in an epoch: the most that one needs, or with `drop_last` the fewest that one fills.
-
-        If the epochs do not repeat soon, that is some deviations from the mean of a few.
-        """
         length, period = len(run.mix), run.period
-        surveys = min(max(_SAMPLES_SURVEYED // max(length, 1), 1), _MAX_SURVEYS)
-        is_exact = period is not None and period <= surveys and self._follows_from_samples(run)
-        first = run.phase.epoch + bool(run.phase.position)
-        # The epoch of a state of format 1 must not change what the others are.
-        run = run.regular()
-        surveys = period if period and is_exact else surveys
+        count = min(max(_SAMPLES_SURVEYED // max(length, 1), 1), _MAX_SURVEYS)
         # Unshuffled data may be sorted, so the surveys are spread over a pass.
-        gap = 1 if is_exact else max(run.mix.first_rows[-1] // max(length * surveys, 1), 1)
-        epochs = range(first, first + gap * surveys, gap)
-        counts, variances, shorts = np.array([self._survey(run, epoch) for epoch in epochs]).T
-        margin = (
-            _DEVIATIONS * math.sqrt(max(variances.mean(), counts.var()) * (1 + 1 / surveys)) * (not is_exact)
-        )
-        # Batches of one size fall short of whole by less than one batch a bucket.
-        slack = shorts.max() * (1 - 1 / self.most) if self.most and self.max_cost is None else length
-        if self._drops_short:
-            return int(
-                min(counts.min(), max(counts.mean() - margin, math.ceil(length / self.batch_size - slack), 0))
-            )
-        likely = min(math.ceil(counts.mean() + margin), length / self.batch_size + slack, length)
-        return int(max(counts.max(), likely))
-
-    def _survey(self, run: TrainingRun, epoch: int) -> tuple[int, float, int]:
-        """The batches that an epoch needs, an estimate of that number's variance, and its short ones."""
-        sizes = [np.ones(0)]
-        short: list[Ints] = []
-        variance = 0.0
-        for window in self._windows(run.order(epoch), 0):
-            sizes.append(np.array(list(map(len, window.full))))
-            short = window.short
-            if self.max_cost is not None and len(run.mix) > WINDOW:
-                variance += (4 + len(short)) / 8
-        full = np.concatenate(sizes)
-        if run.period != 1 and len(full):
-            # A sample takes up its share of a batch, and the shares vary with the samples that are drawn.
-            variance += max(math.fsum(1 / full) - len(full) ** 2 / full.sum(), 0)
-        variance += max(len(short) - 1, 0) / 12
-        return len(full) + len(short) * (not self._drops_short), variance, len(short)
+        gap = max(run.mix.first_rows[-1] // max(length * count, 1), 1)
+        are_all = False
+        if period is not None and period <= count and self._follows_from_samples(run):
+            count, gap, are_all = period, 1, True
+        first = run.phase.epoch + bool(run.phase.position)
+        varies = (self.max_cost is not None and length > WINDOW, period != 1)
+        surveys = []
+        for order in map(run.regular().order, range(first, first + gap * count, gap)):
+            windows = ((list(map(len, own.full)), len(own.short)) for own in self._windows(order, 0))
+            surveys.append(Survey.of(windows, *varies))
+        return quota(surveys, length, are_all=are_all, drops_short=self._drops_short)
 
     def _format_one_groups(self, order: Order, start: int) -> Iterator[Step]:
         """Windows came in a shuffled order, and nothing waited."""

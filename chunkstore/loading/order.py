@@ -17,7 +17,7 @@ import numpy as np
 from chunkstore.format.rows import Ints
 from chunkstore.loading import interleave
 from chunkstore.loading.blocks import BlockShuffle, Shuffle, permute_blocks, shuffled
-from chunkstore.loading.passes import Blocks, Portion
+from chunkstore.loading.passes import Blocks, Lot
 from chunkstore.loading.sources import Sources, split_by_source
 from chunkstore.loading.stocks import Stock
 from chunkstore.loading.streams import MIN_PICKS, Standing, Stream
@@ -104,7 +104,7 @@ class StreamOrder(Order):
             slots = interleave.spread(positions, self._counts, self._key)
         return split_by_source(slots, [0, *accumulate(self._counts)])
 
-    def trace(self, positions: Ints) -> Iterator[tuple[int, Stock, Portion, Ints, Ints]]:
+    def trace(self, positions: Ints) -> Iterator[tuple[int, Stock, Lot, Ints, Ints]]:
         """As `Pass.trace`, with the source's number first."""
         for number, where, draws in self.draws(positions):
             stream = self.streams[number]

@@ -28,7 +28,7 @@ Blocks = dict[Hashable, Callable[[], Ints]]
 _INVERTED_AT_ONCE = 1 << 15
 
 
-class Portion(Record, frozen=True):
+class Lot(Record, frozen=True):
     """A shuffle of one stock's rows: `length` places of a cycle through them, shuffled epoch by epoch.
 
     Passes that do not end with an epoch share one cycle, so that an epoch has each row about as often.
@@ -112,18 +112,18 @@ class Turn(Record, frozen=True):
     """A change in a pass: the places that were still due, as `Runs`, and what is new."""
 
     due: bytes
-    added: Portion | None = None
+    added: Lot | None = None
 
 
 class PassRecord(Record, frozen=True):
     """A pass as a state has it. It `forgets` if samples that are not in the view may count as given."""
 
-    first: Portion
+    first: Lot
     turns: tuple[Turn, ...] = ()
     forgets: bool = False
 
     @property
-    def parts(self) -> list[Portion]:
+    def parts(self) -> list[Lot]:
         return [self.first, *(turn.added for turn in self.turns if turn.added)]
 
 
@@ -147,7 +147,7 @@ class Pass:
     def __len__(self) -> int:
         return self._places if self._kept is None else len(self._kept)
 
-    def trace(self, indexes: Ints) -> Iterator[tuple[Stock, Portion, Ints, Ints]]:
+    def trace(self, indexes: Ints) -> Iterator[tuple[Stock, Lot, Ints, Ints]]:
         """For each part that gives some of these: its stock, the part, which of them, and their places."""
         places = indexes if self._kept is None else self._kept.at(indexes)
         where = np.arange(len(places))

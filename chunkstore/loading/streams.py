@@ -11,7 +11,7 @@ import numpy as np
 from chunkstore.format.records import Record
 from chunkstore.format.rows import Ints
 from chunkstore.loading.blocks import Shuffle, choose_block_rows
-from chunkstore.loading.passes import Pass, PassRecord, Portion
+from chunkstore.loading.passes import Lot, Pass, PassRecord
 from chunkstore.loading.sources import Sampling
 from chunkstore.loading.stocks import Holding, LiveStock, Stock
 from chunkstore.permutation import derive_key
@@ -99,7 +99,7 @@ class Stream:
             0 if epoch == self._epoch else self.record.first + (epoch - self._epoch - 1) * self.record.count
         )
 
-    def trace(self, draws: Ints) -> Iterator[tuple[Stock, Portion, Ints, Ints]]:
+    def trace(self, draws: Ints) -> Iterator[tuple[Stock, Lot, Ints, Ints]]:
         """As `Pass.trace`."""
         numbers, indexes = self._locate(draws)
         where = np.arange(len(draws))
@@ -126,13 +126,13 @@ class Stream:
         record = current.stopped(reached, owed, may_regain=not self._live.view.is_whole)
         return Standing(next_pass, record, reached == len(current) and not len(owed), is_current)
 
-    def added(self, stock: Stock, key: int) -> Portion:
+    def added(self, stock: Stock, key: int) -> Lot:
         """A shuffle of samples that come into a pass."""
         length = self._sampling.pool(len(stock))
         shuffle = self._shuffle or self._sampling.shuffle
         block_rows = self._block_rows_for(length)
         cycle = key if length < len(stock) else None
-        return Portion(
+        return Lot(
             stock.holding, len(stock), length, shuffle, block_rows, key, cycle, _grain(block_rows, length)
         )
 
@@ -163,7 +163,7 @@ class Stream:
             self._passes = dict([*self._passes.items(), (number, found)][-_PASSES_KEPT:])
         return found
 
-    def _part(self, number: int) -> Portion:
+    def _part(self, number: int) -> Lot:
         record, sampling = self.record, self._sampling
         rows = len(self._wide or self.present)
         pool = sampling.pool(rows)
@@ -185,7 +185,7 @@ class Stream:
         grain = _grain(block_rows, min(record.count, pool))
         epochs = (record.count, -start % record.count) if is_ragged else (0, 0)
         pool = pool if sampling.resampled else 0
-        return Portion(holding, rows, length, self._shuffle, block_rows, key, cycle, grain, *epochs, pool)
+        return Lot(holding, rows, length, self._shuffle, block_rows, key, cycle, grain, *epochs, pool)
 
     def _block_rows_for(self, length: int) -> int:
         return min(self._block_rows, choose_block_rows(length, 1))
