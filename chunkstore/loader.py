@@ -135,10 +135,9 @@ class Loader:
                 np.concatenate([own.values for own in shares]).data
             )
         shuffle = shuffle if shuffle == "blocks" else bool(shuffle)
+        seed = whole_number("seed", seed, None)
         plan = LoaderPlan(
-            run=TrainingRun(
-                mix, shuffle, whole_number("seed", seed, None), bool(allow_changes), settings, shares
-            ),
+            run=TrainingRun(mix, shuffle, seed, bool(allow_changes), settings, shares),
             batcher=batcher,
             transform=transform,
             on_error=on_error,

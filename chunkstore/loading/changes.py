@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from chunkstore.api.dataset import title_of
 from chunkstore.errors import UsageError
-from chunkstore.loading.passes import PassRecord
+from chunkstore.loading.passes import Lot, PassRecord
 from chunkstore.loading.run import Phase, TrainingRun, has_places
 from chunkstore.loading.runs import Runs
 from chunkstore.loading.sources import apportion
@@ -28,11 +29,13 @@ def resume(run: TrainingRun, saved: Saved, state: Mapping[str, Any]) -> tuple[Tr
     own = {"seed": run.seed, "shuffle": run.shuffle}
     fixed = list(_differing({key: state.get(key) for key in own}, own))
     differences = fixed + list(_differences(run, saved))
-    try:
-        if not differences:
-            pairs = zip(old.sources, run.phase.sources, strict=True)
-            sources = tuple(replace(source, name=now.name, holding=None) for source, now in pairs)
+    if not differences:
+        pairs = zip(old.sources, run.phase.sources, strict=True)
+        sources = tuple(replace(source, name=now.name, holding=None) for source, now in pairs)
+        # The pass that the last change came into may be known no longer. If it is over, a new phase goes on.
+        with suppress(UsageError):
             return run.after([*saved.phases[:-1], replace(old, sources=sources)], saved.resting), False
+    try:
         if fixed:
             raise UsageError("a run keeps its seed and its shuffle")
         changed = _changed(run, saved)
@@ -40,7 +43,7 @@ def resume(run: TrainingRun, saved: Saved, state: Mapping[str, Any]) -> tuple[Tr
         differences = differences or ["the data changed earlier in this pass"]
         remedy = f"allow_changes would not do, since {cause}. Build"
     else:
-        if run.allow_changes:
+        if run.allow_changes or not differences:
             return changed, True
         remedy = "To go on with what is not yet given, pass allow_changes=True. Or build"
     raise UsageError(
@@ -174,6 +177,8 @@ def _carried(then: SourceRecord, live: LiveStock, stream: Stream) -> PassRecord:
     if live.is_as(holding):
         return carried
     stocks = [live.restore(part.holding) for part in carried.parts if part.holding]
+    if live.packed is not None:
+        carried = _with_lost_lengths(carried, live)
     if any(stock.members.has_repeats for stock in (live, *stocks)):
         raise UsageError(f"the view of {title_of(live.dataset)} has a sample more than once")
     added = live.members
@@ -189,6 +194,16 @@ def _carried(then: SourceRecord, live: LiveStock, stream: Stream) -> PassRecord:
         stock = stock.widened()
     part = stream.added(stock, derive_key(carried.first.key, "added", len(carried.turns)))
     return replace(carried, turns=(*carried.turns[:-1], replace(carried.turns[-1], added=part)))
+
+
+def _with_lost_lengths(carried: PassRecord, live: LiveStock) -> PassRecord:
+    """The pass with what old versions have told of it, so that `gc` may now expire them."""
+
+    def told(lot: Lot) -> Lot:
+        return replace(lot, holding=live.restore(lot.holding).holding) if lot.holding else lot
+
+    turns = tuple(replace(turn, added=turn.added and told(turn.added)) for turn in carried.turns)
+    return replace(carried, first=told(carried.first), turns=turns)
 
 
 def _check_none_regained(known: Runs, holding: Holding, live: LiveStock) -> None:

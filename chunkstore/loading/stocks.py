@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import cached_property
 
 import numpy as np
+import zstandard
+from msgspec.structs import replace
 
 from chunkstore.api.dataset import Dataset, identity_of, selection_of, title_of
 from chunkstore.errors import DatasetNotFoundError, UsageError
@@ -21,6 +23,7 @@ from chunkstore.read.snapshot import Snapshot
 
 MAX_LISTED_BYTES = 4096
 """A state lists a source's row numbers only if they compress to this."""
+_MAX_LOST_BYTES = 16384
 _MAX_LISTED_RUNS = 1 << 17
 _SURELY_LISTED_RUNS = 64
 _MAX_TRACKED_RUNS = 1 << 22
@@ -44,6 +47,8 @@ class Holding(Record, frozen=True):
     lengths: int | None = None
     """A digest of the lengths of packed documents."""
     sums: bytes = b""
+    lost: tuple[bytes, bytes] | None = None
+    """The indexes, as `Runs`, and the lengths of deleted documents that only the old version could tell."""
 
 
 class Stock:
@@ -203,14 +208,25 @@ class LiveStock(Stock):
         if self.packed is None:
             return Stock(self, members, holding.version)
         lengths = self._lengths(members, self.view.snapshot)
+        gone = np.flatnonzero(lengths < 0)
+        if holding.lost:
+            indexes, data = holding.lost
+            lengths[Runs.from_bytes(indexes).numbers()] = np.frombuffer(zstandard.decompress(data), "<i4")
         _recover(lengths, np.frombuffer(holding.sums, "<u4"))
         lost = np.flatnonzero(lengths < 0)
         if len(lost):
             need = "the lengths of so many deleted documents"
             lengths[lost] = self._lengths(Runs.of(members.at(lost)), self._needed(holding.version, need))
+            kept = (Runs.of(gone).to_bytes(), zstandard.compress(lengths[gone].astype("<i4").tobytes()))
+            if sum(map(len, kept)) <= _MAX_LOST_BYTES:
+                holding = replace(holding, lost=kept)
         lengths = lengths.view(np.uint32)
         if digest_of(lengths) == holding.lengths:
-            return Stock(self, members, holding.version, Cut(lengths, self.packed.packing))
+            stock = self._restored[holding] = Stock(
+                self, members, holding.version, Cut(lengths, self.packed.packing)
+            )
+            stock.holding = holding
+            return stock
         raise UsageError(
             f"documents of {title_of(self.dataset)} have other lengths than in version {holding.version}, so "
             "the rows that they were in cannot be finished"

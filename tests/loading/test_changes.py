@@ -319,12 +319,25 @@ def test_a_refusal_says_what_differs_and_whether_allow_changes_would_do():
         assert "would not do" in said
 
 
-def test_packed_rows_are_refused_where_the_old_ones_cannot_be_known():
+def test_packed_rows_are_refused_where_the_old_ones_cannot_be_known(monkeypatch):
     corpus = Corpus("a", random.Random(0), 900)
     list(islice(loader := cs.Loader(corpus.open({"seed": 0}), 4, shuffle=True), 5))
     corpus.delete(range(400))
-    assert list(resumed(corpus.open({"seed": 0}), loader.state_dict()))
+    in_time = resumed(corpus.open({"seed": 0}), loader.state_dict())
+    with monkeypatch.context() as patch:
+        patch.setattr(stocks, "_MAX_LOST_BYTES", 0)
+        forgetful = resumed(corpus.open({"seed": 0}), loader.state_dict())
+    states = in_time.state_dict(), forgetful.state_dict()
+    rest = [list(map(things_in, batch)) for batch in forgetful]
+    second = [list(map(things_in, batch)) for batch in islice(forgetful, 2)]
     cs.gc(corpus.store, older_than=NOW)
+    assert [list(map(things_in, batch)) for batch in resumed(corpus.open({"seed": 0}), states[0])] == rest
+    with pytest.raises(cs.UsageError, match="changed earlier in this pass"):
+        resumed(corpus.open({"seed": 0}), states[1])
+    second += [
+        list(map(things_in, batch)) for batch in resumed(corpus.open({"seed": 0}), forgetful.state_dict())
+    ]
+    assert sorted(chain(*chain(*second))) == sorted(corpus.things(packing=True))
     with pytest.raises(cs.UsageError, match=r"only version 2 .* lengths of so many deleted"):
         resumed(corpus.open({"seed": 0}), loader.state_dict())
     list(islice(loader := cs.Loader(corpus.open({"seed": 0}), 4, shuffle=True), 5))
