@@ -105,9 +105,10 @@ class IncomingTable:
             ) from None
 
 
-def for_writer(values: Any, own: FieldType) -> Any:
+def for_writer(values: Any, own: FieldType, is_new: bool = True) -> Any:
     """The values in the form from which a writer makes a field of this type. A list may have gaps."""
-    if isinstance(values, np.ndarray) and values.ndim == 1 and own in (INT, FLOAT, BOOL, JSON):
+    needs_plain = own == JSON or (is_new and own in (INT, FLOAT, BOOL))
+    if needs_plain and isinstance(values, np.ndarray) and values.ndim == 1:
         values = values.tolist()
     if own == JSON:
         return Documents(values)

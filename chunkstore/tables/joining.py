@@ -7,14 +7,15 @@ at a time, and the matched rows are then brought into the samples' order, a stre
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from chunkstore.codecs.kinds import FieldType
 from chunkstore.commit.change import Read
 from chunkstore.errors import AmbiguousKeyError, SchemaError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY, Field
@@ -251,16 +252,10 @@ def _write(
         for parts in stretches:
             updates = []
             for title, own in types.items():
-                found = []
-                for positions, batch in parts:
-                    if title in batch.columns:
-                        places, values = table.values(batch, title, own)
-                        found += [(positions[places], values)] if len(places) else []
-                if found:
-                    positions = np.concatenate([own_positions for own_positions, _ in found])
-                    order = positions.argsort()
-                    values = _in_order([own_values for _, own_values in found], order)
-                    updates.append((positions[order], {title: for_writer(values, own)}))
+                positions, values = _in_order(table, parts, title, own)
+                if len(positions):
+                    is_new = staging.field_named(title) is None
+                    updates.append((positions, {title: for_writer(values, own, is_new)}))
             staging.set_together(updates)
             has_written = True
     except BaseException:
@@ -268,11 +263,28 @@ def _write(
         raise
 
 
-def _in_order(parts: list[Any], order: Ints) -> Any:
-    forms = {(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}
-    if len(forms) == 1 and None not in forms:
-        return np.concatenate(parts)[order]
-    return list(map(list(chain.from_iterable(parts)).__getitem__, order.tolist()))
+def _in_order(
+    table: IncomingTable, parts: list[tuple[Ints, RowBatch]], title: str, own: FieldType
+) -> tuple[Ints, Any]:
+    """The positions that get a value from one column, in order, and those values."""
+    parts = [(positions, batch) for positions, batch in parts if title in batch.columns]
+    # Python's objects are slow to shuffle, so Arrow does it before they are made.
+    joined = ArrowCells.joined([batch.columns[title] for _, batch in parts])
+    if joined is not None:
+        positions = np.concatenate([own_positions for own_positions, _ in parts])
+        order = positions.argsort()
+        with suppress(SchemaError):  # Part by part, the row at fault gets named.
+            places, values = table.values(RowBatch("", {title: joined.take(order)}, order), title, own)
+            return positions[order][places], values
+    all_positions = [np.zeros(0, np.int64)]
+    all_values: list[Any] = []
+    for positions, batch in parts:
+        places, values = table.values(batch, title, own)
+        all_positions.append(positions[places])
+        all_values.extend(for_writer(values, own))
+    positions = np.concatenate(all_positions)
+    order = positions.argsort()
+    return positions[order], list(map(all_values.__getitem__, order.tolist()))
 
 
 def _check_unambiguous(ids: pa.Array, samples_of_row: Ints) -> None:

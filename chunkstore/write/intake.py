@@ -74,9 +74,10 @@ def _write_array(column: ColumnWriter, rows: Ints, array: np.ndarray, where: Whe
 
 def _write_list(column: ColumnWriter, rows: Ints, items: list[Encoded | None], removes: bool) -> None:
     if len(items) >= _FEW and None not in items:
-        values, shapes = zip(*items, strict=True)
+        values = [item[0] for item in items if item]
         sizes = np.fromiter(map(len, values), np.int64, len(values))
-        column.add(rows, values, sizes, shapes if type_of_field(column.field).has_shapes else None)
+        shapes: Any = [item[1] for item in items if item] if type_of_field(column.field).has_shapes else None
+        column.add(rows, values, sizes, shapes)
         return
     for row, item in zip(rows.tolist(), items, strict=True):
         if item:

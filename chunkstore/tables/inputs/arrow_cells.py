@@ -167,6 +167,15 @@ class ArrowCells(Cells):
         self.array = array
         self._is_even = is_even
 
+    @staticmethod
+    def joined(parts: list[Any]) -> ArrowCells | None:
+        """These cells one after another, if all are plain Arrow of one type."""
+        if set(map(type, parts)) != {ArrowCells} or any(
+            own.array.type != parts[0].array.type for own in parts
+        ):
+            return None
+        return ArrowCells(pa.concat_arrays([own.array for own in parts]), parts[0]._is_even)
+
     def __len__(self) -> int:
         return len(self.array)
 
