@@ -111,25 +111,17 @@ def whole_documents(bench: Bench) -> Iterator[Row]:
 
 def _many_documents(bench: Bench, tens_of_millions: int) -> Path:
     """Of a few tokens each, since planning reads only their lengths. Version 2 has other samples."""
-    each = bench.scaled(10_000_000, 20_000)
+    total = tens_of_millions * bench.scaled(10_000_000, 20_000)
     rng = np.random.default_rng(0)
 
     def write(folder: Path) -> None:
-        if tens_of_millions > 1:
-            # A copy is much quicker than a writer.
-            cs.copy(
-                [cs.open(_many_documents(bench, 1), version=1)] * tens_of_millions,
-                folder,
-                on_duplicate="keep",
-            )
-        else:
-            with cs.create(folder) as writer:
-                for start in range(0, each, _ALIKE):
-                    writer.extend(
-                        {"tokens": np.ones((min(_ALIKE, each - start), rng.integers(1, 8)), np.uint16)}
-                    )
+        with cs.create(folder) as writer:
+            for start in range(0, total, _ALIKE):
+                writer.extend(
+                    {"tokens": np.ones((min(_ALIKE, total - start), rng.integers(1, 8)), np.uint16)}
+                )
         with cs.edit(folder) as writer:
-            writer.delete(rng.choice(each * tens_of_millions, 1000, replace=False))
+            writer.delete(rng.choice(total, 1000, replace=False))
             writer.extend({"tokens": [np.ones(3, np.uint16)] * 1000})
 
     folder = build_once(bench.temporary / f"documents-{tens_of_millions}", write)
