@@ -32,6 +32,7 @@ SUITES = (
     "exports",
     "training",
     "crops",
+    "page",
 )
 PACKAGES = (
     "numpy",

@@ -54,7 +54,7 @@ def _large_images(count: int) -> np.ndarray:
     return ((widths >= 512) & (heights >= 512)).nonzero()[0]
 
 
-def _write(folder: Path, count: int) -> None:
+def write_samples(folder: Path, count: int) -> None:
     with cs.create(folder) as writer:
         for first in range(0, count, WRITE_BATCH):
             numbers = np.arange(first, min(first + WRITE_BATCH, count))
@@ -73,7 +73,7 @@ def _write(folder: Path, count: int) -> None:
 @contextmanager
 def described_samples(bench: Bench) -> Iterator[Path]:
     with bench.scratch() as folder:
-        _write(folder, bench.scaled(SAMPLES, least=1000))
+        write_samples(folder, bench.scaled(SAMPLES, least=1000))
         yield folder
 
 
@@ -186,7 +186,7 @@ def ten_times_the_samples(
 @contextmanager
 def more_described_samples(bench: Bench) -> Iterator[Path]:
     with bench.scratch() as folder:
-        _write(folder, 10 * bench.scaled(SAMPLES, least=1000))
+        write_samples(folder, 10 * bench.scaled(SAMPLES, least=1000))
         yield folder
 
 

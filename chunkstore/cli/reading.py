@@ -260,7 +260,7 @@ def view(
         if browser is None:
             browser = sys.stdout.isatty()
         if browser:
-            _open_in_browser(address)
+            _open_in_browser(server.url_for_one_visit() + choice.fragment())
         server.serve_forever()
 
 

@@ -70,7 +70,7 @@ def read_previews(
         return _read(selection, name, indexes, limit)
     except CorruptionError as error:
         if len(indexes) == 1:
-            return [Preview("error", 0, printable(str(error)))]
+            return [Preview("error", 0, printable(str(error), keep="\n"))]
         return [read_previews(selection, name, [index], limit)[0] for index in indexes]
 
 
@@ -84,7 +84,7 @@ def shown_id(key: str | None) -> str:
 
 
 def decode_failure(name: str, error: Exception) -> str:
-    return printable(shortened(f"Cannot decode {name}: {error or type(error).__name__}", 500))
+    return printable(shortened(f"Cannot decode {name}: {error or type(error).__name__}", 500), keep="\n")
 
 
 def numbers_text(array: np.ndarray, limit: int) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from chunkstore.codecs.depth import deep_numbers, is_deep
 from chunkstore.codecs.images import without_png_annotations
+from chunkstore.display.masks import classes_in, in_colours
 from chunkstore.display.text import range_note
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Picture(NamedTuple):
     media_type: str
     data: bytes
     range_note: str = ""
-    """The true range of an image file whose numbers were stretched over the greys."""
+    """The true range of an image file whose numbers were coloured, or stretched over the greys."""
 
 
 def holds_pixels(dtype: Any, shape: tuple[int, ...]) -> bool:
@@ -63,8 +64,7 @@ def open_picture(data: bytes) -> Image:
 
 def may_be_stretched(image: Image) -> bool:
     """As far as its header tells."""
-    is_colour_photo = image.format in ("JPEG", "MPO") and image.mode != "L"
-    return is_deep(image) or not (is_colour_photo or image.has_transparency_data)
+    return is_deep(image) or not (image.format in ("JPEG", "MPO") or image.has_transparency_data)
 
 
 def _numbers_to_stretch(image: Image) -> np.ndarray | None:
@@ -75,7 +75,7 @@ def _numbers_to_stretch(image: Image) -> np.ndarray | None:
         return None
     pixels = np.asarray(image.convert("RGB"))
     grey = pixels[..., 0]
-    if _is_dim(grey) and (pixels == grey[..., None]).all():
+    if (pixels == grey[..., None]).all() and (_is_dim(grey) or classes_in(grey)):
         return grey
     return None
 
@@ -85,19 +85,15 @@ def render(value: bytes | np.ndarray, side: int) -> Picture:
     from PIL import ImageOps
 
     if isinstance(value, np.ndarray):
-        return _encoded(_image_of(value), side)
+        return _of_numbers(value, side)
     image = open_picture(value)
     fits = max(image.size) <= side and len(value) <= 4 * side * side
-    whole_size = image.size
     image.draft(None, (side, side))
     # A browser draws what it can of a damaged image and says nothing, so it is always decoded here.
     image.load()
     numbers = _numbers_to_stretch(image)
     if numbers is not None:
-        if image.size != whole_size:
-            # A draft is an average, which narrows the range.
-            numbers = np.asarray(open_picture(value))
-        return _encoded(_image_of(numbers), side)._replace(range_note=range_note(numbers))
+        return _of_numbers(numbers, side)._replace(range_note=range_note(numbers))
     if fits and image.format in _BROWSER_TYPES:
         return Picture(_BROWSER_TYPES[image.format], value)
     return _encoded(ImageOps.exif_transpose(image), side)
@@ -113,25 +109,29 @@ def render_large(value: bytes | np.ndarray) -> Picture:
     return _large_picture(value) if isinstance(value, bytes) else render(value, _LARGE_SIDE)
 
 
-def _encoded(image: Image, side: int) -> Picture:
+def _encoded(image: Image, side: int, is_mask: bool = False) -> Picture:
+    from PIL.Image import Resampling
+
     is_transparent = image.has_transparency_data
     image = image.convert("RGBA" if is_transparent else "RGB")
-    is_lossless = is_transparent or max(image.size) <= side // 2
-    image.thumbnail((side, side))
+    is_lossless = is_mask or is_transparent or max(image.size) <= side // 2
+    image.thumbnail((side, side), Resampling.NEAREST if is_mask else Resampling.BICUBIC)
     form = "PNG" if is_lossless else "JPEG"
     output = io.BytesIO()
     image.save(output, form, quality=85, compress_level=1)
     return Picture(_BROWSER_TYPES[form], output.getvalue())
 
 
-def _image_of(array: np.ndarray) -> Image:
+def _of_numbers(array: np.ndarray, side: int) -> Picture:
     from PIL import Image
 
     if array.ndim == 3 and array.shape[2] not in _CHANNELS:
         array = np.moveaxis(array, 0, 2)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
-    return Image.fromarray(np.ascontiguousarray(_as_visible_bytes(array)))
+    classes = classes_in(array)
+    pixels = in_colours(array, classes) if classes else _as_visible_bytes(array)
+    return _encoded(Image.fromarray(np.ascontiguousarray(pixels)), side, is_mask=bool(classes))
 
 
 def _as_visible_bytes(array: np.ndarray) -> np.ndarray:

@@ -25,14 +25,20 @@ from chunkstore.display.text import printable, shortened, shortened_id
 from chunkstore.display.thumbnails import holds_pixels
 from chunkstore.errors import CorruptionError
 from chunkstore.format.manifest import Field
+from chunkstore.progress import size_text
+from chunkstore.read.selection import Selection
 from chunkstore.threads import ordered_map
-from chunkstore.viewer.details import THREADS, class_name, links_to
-from chunkstore.viewer.filters import equality_condition
+from chunkstore.viewer.columns import PageColumn, cells_of
+from chunkstore.viewer.details import THREADS, chat_of, class_name, links_to
+from chunkstore.viewer.id_lists import fits_a_line
+from chunkstore.viewer.messages import for_page
+from chunkstore.viewer.overviews import Wording
 from chunkstore.viewer.words import CAPTION_WORDS, captions_in
 
 _CARD_READ = 256 << 10
 _PREFETCH = 64 << 20
 _CAPTION_LENGTH = 400
+_TURNS = 4
 _FIELDS_IN_ROLE = {"picture": 12, "media": 12, "label": 3, "caption": 3, "other": 4}
 """Pictures and media cost only their sizes, and a dataset may have them under many extensions."""
 
@@ -51,21 +57,38 @@ class Chosen(NamedTuple):
     caption: Field | None = None
 
 
-def cards(ds: Dataset, indexes: range, chosen: Chosen) -> list[dict[str, Any]]:
+def cards(
+    ds: Dataset, indexes: range, chosen: Chosen, columns: Sequence[PageColumn] = ()
+) -> list[dict[str, Any]]:
     selection = selection_of(ds)
     roles = _card_fields(selection.fields, chosen)
     shown = [(role, field) for role, fields in roles.items() for field in fields]
     reads: list[Any] = [partial(read_ids, selection), *(partial(_read_column, ds, *each) for each in shown)]
-    keys, *columns = ordered_map(lambda read: read(indexes), reads, THREADS)
+    keys, *fields = ordered_map(lambda read: read(indexes), reads, THREADS)
     links = links_to(selection, indexes, keys)
     made = []
-    for index, key, link, *previews in zip(indexes, keys, links, *columns, strict=True):
+    for index, key, link, *previews in zip(indexes, keys, links, *fields, strict=True):
         card = {"position": index, "id": shortened_id(shown_id(key), 300), "link": link}
+        card["markable"] = fits_a_line(key)
         for (role, field), preview in zip(shown, previews, strict=True):
             if preview:
                 _add(card, ds, role, field.name, preview)
         made.append(card)
+    page = selection.but(rows=selection.rows[indexes.start : indexes.stop])
+    for column in columns:
+        for card, link in zip(made, _links_by_value(page, column), strict=True):
+            card.setdefault("values", []).append(link | {"name": column.name})
+    labelling = {card.get("label_field") for card in made}
+    for field in (own for own in roles["label"] if own.name in labelling):
+        for card, link in zip(made, _links_by_value(page, PageColumn(field)), strict=True):
+            if card.get("label_field") == field.name:
+                card["label_narrow"] = link["narrow"]
     return made
+
+
+def _links_by_value(page: Selection, column: PageColumn) -> list[dict[str, Any]]:
+    wording = Wording(page, column)
+    return list(map(wording.link, wording.choices(cells_of(page, column))))
 
 
 def _card_fields(fields: Sequence[Field], chosen: Chosen) -> dict[str, list[Field]]:
@@ -78,9 +101,8 @@ def _card_fields(fields: Sequence[Field], chosen: Chosen) -> dict[str, list[Fiel
         roles["media"] = [chosen.picture]
     if chosen.caption:
         roles["caption"] = [chosen.caption]
-    if roles["picture"] or chosen.picture:
-        # Beside a picture, other fields matter only if they may hold its caption.
-        roles["other"] = [] if roles["caption"] else list(filter(is_document, roles["other"]))
+    # A sample that has no picture shows these, and a document may hold a caption or a conversation.
+    roles["other"].sort(key=lambda field: not is_document(field))
     return {role: own[: _FIELDS_IN_ROLE[role]] for role, own in roles.items()}
 
 
@@ -131,7 +153,7 @@ def _pictures(ds: Dataset, name: str, indexes: range) -> list[Preview | None]:
     try:
         sizes = ds.field(name).sizes(np.arange(indexes.start, indexes.stop))
     except CorruptionError as error:
-        return [Preview("error", 0, printable(str(error)))] * len(indexes)
+        return [Preview("error", 0, str(error))] * len(indexes)
     if 0 < sizes.clip(0).sum() <= _PREFETCH:
         # A few large requests now spare one for each thumbnail, which is also where damage gets shown.
         with suppress(CorruptionError):
@@ -145,17 +167,23 @@ def _add(card: dict[str, Any], ds: Dataset, role: str, name: str, preview: Previ
     if preview.kind == "text" and not preview.text.strip():
         return
     if preview.kind == "error":
-        card.setdefault("error", preview.text)
+        card.setdefault("error", for_page(preview.text))
     elif preview.kind in ("image", "audio", "video") and _may_be_drawn(ds, role, name):
         card.setdefault("visual", {"kind": preview.kind, "field": ds.field_names.index(name)})
+        if preview.kind != "image":
+            card.setdefault("others", []).append(
+                [printable(name), f"{preview.kind}, {size_text(preview.size)}"]
+            )
     elif role == "label" and "label" not in card and preview.kind not in ("image", "bytes"):
         card["label"] = class_name(ds, name, preview) or preview.line(60)
-        card["label_filter"] = equality_condition(name, preview.value)
+        card["label_field"] = name
+    elif chat_of(preview) and "chat" not in card:
+        card["chat"] = [[role, shortened(text, _CAPTION_LENGTH)] for role, text in chat_of(preview)[:_TURNS]]
     elif inner_captions and "caption" not in card:
         card["caption"] = printable(shortened(" ".join(inner_captions[0].split()), _CAPTION_LENGTH))
     elif role == "caption" and "caption" not in card:
         card["caption"] = preview.line(_CAPTION_LENGTH)
-    elif "visual" not in card:
+    elif card.get("visual", {}).get("kind") != "image":
         card.setdefault("others", []).append([printable(name), preview.line(120)])
 
 

@@ -13,9 +13,11 @@ import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.codecs.labels import class_names
+from chunkstore.display.chats import turns_of
 from chunkstore.display.previews import (
     FIRST_NUMBERS,
     MAX_NUMBERS,
+    MAX_TEXT,
     Preview,
     decode_failure,
     read_ids,
@@ -29,6 +31,8 @@ from chunkstore.errors import UnknownKeyError
 from chunkstore.progress import size_text
 from chunkstore.read.selection import Selection
 from chunkstore.threads import ordered_map
+from chunkstore.viewer.id_lists import fits_a_line
+from chunkstore.viewer.messages import for_page
 
 THREADS = 8
 _MAX_MATCHES = 100
@@ -89,7 +93,8 @@ def describe_sample(ds: Dataset, index: int) -> dict[str, Any]:
     fields = ordered_map(partial(_describe, ds, index), range(len(selection.fields)), THREADS)
     (key,) = read_ids(selection, [index])
     (link,) = links_to(selection, [index], [key])
-    return {"position": index, "id": shown_id(key), "link": link, "fields": list(filter(None, fields))}
+    described = {"position": index, "id": shown_id(key), "link": link, "fields": list(filter(None, fields))}
+    return described | {"markable": fits_a_line(key)}
 
 
 def _describe(ds: Dataset, index: int, number: int) -> dict[str, Any] | None:
@@ -107,8 +112,9 @@ def _describe(ds: Dataset, index: int, number: int) -> dict[str, Any] | None:
         "field": number,
         "name": printable(name),
         "kind": preview.kind,
-        "size": size_text(preview.size),
-        "text": preview.text,
+        "size": size_text(preview.size) if preview.size or preview.kind != "error" else "",
+        "text": for_page(preview.text) if preview.kind == "error" else preview.text,
+        "chat": chat_of(preview),
         "note": class_name(ds, name, preview) or preview.note,
     }
     if isinstance(preview.value, np.ndarray) and preview.value.size <= MAX_NUMBERS:
@@ -116,6 +122,14 @@ def _describe(ds: Dataset, index: int, number: int) -> dict[str, Any] | None:
         if not is_all_shown:
             described["numbers"] = preview.value.size
     return described
+
+
+def chat_of(preview: Preview) -> list[tuple[str, str]]:
+    """Each turn's role and text, if the value is a conversation of a size that can be shown."""
+    if preview.kind != "json" or preview.size > 10 * MAX_TEXT:
+        return []
+    turns = turns_of(preview.value)
+    return [(printable(shortened(role, 60)), printable(text, keep="\n\t")) for role, text in turns]
 
 
 def class_name(ds: Dataset, name: str, preview: Preview) -> str:

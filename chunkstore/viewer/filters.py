@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
 from chunkstore.codecs.kinds import BOOL, type_of_field
-from chunkstore.errors import UsageError
+from chunkstore.errors import DecodeError, UsageError
 from chunkstore.format.manifest import KEY_FIELD
 from chunkstore.read.selection import Selection
 from chunkstore.tables.extra import require_sql
-from chunkstore.tables.references import sql_name
 from chunkstore.threads import Pool
+from chunkstore.viewer.columns import unreadable_in
 from chunkstore.viewer.words import with_words
 
 MAX_LENGTH = 4000
@@ -54,6 +54,8 @@ class Matches(NamedTuple):
     samples: Dataset
     is_condition: bool
     """Whether the text was read as SQL, and not as words."""
+    unreadable: Selection
+    """The samples that a condition has passed over, since a field that it names cannot be decoded."""
 
 
 def search(ds: Dataset, text: str, is_abandoned: Callable[[], bool]) -> Matches:
@@ -62,47 +64,35 @@ def search(ds: Dataset, text: str, is_abandoned: Callable[[], bool]) -> Matches:
         raise UsageError(f"A filter has at most {MAX_LENGTH:,} characters. Use `chunkstore save-view --ids`.")
     selection = selection_of(ds)
     is_sql = is_condition(selection, text)
+    unreadable = selection.but(rows=range(0))
     with _SEARCHES:
         if is_sql:
-            found = _meeting(selection, text, is_abandoned)
+            found, unreadable = _meeting(selection, text, is_abandoned)
         else:
             found = with_words(selection, _WORD.findall(text), is_abandoned)
-    return Matches(Dataset(found), is_sql)
+    return Matches(Dataset(found), is_sql, unreadable)
 
 
-def _meeting(selection: Selection, condition: str, is_abandoned: Callable[[], bool]) -> Selection:
+def _meeting(
+    selection: Selection, condition: str, is_abandoned: Callable[[], bool]
+) -> tuple[Selection, Selection]:
     require_sql("A condition in the filter box")
     from chunkstore.tables.sandbox import Sandbox
-    from chunkstore.tables.sql import where
+    from chunkstore.tables.sql import condition_on, where
+
+    def judge() -> tuple[Selection, Selection]:
+        with suppress(DecodeError):
+            return where(selection, condition, (), sandbox), selection.but(rows=range(0))
+        is_broken = np.zeros(len(selection), bool)
+        for field in condition_on(selection, condition, (), sandbox).criterion.fields:
+            is_broken |= unreadable_in(selection, field, sandbox.check)
+        positions = selection.positions()
+        readable = selection.but(rows=positions[~is_broken])
+        return where(readable, condition, (), sandbox), selection.but(rows=positions[is_broken])
 
     with Sandbox() as sandbox, Pool(1) as pool:
-        found = pool.submit(where, selection, condition, (), sandbox)
+        found = pool.submit(judge)
         while not wait([found], _POLL_SECONDS).done:
             if is_abandoned():
                 sandbox.cancel()
         return found.result()
-
-
-def equality_condition(name: str, value: Any) -> str | None:
-    """The condition that a field has this value, if it can be typed."""
-    literal = _literal(value)
-    if literal is None or not name.isprintable():
-        return None
-    return f"{sql_name(name)} = {literal}"
-
-
-def _literal(value: Any) -> str | None:
-    if isinstance(value, bool | np.bool_):
-        return str(value).lower()
-    if isinstance(value, int | np.integer):
-        return str(value)
-    if isinstance(value, float | np.floating) and math.isfinite(value):
-        # Without an exponent it would be a DECIMAL, which need not come back as the same float.
-        return np.format_float_scientific(float(value), trim="-")
-    if isinstance(value, bytes):
-        # Bytes that are not UTF-8 become stand-ins, which are not printable.
-        text = _literal(value.decode(errors="surrogateescape"))
-        return text and f"encode({text})"
-    if isinstance(value, str) and value.isprintable() and len(value) < MAX_LENGTH // 4:
-        return "'" + value.replace("'", "''") + "'"
-    return None

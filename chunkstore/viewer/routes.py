@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
 from importlib.resources import files
-from typing import Any
-from urllib.parse import parse_qsl, quote
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, quote, unquote
 
+import msgspec
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
@@ -26,18 +27,29 @@ from chunkstore.progress import size_text
 from chunkstore.viewer import details, filters
 from chunkstore.viewer.attachments import Attachment, attachment_of
 from chunkstore.viewer.cards import Chosen, cards
+from chunkstore.viewer.columns import PageColumn, column_named
+from chunkstore.viewer.id_lists import check_marks, id_file
+from chunkstore.viewer.listings import Narrowing, in_order, narrowed
+from chunkstore.viewer.overviews import Wording, overviews
 from chunkstore.viewer.shelf import Choice, Shelf
 
+T = TypeVar("T")
+
 MAX_PAGE = 200
+MAX_SHOWN_COLUMNS = 12
+FIRST_LOOK = 50_000
+"""The samples in which a first page of matches is looked for, before all are."""
 THUMBNAIL_SIDE = 360
 
+_NAMED = 5
 _STATIC_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
 @dataclass(frozen=True)
 class Answer:
     media_type: str
-    body: bytes | Attachment
+    body: bytes | Attachment | Iterator[dict[str, Any]]
+    """Records go out as JSON Lines, each when it is ready."""
     status: int = HTTPStatus.OK
     headers: dict[str, str] = field(default_factory=dict)
 
@@ -78,6 +90,15 @@ class Query:
         fields = selection_of(self.dataset()).fields
         return fields[self.number(name, len(fields))]
 
+    def column(self, name: str) -> PageColumn:
+        return column_named(selection_of(self.dataset()), self.shelf.columns(self.dataset()), name)
+
+    def record(self, name: str, kind: type[T], default: str = "") -> T:
+        try:
+            return msgspec.convert(json.loads(self.values.get(name, default)), kind)
+        except (ValueError, RecursionError):
+            raise UsageError(f"The address has a wrong {name!r}. Remove it.") from None
+
     def preview(self) -> previews.Preview:
         name = self.field().name
         (preview,) = previews.read_previews(selection_of(self.dataset()), name, [self.index()])
@@ -96,6 +117,12 @@ def all_routes() -> dict[str, Route]:
         "/api/dataset": lambda query: json_answer(query.shelf.describe(query.choice())),
         "/api/versions": lambda query: json_answer(query.shelf.versions(query.choice().split)),
         "/api/filter": _filter,
+        "/api/narrow": _narrow,
+        "/api/sort": _sort,
+        "/api/columns": lambda query: json_answer(list(query.shelf.columns(query.dataset()))),
+        "/api/overview": _overview,
+        "/api/ids": lambda query: Answer("application/octet-stream", id_file(selection_of(query.dataset()))),
+        "/api/marks": _check_marks,
         "/api/page": _page,
         "/api/find": lambda query: json_answer(details.find(query.dataset(), query.values.get("text", ""))),
         "/api/sample": _sample,
@@ -118,8 +145,49 @@ def _always(answer: Answer) -> Route:
 
 
 def _filter(query: Query) -> Answer:
-    matches = filters.search(query.dataset(), query.values.get("text", ""), query.is_abandoned)
-    return json_answer(query.shelf.keep(matches.samples) | {"is_condition": matches.is_condition})
+    """With `first`, it may give only the matches near the start, if they are at least so many."""
+    ds = query.dataset()
+    search = partial(filters.search, text=query.values.get("text", ""), is_abandoned=query.is_abandoned)
+    wanted = query.optional_number("first")
+    matches = search(ds if wanted is None else ds[:FIRST_LOOK])
+    is_partial = wanted is not None and len(ds) > FIRST_LOOK
+    if is_partial and len(matches.samples) < (wanted or 0):
+        matches = search(ds)
+        is_partial = False
+    unreadable = matches.unreadable
+    some = range(min(len(unreadable), _NAMED))
+    keys = previews.read_ids(unreadable, some)
+    links = details.links_to(unreadable, some, keys)
+    named = [{"id": previews.shown_id(key), "link": link} for key, link in zip(keys, links, strict=True)]
+    facts: dict[str, Any] = {"is_condition": matches.is_condition, "is_partial": is_partial}
+    facts |= {"unreadable": len(unreadable), "named": named}
+    return json_answer(query.shelf.keep(matches.samples) | facts)
+
+
+def _narrow(query: Query) -> Answer:
+    view = selection_of(query.dataset())
+    narrowing = query.record("narrow", Narrowing)
+    column = query.column(narrowing.column)
+    found = narrowed(view, column, narrowing, query.is_abandoned)
+    text = f"{column.name}: {Wording(view, column).of(narrowing)}"
+    return json_answer(query.shelf.keep(Dataset(found)) | {"text": text})
+
+
+def _sort(query: Query) -> Answer:
+    column = query.column(query.values.get("column", ""))
+    view = in_order(selection_of(query.dataset()), column, "descending" in query.values, query.is_abandoned)
+    return json_answer(query.shelf.keep(Dataset(view)))
+
+
+def _check_marks(query: Query) -> Answer:
+    keys = [unquote(key, errors="surrogateescape") for key in query.record("ids", list[str])]
+    check_marks(selection_of(query.dataset()), keys)
+    return json_answer({})
+
+
+def _overview(query: Query) -> Answer:
+    column = query.column(query.values.get("column", ""))
+    return Answer("application/jsonl", overviews(selection_of(query.dataset()), column))
 
 
 def _sample(query: Query) -> Answer:
@@ -131,7 +199,8 @@ def _page(query: Query) -> Answer:
     start = query.number("start")
     indexes = range(len(ds))[start : start + query.number("count", MAX_PAGE + 1)]
     chosen = Chosen(**{role: query.field(role) for role in Chosen._fields if role in query.values})
-    return json_answer(cards(ds, indexes, chosen))
+    columns = list(map(query.column, query.record("show", list[str], "[]")[:MAX_SHOWN_COLUMNS]))
+    return json_answer(cards(ds, indexes, chosen, columns))
 
 
 def _numbers(query: Query) -> Answer:

@@ -13,9 +13,12 @@ import chunkstore as cs
 from chunkstore.api.dataset import identity_of, selection_of
 from chunkstore.display.text import field_rows, printable, shortened
 from chunkstore.progress import size_text
+from chunkstore.read.selection import Selection
 from chunkstore.storage.resolve import Url, resolve
+from chunkstore.viewer.columns import PageColumn, columns_of
+from chunkstore.viewer.id_lists import commands
 
-_MAX_OPEN = 32
+_MAX_OPEN = 48
 _MAX_ATTRS = 50_000
 
 
@@ -39,6 +42,7 @@ class Shelf:
         self._root = resolve(url, storage_options)
         self._open_options = open_options
         self._opened: dict[str, cs.Dataset] = {}
+        self._columns: dict[bytes, dict[str, PageColumn]] = {}
         self._lock = threading.Lock()
 
     def describe(self, choice: Choice) -> dict[str, Any]:
@@ -53,6 +57,8 @@ class Shelf:
         return self.keep(ds) | {
             "url": printable(str(self._root)),
             "version": ds.version,
+            "newest": _newest_version(ds),
+            "commands": commands(str(self._root), choice.split, ds.version),
             "version_samples": len(selection.snapshot),
             "split": choice.split,
             "splits": splits,
@@ -64,6 +70,13 @@ class Shelf:
             ],
             "attrs": printable(shortened(attrs, _MAX_ATTRS), keep="\n"),
         }
+
+    def columns(self, ds: cs.Dataset) -> dict[str, PageColumn]:
+        """Those of the whole version, so that a name means the same under any filter."""
+        snapshot = selection_of(ds).snapshot
+        if snapshot.manifest.commit not in self._columns:
+            self._columns[snapshot.manifest.commit] = columns_of(Selection.whole(snapshot))
+        return self._columns[snapshot.manifest.commit]
 
     def versions(self, split: str | None) -> list[dict[str, Any]]:
         """The versions that can be opened, newest first."""
@@ -95,3 +108,11 @@ class Shelf:
             ds = self._opened.pop(token)
             self._opened[token] = ds
         return ds
+
+
+def _newest_version(ds: cs.Dataset) -> int:
+    """A cached version opens with no network, and an older one while the newest is damaged."""
+    try:
+        return ds.latest().version
+    except cs.ChunkstoreError:
+        return ds.version

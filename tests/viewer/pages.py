@@ -68,7 +68,7 @@ def serving(url):
 
 def fetch(server, path, method="GET", **headers):
     connection = http.client.HTTPConnection(*server.server_address)
-    connection.request(method, path, headers=headers)
+    connection.request(method, f"/{server.token}{path}", headers=headers)
     reply = connection.getresponse()
     body = reply.read()
     connection.close()
@@ -80,6 +80,10 @@ def ask(server, route, **parameters):
     if route != "dataset" and "dataset" not in parameters:
         parameters["dataset"] = ask(server, "dataset")["token"]
     return json.loads(fetch(server, f"/api/{route}?{urlencode(parameters)}")[1])
+
+
+def ids_of(server, listed):
+    return [card["id"] for card in ask(server, "page", dataset=listed["token"], start=0, count=200)]
 
 
 def stored(*samples, **options):

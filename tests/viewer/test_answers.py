@@ -2,6 +2,7 @@
 
 import gzip
 import io
+from itertools import combinations
 
 import msgpack
 import numpy as np
@@ -64,7 +65,29 @@ def test_masks_and_depth_maps_are_visible_with_their_range(name, value, note):
         assert ask(server, "sample", position=0)["fields"][0]["note"].endswith(note)
         assert ask(server, "page", start=0, count=1)[0]["visual"] == {"kind": "image", "field": 0}
         picture = fetch(server, f"/thumbnail?dataset={token}&position=0&field=0")[1]
-    assert decode_image("l8", picture)[[1, 5, 9, 13], 2].tolist() == [0, 85, 170, 255]
+    assert_far_apart(decode_image("rgb8", picture)[[1, 5, 9, 13], 2], 85)
+
+
+def assert_far_apart(colours, least):
+    for one, other in combinations(colours.astype(int), 2):
+        assert np.abs(one - other).max() >= least
+
+
+@pytest.mark.parametrize(
+    "classes", [(0, 1, 2, 80), (0, 1, 57, 61), (0, 15, 255), (3, 27, 51), range(22)], ids=str
+)
+def test_each_class_of_a_mask_has_its_own_colour(classes):
+    mask = np.repeat(np.array(classes, "u1"), 40 * 800).reshape(-1, 800)
+    for value in (encoded(mask), mask):
+        colours = np.unique(decode_image("rgb8", thumbnails.render(value, 360).data).reshape(-1, 3), axis=0)
+        assert len(colours) == len(classes)
+        assert_far_apart(colours, 127)
+
+
+def test_grey_pictures_are_not_taken_for_masks():
+    noise = np.random.default_rng(0).integers(0, 256, (32, 32), "u1")
+    for file in (encoded(noise), encoded(noise // 8, "JPEG"), encoded(noise // 128 * 255)):
+        assert thumbnails.render(file, 360).data == file
 
 
 def test_a_dark_photo_is_left_as_it_is():

@@ -1,7 +1,10 @@
 """The page, in Chromium."""
 
 import re
+import shlex
 import shutil
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -59,7 +62,7 @@ def test_stored_text_stays_text_and_every_control_works(page):
         expect(page.locator("#sample-fields audio")).to_have_count(1)
         assert page.locator("b:text-is('bold'), img[src=x]").count() == 0
         page.keyboard.press("Escape")
-        expect(page).to_have_url(re.compile("#start=60$"))
+        expect(page).to_have_url(re.compile("#version=2&start=60$"))
         page.click("#next")
         expect(page.locator(".card")).to_have_count(9)
         page.click("#version")
@@ -79,10 +82,11 @@ def test_the_filter_box_takes_a_condition_words_or_a_label(page):
     with serving(store) as server:
         page.goto(server.url)
         page.locator(".label").nth(3).click()
-        expect(page.locator("#status")).to_contain_text("13 of 130 samples match the condition")
-        expect(page.locator("#filter-text")).to_have_value("cls = 3")
+        expect(page.locator("#status")).to_contain_text("13 of 130 samples match")
         expect(page.locator(".id").nth(1)).to_have_text("k13")
         enter(page, "#filter-text", "DOG")
+        expect(page.locator("#status")).to_contain_text("13 of 130 samples match all these words")
+        page.click("#status .chip:has-text('cls: 3')")
         expect(page.locator("#status")).to_contain_text("65 of 130 samples match all these words")
         page.keyboard.press("ArrowRight")
         expect(page.locator(".card")).to_have_count(5)
@@ -90,8 +94,10 @@ def test_the_filter_box_takes_a_condition_words_or_a_label(page):
         expect(page.locator(".id")).to_have_text(["k121", "k123", "k125", "k127", "k129"])
         enter(page, "#filter-text", "clss = 3")
         expect(page.locator("#notice")).to_contain_text("Did you mean cls?")
-        expect(page.locator(".card")).to_have_count(0)
-        page.click("#notice a:text-is('Clear the filter')")
+        expect(page.locator("body")).not_to_have_class("busy")
+        expect(page.locator(".card")).to_have_count(5)
+        expect(page.locator("#filter-text")).to_have_value("clss = 3")
+        page.click("#status a:text-is('Clear')")
         expect(page.locator(".card")).to_have_count(60)
         enter(page, "#filter-text", "txt in a frame")
         page.click("#notice a:text-is('Search for these words')")
@@ -148,11 +154,14 @@ def test_a_samples_address_outlasts_a_delete(page):
         with cs.edit(store) as writer:
             writer.delete(range(50))
         page.reload()
+        expect(page.locator("#sample-position")).to_have_text("#100")
+        expect(page.locator("#newer")).to_contain_text("This is version 1. There is a newer one.")
+        page.goto(page.url.replace("version=1", "version=2"))
         expect(page.locator("#sample-position")).to_have_text("#50")
         expect(page.locator("#sample-id")).to_have_text("k100")
         with cs.edit(store) as writer:
             writer.delete("k100")
-        page.reload()
+        page.goto(page.url.replace("version=2", "version=3"))
         expect(page.locator("#notice")).to_have_text("No sample has the id 'k100'.")
         expect(page.locator(".card")).to_have_count(60)
 
@@ -211,3 +220,70 @@ def test_a_silent_store_gets_a_notice(page):
         answer.set()
         expect(page.locator(".card")).to_have_count(3)
         expect(page.locator("#status")).to_be_hidden()
+
+
+@pytest.mark.parametrize(
+    "width", [1400, pytest.param(780, marks=pytest.mark.slow), pytest.param(390, marks=pytest.mark.slow)]
+)
+def test_bad_samples_are_found_marked_and_deleted(page, tmp_path, width):
+    samples = [
+        {
+            "__key__": f"{n:04}",
+            "txt": f"一只猫 {n}",
+            "json": b'{"score": %d, "lang": "%s"}' % (n, b"de" if n % 2 else b"en"),
+        }
+        for n in range(200)
+    ]
+    samples[7]["json"] = b'{"score": '
+    del samples[9]["json"]
+    samples[198]["__key__"] = "50% é\udcff " + MARKUP
+    build(url := tmp_path / "my data", samples)
+    page.set_viewport_size({"width": width, "height": 800})
+
+    def download_and_run(button, command):
+        with page.expect_download() as started:
+            page.click(button)
+        started.value.save_as(tmp_path / started.value.suggested_filename)
+        words = shlex.split(page.inner_text(command))
+        subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, check=True)
+
+    with serving(url) as server:
+        page.goto(server.url)
+        expect(page.locator(".card")).to_have_count(60)
+        enter(page, "#overview-column", "json.lang")
+        expect(page.locator(".value bdi")).to_have_text(["en", "de", "missing", "unreadable"])
+        page.click(".value >> nth=0")
+        expect(page.locator("#status")).to_contain_text("100 of 200 samples match")
+        expect(page.locator("#overview .basis")).to_have_text("All 100 samples")
+        expect(page.locator(".card .heading .muted")).to_have_count(0)
+        enter(page, "#sort", "json.score")
+        page.click("#direction")
+        expect(page.locator(".card .shown").first).to_have_text("json.score 198")
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+        page.click(".card .mark >> nth=0")
+        page.click(".card .mark >> nth=2", modifiers=["Shift"])
+        page.click("#next-below")
+        expect(page.locator(".card")).to_have_count(40)
+        for key in "jjx":
+            page.keyboard.press(key)
+        page.keyboard.press("Enter")
+        expect(page.locator("#sample-mark")).to_be_checked()
+        page.keyboard.press("ArrowRight")
+        expect(page.locator("#sample-id")).to_have_text("0074")
+        page.keyboard.press("x")
+        page.keyboard.press("Escape")
+        expect(page).to_have_url(re.compile("start=60"))
+        page.reload()
+        expect(page.locator(".card .mark:checked")).to_have_count(2)
+        page.click("#marked:text-is('5 marked')")
+        download_and_run("#download-listed", "#save-command")
+        download_and_run("#download-marked", "#delete-command")
+        page.reload()
+        expect(page.locator(".card .mark:checked")).to_have_count(2)
+        page.click("#newer a")
+        expect(page.locator("#status")).to_contain_text("95 of 195 samples match")
+    assert len(cs.open(url, view="chosen")) == 100
+    removed = cs.diff(cs.open(url, version=1), cs.open(url)).removed
+    assert removed == [samples[n]["__key__"] for n in (74, 76, 194, 196, 198)]
+    assert page.title() != "owned"

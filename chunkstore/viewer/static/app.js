@@ -1,7 +1,10 @@
 // Shows what the address names, and wires the controls to the address.
 
-import { address, FIRST_PAGE, go, link, NO_SAMPLE } from "./address.js";
-import { card, counted, element, failure, fieldItem, highlighted, number, sampleColumns, versionItem } from "./render.js";
+import { address, EVERYTHING, FIRST_PAGE, go, link, narrowedBy, NO_SAMPLE } from "./address.js";
+import { listing, stepsOf } from "./listing.js";
+import { markIn, showIdLists, showMarks, toggleCurrent, togglePage } from "./marking.js";
+import { showOverview } from "./overview.js";
+import { asMark, card, counted, element, failure, fieldItem, highlighted, number, sampleColumns, versionItem } from "./render.js";
 import { api, query } from "./server.js";
 
 const PAGE = 60;
@@ -9,8 +12,10 @@ const PATIENCE_MS = 2000;
 const $ = (id) => document.getElementById(id);
 
 // Each step is kept with the key of what it was asked for, and is asked for again only when that changes.
-// `listed` is what the grid pages through: the dataset, or the filter's matches.
-const shown = { choice: null, dataset: null, filter: null, listed: null, page: null, position: null };
+// `listed` is what the grid pages through: the dataset, or the result of the last of the `steps`.
+const shown = { choice: null, dataset: null, steps: [], listed: null, page: null, position: null };
+// The last address that could be shown, which a wrong filter falls back to.
+let lastGood = null;
 let matches = { positions: [], count: 0 };
 let turn = new AbortController();
 
@@ -28,7 +33,7 @@ function notify(message, ...links) {
   if (message) scrollTo(0, 0);
 }
 
-async function show() {
+async function show(refusal) {
   // Hanging up also stops a filter that the server is running.
   turn.abort();
   turn = new AbortController();
@@ -47,34 +52,52 @@ async function show() {
   const timer = setTimeout(() => signal.aborted || showWaiting(asked), PATIENCE_MS);
   try {
     await loadDataset(asked, ask);
-    await loadFilter(asked, ask);
+    showControls(asked, refusal);
+    await loadListing(asked, ask);
+    showOverview($("overview"), shown.steps.findLast(isFilter)?.result.token ?? shown.dataset.token, asked.overview, narrowedBy);
     const position = await loadSample(asked, ask);
     await loadPage(asked, position, ask);
-    showMatches();
+    showMatches(asked);
+    lastGood = { choice: shown.choice, hash: location.hash };
   } catch (error) {
-    if (!signal.aborted) showFailure(asked, error);
+    if (!signal.aborted) showFailure(asked, error, refusal);
   } finally {
     clearTimeout(timer);
     if (!signal.aborted) document.body.classList.remove("busy");
   }
 }
 
+const isFilter = (step) => step.name !== "sort";
+const choiceOf = ({ split, version, view }) => query({ split, version, view });
+
 async function loadDataset({ split, version, view }, ask) {
-  const choice = query({ split, version, view });
-  if (choice === shown.choice) return;
-  Object.assign(shown, { choice: null, listed: null });
+  if (choiceOf({ split, version, view }) === shown.choice) return;
+  Object.assign(shown, { choice: null, listed: null, steps: [] });
   const dataset = await ask("dataset", { split, version, view });
-  Object.assign(shown, { choice, dataset });
+  // With its version in it, a copy of the address shows the same samples after any commit. A view has its own.
+  if (view === null) history.replaceState(null, "", link({ version: dataset.version }));
+  Object.assign(shown, { choice: choiceOf(address()), dataset });
   showDataset(dataset);
+  markIn(dataset);
+  api("columns", { dataset: dataset.token }).then(
+    (names) => $("columns").replaceChildren(...names.map((name) => new Option(name))),
+    () => $("columns").replaceChildren(),
+  );
 }
 
-async function loadFilter({ filter }, ask) {
-  if (shown.listed && filter === shown.filter) return;
-  $("filter-text").value = filter ?? "";
+async function loadListing(asked, ask) {
+  const before = shown.listed;
   shown.listed = null;
-  const listed = filter ? await ask("filter", { dataset: shown.dataset.token, text: filter }) : shown.dataset;
-  Object.assign(shown, { filter, listed });
-  matches = { positions: [], count: 0 };
+  const isAtStart = !asked.start && asked.id === null && asked.sample === null;
+  const showFirst = async (first) => {
+    showGrid(first, await ask("page", pageRequest(first, 0, asked)));
+    shown.page = null;
+    document.body.classList.remove("busy");
+    say("status", "These are the first matches. Still counting the others…", clearFilter("Cancel"));
+  };
+  shown.steps = await listing(shown.dataset, stepsOf(asked), shown.steps, ask, isAtStart && PAGE, showFirst);
+  shown.listed = shown.steps.at(-1)?.result ?? shown.dataset;
+  if (shown.listed !== before) matches = { positions: [], count: 0 };
 }
 
 /** The position of the sample that is now open, if one is. A sample that is gone leaves the grid in view. */
@@ -95,51 +118,84 @@ async function loadSample({ id, row, sample: position }, ask) {
   return null;
 }
 
-async function loadPage(asked, position, ask) {
-  const { token, samples } = shown.listed;
-  const start = pageOf(Math.max(0, Math.min(position ?? asked.start ?? 0, samples - 1)));
-  const parameters = { dataset: token, start, count: PAGE };
+function pageRequest({ token }, start, asked) {
+  const show = [...new Set([asked.sort, ...asked.show].filter(Boolean))];
+  const request = { dataset: token, start, count: PAGE, show: JSON.stringify(show) };
   for (const role of ["picture", "caption"]) {
     const field = shown.dataset.fields.findIndex((each) => each.field === asked[role]);
     $(role).selectedIndex = field + 1;
-    if (field >= 0) parameters[role] = field;
+    if (field >= 0) request[role] = field;
   }
+  return request;
+}
+
+async function loadPage(asked, position, ask) {
+  const start = pageOf(Math.max(0, Math.min(position ?? asked.start ?? 0, shown.listed.samples - 1)));
+  const request = pageRequest(shown.listed, start, asked);
   showPager(start);
-  const page = query({ ...parameters, choice: shown.choice, filter: shown.filter });
+  const page = query({ ...request, choice: shown.choice, steps: shown.steps.map((step) => step.key) });
   if (page === shown.page) return;
-  showGrid(await ask("page", parameters));
+  showGrid(shown.listed, await ask("page", request));
   shown.page = page;
 }
 
-const clearFilter = (text) => anchor(text, link({ ...FIRST_PAGE, filter: null }));
+const clearFilter = (text) => anchor(text, link(EVERYTHING));
+const chip = (text, href) => element("a", { className: "chip", href, title: "Remove" }, element("bdi", {}, text), " ✕");
 
-function showWaiting({ filter }) {
-  if (filter && shown.choice !== null && !shown.listed) say("status", "Still filtering…", clearFilter("Cancel"));
+function showWaiting(asked) {
+  if (!document.body.classList.contains("busy")) return;
+  const isListing = stepsOf(asked).length && shown.choice !== null && !shown.listed;
+  if (isListing) say("status", "Still at work…", anchor("Cancel", link({ ...EVERYTHING, sort: null })));
   else say("status", "Still waiting for the store. If it does not answer, the error can take a minute to come.");
 }
 
-function showMatches() {
-  if (!shown.filter) return say("status", null);
-  const { samples, is_condition } = shown.listed;
-  const how = is_condition ? "the condition" : "all these words";
-  const verb = samples === 1 ? "matches" : "match";
-  say("status", `${number(samples)} of ${counted(shown.dataset.samples, "sample")} ${verb} ${how}.`, clearFilter("Clear"));
+/** `refusal` is what an address that has just failed said, which stays in view. */
+function showControls({ filter, sort, descending, show, overview, view }, refusal) {
+  const typed = refusal?.filter ?? filter ?? "";
+  if (document.activeElement !== $("filter-text")) $("filter-text").value = typed;
+  $("sort").value = sort ?? "";
+  $("overview-column").value = overview ?? "";
+  $("direction").textContent = descending ? "↓ Descending" : "↑ Ascending";
+  $("direction").hidden = !sort;
+  $("shown").replaceChildren(...show.map((name) => chip(name, link({ show: show.filter((each) => each !== name) }))));
+  const { version, newest } = shown.dataset;
+  const isOld = newest > version && view === null;
+  say("newer", isOld ? `This is version ${version}. There is a newer one.` : null, anchor(`Show version ${newest}`, link({ version: newest })));
+  if (refusal) notify(refusal.message, ...refusal.links());
 }
 
-function showFailure({ split, version, view, filter }, error) {
+function showMatches({ filter, narrow }) {
+  const steps = shown.steps.filter(isFilter).map((step) => step.result);
+  const [{ is_condition, unreadable, named }, ...narrowed] = filter ? steps : [{}, ...steps];
+  const links = (named ?? []).map(({ id, link: to }) => anchor(id, link({ ...EVERYTHING, ...to })));
+  say("unreadable", unreadable ? `${counted(unreadable, "sample")} could not be decoded, and the condition passed over:` : null, ...links);
+  if (!steps.length) return say("status", null);
+  const { samples } = steps.at(-1);
+  const how = !filter ? "" : is_condition ? " the condition" : " all these words";
+  const chips = narrowed.map(({ text }, place) => chip(text, link({ ...FIRST_PAGE, narrow: narrow.toSpliced(place, 1) })));
+  const verb = samples === 1 ? "matches" : "match";
+  say("status", `${number(samples)} of ${counted(shown.dataset.samples, "sample")} ${verb}${how}.`, ...chips, clearFilter("Clear"));
+}
+
+function showFailure(asked, error, earlier) {
+  const { split, version, view, filter } = asked;
+  const plain = link({ ...EVERYTHING, sort: null, show: [] });
+  const fallback = lastGood?.choice === shown.choice && lastGood.hash !== location.hash ? lastGood.hash : plain;
+  if (shown.choice !== null && !earlier && link({}) !== plain) {
+    // The grid stays, and the address goes back to what it shows.
+    history.replaceState(null, "", fallback);
+    const isNew = filter && filter !== address().filter;
+    // Words such as "image in a frame" look like a condition.
+    const asWords = () => anchor("Search for these words", link({ ...FIRST_PAGE, filter: `"${filter}"` }));
+    return show({ message: error.message, filter: isNew ? filter : null, links: () => (isNew && !filter.includes('"') ? [asWords()] : []) });
+  }
   // What was shown before must not pass for what the address names.
-  Object.assign(shown, { page: null, position: null });
+  Object.assign(shown, { choice: null, listed: null, page: null, position: null });
   $("grid").replaceChildren();
   $("sample").close();
-  say("status", null);
-  if (!shown.listed) showPager(0);
-  if (shown.choice !== null && filter && !shown.listed) {
-    const links = [clearFilter("Clear the filter")];
-    // Words such as "image in a frame" look like a condition.
-    if (!filter.includes('"')) links.push(anchor("Search for these words", link({ ...FIRST_PAGE, filter: `"${filter}"` })));
-    return notify(error.message, ...links);
-  }
-  shown.choice = null;
+  for (const id of ["status", "newer", "unreadable"]) say(id, null);
+  showOverview($("overview"), null, null);
+  showPager(0);
   const wayBack = version === null && view === null ? "#" : `#${query({ split })}`;
   if (location.hash.length > 1) notify(error.message, anchor("Show the whole dataset", wayBack));
   else notify(error.message);
@@ -174,9 +230,10 @@ function showDataset({ url, samples, size, version, version_samples, split, spli
 function showPager(start) {
   const samples = shown.listed?.samples ?? 0;
   const last = Math.min(start + PAGE, samples) - 1;
-  $("range").textContent = samples ? `${number(start)}–${number(last)} of ${number(samples)}` : "";
-  $("previous").disabled = start === 0;
-  $("next").disabled = start + PAGE >= samples;
+  $("range").textContent = $("range-below").textContent = samples ? `${number(start)}–${number(last)} of ${number(samples)}` : "";
+  $("pager-below").hidden = samples <= PAGE;
+  $("previous").disabled = $("previous-below").disabled = start === 0;
+  $("next").disabled = $("next-below").disabled = start + PAGE >= samples;
   $("random").disabled = samples <= PAGE;
   $("random").onclick = () => {
     const pages = Math.ceil(samples / PAGE);
@@ -193,12 +250,16 @@ function turnPage(step) {
   if (start >= 0 && start <= last) go({ ...NO_SAMPLE, start });
 }
 
-function showGrid(cards) {
+function showGrid({ token }, cards) {
   const made = cards.map((each) => {
-    const byLabel = each.label_filter && link({ ...FIRST_PAGE, filter: each.label_filter });
-    return card(shown.listed.token, each, link({ ...FIRST_PAGE, ...each.link }), byLabel);
+    const opening = () => link({ ...FIRST_PAGE, ...each.link });
+    const node = card(token, each, opening(), token === shown.dataset.token);
+    // The grid outlasts changes to the rest of the address.
+    node.querySelector(".open").onclick = (event) => void (event.currentTarget.href = opening());
+    return node;
   });
   $("grid").replaceChildren(...made);
+  showMarks();
   $("grid").classList.toggle("wide", !cards.some((each) => each.visual?.kind === "image"));
   if (!cards.length) $("grid").append(element("p", { className: "muted" }, "There are no samples here."));
   scrollTo(0, 0);
@@ -208,7 +269,10 @@ function showSample(sample) {
   const { position } = sample;
   shown.position = position;
   $("sample-id").textContent = sample.id;
-  $("sample-position").textContent = `#${position}`;
+  const isWhole = shown.listed.token === shown.dataset.token;
+  $("sample-position").textContent = isWhole ? `#${position}` : `${number(position + 1)} of ${number(shown.listed.samples)}`;
+  asMark($("sample-mark"), sample);
+  showMarks();
   $("sample-previous").disabled = position === 0;
   $("sample-next").disabled = position === shown.listed.samples - 1;
   $("matches").hidden = matches.count < 2 || !matches.positions.includes(position);
@@ -226,6 +290,12 @@ function stepSample(step) {
   const position = (address().sample ?? shown.position) + step;
   // Replacing the address lets the back button leave the sample, however far one has stepped.
   if (position >= 0 && position < shown.listed.samples) location.replace(link(toPosition(position)));
+}
+
+function stepFocus(step) {
+  const cards = [...$("grid").querySelectorAll(".card")];
+  const place = cards.findIndex((each) => each.contains(document.activeElement));
+  cards[place < 0 ? 0 : place + step]?.querySelector(".open").focus({ focusVisible: true });
 }
 
 async function showVersions() {
@@ -257,8 +327,8 @@ $("filter").onsubmit = (event) => {
   event.preventDefault();
   $("filter-text").blur();
   const filter = $("filter-text").value.trim() || null;
-  // The same address fires no event, and a filter that failed may work now.
-  if (!shown.listed && filter === address().filter) show();
+  // The same address fires no event, and there may be an error to clear.
+  if (link({ ...FIRST_PAGE, filter }) === location.hash) show();
   else go({ ...FIRST_PAGE, filter });
 };
 // The browser's own button for clearing the box submits nothing.
@@ -270,8 +340,25 @@ $("picture").onchange = () => go({ picture: $("picture").value || null });
 $("caption").onchange = () => go({ caption: $("caption").value || null });
 $("version").onclick = showVersions;
 $("version-list").onclick = (event) => event.target.closest("a") && $("versions").close();
-$("previous").onclick = () => turnPage(-1);
-$("next").onclick = () => turnPage(1);
+$("previous").onclick = $("previous-below").onclick = () => turnPage(-1);
+$("next").onclick = $("next-below").onclick = () => turnPage(1);
+$("marked").onclick = () => shown.dataset && showIdLists(shown.listed);
+$("overview").querySelector(".close").onclick = () => go({ overview: null });
+$("direction").onclick = () => go({ ...FIRST_PAGE, descending: address().descending ? null : 1 });
+
+/** A box for a field or a key, which acts on Enter, and at once on a choice from its list. */
+function onColumn(id, act) {
+  $(id).onchange = () => act($(id).value.trim() || null);
+  $(id).oninput = (event) => ["insertReplacementText", undefined].includes(event.inputType) && $(id).blur();
+  // A browser lists only the names that match what the box holds.
+  $(id).onfocus = () => $(id).select();
+}
+onColumn("overview-column", (overview) => go({ overview }));
+onColumn("sort", (sort) => go({ ...FIRST_PAGE, sort }));
+onColumn("show", (name) => {
+  $("show").value = "";
+  if (name) go({ show: [...new Set([...address().show, name])] });
+});
 $("sample-previous").onclick = () => stepSample(-1);
 $("sample-next").onclick = () => stepSample(1);
 $("sample").onclose = () => {
@@ -289,15 +376,19 @@ for (const dialog of document.querySelectorAll("dialog")) {
 }
 
 document.onkeydown = (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || $("versions").open) return;
-  if (event.target.matches("input, audio, video")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || $("versions").open || $("id-lists").open) return;
+  if (event.target.matches("input:not(.mark), audio, video")) return;
   // A list keeps its letters, and the arrows up and down.
   if (event.target.matches("select") && !event.key.startsWith("Arrow")) return;
   const actions = $("sample").open
-    ? { ArrowLeft: () => stepSample(-1), ArrowRight: () => stepSample(1) }
+    ? { ArrowLeft: () => stepSample(-1), ArrowRight: () => stepSample(1), x: toggleCurrent }
     : {
         ArrowLeft: () => turnPage(-1),
         ArrowRight: () => turnPage(1),
+        x: toggleCurrent,
+        a: togglePage,
+        j: () => stepFocus(1),
+        k: () => stepFocus(-1),
         r: () => $("random").click(),
         f: () => $("filter-text").select(),
         "/": () => $("find-text").select(),
@@ -307,9 +398,9 @@ document.onkeydown = (event) => {
   actions[event.key]();
 };
 
-const wide = matchMedia("(min-width: 761px)");
+const wide = matchMedia("(min-width: 961px)");
 wide.onchange = () => ($("about").open = wide.matches);
 wide.onchange();
 
-addEventListener("hashchange", show);
+addEventListener("hashchange", () => show());
 show();

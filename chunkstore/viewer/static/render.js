@@ -1,5 +1,6 @@
 // The server's answers as elements. Stored text only ever becomes a text node, never markup.
 
+import { narrowedBy } from "./address.js";
 import { api, get, query } from "./server.js";
 
 export const number = (value) => value.toLocaleString("en-US");
@@ -43,17 +44,27 @@ function picture(src, alt) {
 
 function player(kind, src, preload) {
   const node = element(kind, { src, preload, controls: true });
-  node.onerror = () => node.replaceWith(failure(`The browser cannot play this ${kind}.`));
+  node.onerror = () => node.replaceWith(failure(`The browser cannot play this ${kind}. Download it from the sample.`));
   return node;
 }
 
-function label(text, href) {
-  if (!href) return element("span", { className: "label", title: text }, text);
-  return element("a", { className: "label", href, title: `Show only ${text}` }, text);
+/** A link that narrows the filter. The address is made on each use, since the grid outlasts changes to it. */
+function narrowing(className, text, narrow, ...children) {
+  const node = element("a", { className, href: narrowedBy(narrow), title: `Show only ${text}` }, ...children);
+  node.onclick = () => void (node.href = narrowedBy(narrow));
+  return node;
 }
 
-/** `href` opens the sample, and `labelHref` filters by its label. */
-export function card(dataset, sample, href, labelHref) {
+const chat = (turns) =>
+  box("chat", ...turns.map(([role, text]) => box("turn", element("b", {}, role), element("p", { dir: "auto" }, text))));
+
+export function asMark(input, { markable, link, id }) {
+  const title = markable ? "Mark (x)" : "This id cannot be written on a line. Use --where for this sample.";
+  return Object.assign(input, { value: markable ? link.id : "", disabled: !markable, title, ariaLabel: `Mark ${id}` });
+}
+
+/** `href` opens the sample. Its number is shown only where that is its position in the dataset. */
+export function card(dataset, sample, href, isNumbered) {
   const { position, visual } = sample;
   const where = visual && query({ dataset, position, field: visual.field });
   const pictured = visual?.kind === "image";
@@ -65,20 +76,31 @@ export function card(dataset, sample, href, labelHref) {
     pictured && box("thumbnail", picture(`thumbnail?${where}`, "")),
     box(
       "words",
-      box("heading", id, span("muted", `#${position}`)),
+      box("heading", id, isNumbered && span("muted", `#${position}`)),
       sample.caption && element("p", { className: "caption", dir: "auto" }, sample.caption),
+      sample.chat && chat(sample.chat),
       ...others,
       sample.error && failure(sample.error),
     ),
   );
-  const media = visual && !pictured && player(visual.kind, `media?${where}`, "none");
-  const tag = sample.label && label(sample.label, labelHref);
-  const node = element("article", { className: pictured ? "card pictured" : "card" }, link, tag, media);
+  const values = (sample.values ?? []).map(({ name, text, narrow }) =>
+    narrowing("shown", text, narrow, element("b", {}, name), " ", element("bdi", {}, text)),
+  );
+  // A video shows a frame only once a little of it has come.
+  const isVideo = visual?.kind === "video";
+  const media = visual && !pictured && player(visual.kind, `media?${where}${isVideo ? "#t=0.1" : ""}`, isVideo ? "metadata" : "none");
+  const label = sample.label && narrowing("label", sample.label, sample.label_narrow, sample.label);
+  const mark = asMark(element("input", { type: "checkbox", className: "mark" }), sample);
+  const node = element("article", { className: pictured ? "card pictured" : "card" }, link, mark, ...values, label, media);
   node.dataset.position = position;
   return node;
 }
 
-function content({ kind, text, name }, where) {
+function content({ kind, text, name, chat: turns }, where) {
+  if (turns.length) {
+    const source = element("details", {}, element("summary", {}, "JSON"), element("pre", {}, highlighted(text)));
+    return box("", chat(turns), source);
+  }
   if (kind === "image") return box("picture", picture(`picture?${where}`, name));
   if (kind === "audio" || kind === "video") return player(kind, `media?${where}`, "metadata");
   if (kind === "error") return failure(text);

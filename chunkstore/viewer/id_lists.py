@@ -1,0 +1,69 @@
+"""Lists of ids, as `chunkstore delete` and `save-view` take them, and those commands."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from chunkstore.display.text import shortened_id
+from chunkstore.errors import UsageError
+from chunkstore.format.manifest import KEY
+from chunkstore.format.names import encode_text
+from chunkstore.read import lookup
+from chunkstore.read.selection import Selection
+
+MOST_LISTED = 10_000_000
+_AT_ONCE = 1 << 16
+
+
+def fits_a_line(key: str | None) -> bool:
+    """Whether a list gives the id back. Its reader passes over blank lines, a title and a byte order mark."""
+    if key is None:
+        return False
+    has_break = "\n" in key or "\r" in key or "\0" in key
+    return not has_break and key.strip() not in ("", KEY) and not key.startswith("\ufeff")
+
+
+def namesakes(view: Selection, keys: Sequence[str]) -> list[list[int]]:
+    """For each id, the positions of the version's samples that have it, if there are several."""
+    whole = Selection.whole(view.snapshot)
+    found = [own if len(own) > 1 else [] for own in lookup.candidates(whole, list(keys))]
+    return [own if len(own) > 1 else [] for own in lookup.confirm(whole, list(keys), found)]
+
+
+def check_marks(view: Selection, keys: Sequence[str]) -> None:
+    """Refuse marked ids that would not stand for one sample each."""
+    for key, found in zip(keys, namesakes(view, keys), strict=True):
+        if found:
+            raise UsageError(
+                f"{len(found):,} samples have the marked id {shortened_id(key, 200)!r}, and a command would "
+                "take them all. Go to that id and unmark it; for such a sample, give the command --where."
+            )
+
+
+def id_file(view: Selection) -> bytes:
+    """The view's ids, one to a line. It is refused if a command would take other samples for them."""
+    if len(view) > MOST_LISTED:
+        raise UsageError(f"The page lists at most {MOST_LISTED:,} ids. Give the command --where instead.")
+    lines = []
+    for start in range(0, len(view), _AT_ONCE):
+        keys = view.snapshot.keys(view.positions(start, start + _AT_ONCE))
+        for key, positions in zip(keys, namesakes(view, keys), strict=True):
+            cause = None if fits_a_line(key) else "cannot be written on a line"
+            if not all(map(view.indexes_of, positions)):
+                cause = "is also that of a sample which is not listed here"
+            if cause:
+                raise UsageError(
+                    f"The id {shortened_id(key, 200)!r} {cause}. Give the command --where instead."
+                )
+        lines.append(encode_text("\n".join(keys) + "\n"))
+    return b"".join(lines)
+
+
+def commands(url: str, split: str | None, version: int) -> dict[str, str]:
+    """Each lacks only the name of the file, at its end."""
+    place = [url] if split is None else [url, f"--split={split}"]
+    return {
+        "delete": shlex.join(["chunkstore", "delete", *place, "--ids"]),
+        "save": shlex.join(["chunkstore", "save-view", *place, "chosen", f"--version={version}", "--ids"]),
+    }
