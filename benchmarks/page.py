@@ -14,6 +14,7 @@ from benchmarks import tables
 from benchmarks.files import warm
 from benchmarks.harness import Bench, Case, timed
 from benchmarks.results import Row, check
+from chunkstore.viewer.filters import prepare_for_conditions
 from chunkstore.viewer.server import ViewServer
 from chunkstore.viewer.shelf import Shelf
 
@@ -56,6 +57,7 @@ def first_pages(bench: Bench) -> Iterator[Row]:
     with bench.scratch() as folder:
         tables.write_samples(folder, count)
         warm(folder)
+        prepare_for_conditions()
         with ViewServer(Shelf(folder)) as server:
             threading.Thread(target=server.serve_forever, daemon=True).start()
             ask = partial(_ask, server)

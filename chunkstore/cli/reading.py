@@ -239,6 +239,7 @@ def view(
     ] = None,
 ) -> None:
     """Look at a dataset in a browser."""
+    from chunkstore.viewer.filters import prepare_for_conditions
     from chunkstore.viewer.server import ViewServer
     from chunkstore.viewer.shelf import Choice, Shelf
 
@@ -261,6 +262,7 @@ def view(
             browser = sys.stdout.isatty()
         if browser:
             _open_in_browser(server.url_for_one_visit() + choice.fragment())
+        threading.Thread(target=prepare_for_conditions, daemon=True).start()
         server.serve_forever()
 
 

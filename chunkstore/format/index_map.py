@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,8 @@ PAGE_ENTRIES = 1 << PAGE_BITS
 
 # First byte of the page's values, before and after compression; blocks; sizes listed; shapes listed;
 # bytes in a size; bytes in an item of a shape; items in a shape.
+_MANY_BLOCKS = 16
+_SMALL_BLOCK = 8 << 10
 _HEADER = struct.Struct("<QQIHHBBB")
 
 
@@ -148,6 +151,10 @@ class IndexPage:
         """Check the stored bytes of these blocks, and return them as they were before compression."""
         stored = self.stored
         origin = stored[blocks.start]
+        if len(blocks) >= max(_MANY_BLOCKS, len(data) // _SMALL_BLOCK) and not self.column.compression:
+            sizes = np.diff(stored[blocks.start : blocks.stop + 1]).tolist()
+            if small_blocks_pass(data, sizes, self.checksums[blocks.start : blocks.stop].tolist()):
+                return bytes(data)
         whole = memoryview(data)
         parts: list[Buffer] = []
         for block in blocks:
@@ -178,8 +185,13 @@ class IndexPage:
         return Damage(f"{where} {cause} at byte {ranges[0][1]:,}", *chunks)
 
 
-def plain_blocks(column: Column, number: int, data: Buffer) -> Iterable[tuple[int, int]] | None:
-    """The size and checksum of each block of a full page, in an uncompressed column of values of one size.
+def small_blocks_pass(data: Buffer, sizes: Iterable[int], checksums: list[int]) -> bool:
+    """Check consecutive blocks. A copy of a small one costs less than a view, and the loop is all in C."""
+    return list(map(checksum, map(io.BytesIO(data).read, sizes))) == checksums
+
+
+def plain_blocks(column: Column, number: int, data: Buffer) -> tuple[Sequence[int], Sequence[int]] | None:
+    """The sizes and checksums of the blocks of a full page, in an uncompressed column of values of one size.
 
     It is the quick way through a scan of numbers. `None` for any page that `IndexPage` must judge.
     """
@@ -198,7 +210,7 @@ def plain_blocks(column: Column, number: int, data: Buffer) -> Iterable[tuple[in
     sizes = numbers[blocks:]
     if sum(sizes) != page_bytes or not 0 < min(sizes) <= max(sizes) <= MAX_BLOCK:
         return None
-    return zip(sizes, numbers[:blocks], strict=True)
+    return sizes, numbers[:blocks]
 
 
 def _require(condition: object) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
 from chunkstore.format.byte_ranges import Range
-from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage, plain_blocks
+from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage, plain_blocks, small_blocks_pass
 from chunkstore.format.names import index_name
-from chunkstore.format.records import checksum, damage
+from chunkstore.format.records import damage
 from chunkstore.format.rows import Entry, Ints
 from chunkstore.format.segment import PAGE_BITS, Column, Tar
 from chunkstore.read.fetching import Fetcher
@@ -169,14 +169,8 @@ class ColumnReader:
         page_bytes = PAGE_ENTRIES * column.size
         replies = yield self._requests(numbers.start * page_bytes, numbers.stop * page_bytes)
         data = b"".join(replies)
-        whole = memoryview(data)
-        start = 0
-        for blocks in filter(None, layouts):
-            for size, expected in blocks:
-                if checksum(whole[start : start + size]) != expected:
-                    return None
-                start += size
-        return data
+        sizes, checksums = (chain.from_iterable(own) for own in zip(*filter(None, layouts), strict=True))
+        return data if small_blocks_pass(data, sizes, list(checksums)) else None
 
     def _read_pages(self, numbers: range) -> Plan[list[memoryview]]:
         """Their slots are side by side, so one request brings them all."""

@@ -23,7 +23,7 @@ from chunkstore.tables.engine import Engine
 
 
 class Sandbox(Engine):
-    """An engine for one search. Its time runs from when it is made, and any thread may `cancel` it."""
+    """An engine for one search. Its time runs from the start of its block. Any thread may `cancel` it."""
 
     def __init__(self, seconds: float = 60, memory: int = 1 << 30) -> None:
         self._memory = memory
@@ -39,9 +39,9 @@ class Sandbox(Engine):
         why = f"took more than {seconds:g} seconds. Narrow it, or run it with `chunkstore ls --where`"
         self._timer = threading.Timer(seconds, self._stop, [why])
         self._timer.daemon = True
-        self._timer.start()
 
     def __enter__(self) -> Sandbox:
+        self._timer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -103,11 +103,12 @@ def _serve(memory: int, seconds: float) -> None:
     # Should the parent be killed, nothing else would end a statement that runs for ever.
     timer = threading.Timer(seconds + 1, os._exit, [1])
     timer.daemon = True
-    timer.start()
     engine = Engine(threads=1, memory_limit=f"{memory}B")
     # The first statement imports and reserves much, which is not to count against the condition.
     engine.run("FROM samples WHERE x = ?", [0], pa.table({"x": [0]}))
     _limit_memory(memory)
+    sys.stdin.buffer.peek(1)  # type: ignore[union-attr]
+    timer.start()
     while True:
         try:
             request = pickle.load(sys.stdin.buffer)

@@ -23,6 +23,7 @@ from chunkstore.display.text import plain, printable
 from chunkstore.errors import CorruptionError, UsageError
 from chunkstore.format.manifest import KEY, KEY_FIELD, Field
 from chunkstore.format.rows import Ints
+from chunkstore.read.gathering import Gatherer
 from chunkstore.read.passes import as_array, cut_by_size, read_ahead
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
@@ -238,6 +239,9 @@ def _read(snapshot: Snapshot, column: PageColumn, positions: Ints) -> list[Any] 
         (sizes,) = snapshot.sizes(positions, [column.field])
         if column.is_size:
             return sizes
+        is_number = type_of_field(column.field).is_number
+        if is_number and (numbers := Gatherer(snapshot, column.field).gather(positions)) is not None:
+            return numbers.tolist()
         values = []
         for part in cut_by_size(sizes.clip(0), _READ_BYTES, _WINDOW):
             values += _decoded(column, *snapshot.columns(positions[part], [column.field]))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import queue
 import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,10 +24,15 @@ from chunkstore.threads import Pool
 from chunkstore.viewer.columns import unreadable_in
 from chunkstore.viewer.words import with_words
 
+if TYPE_CHECKING:
+    from chunkstore.tables.sandbox import Sandbox
+
 MAX_LENGTH = 4000
+FIRST_LOOK = 50_000
 _POLL_SECONDS = 0.1
 _SEARCHES = threading.Semaphore(2)
 """Each search has a bound on its memory, and this bounds their sum."""
+_spares: queue.SimpleQueue[Sandbox] = queue.SimpleQueue()
 
 _QUOTED = re.compile(r'\s*["“][^"“”]*["”]\s*')
 """Double quotes around the whole make words of anything. Phones and Macs type curly ones."""
@@ -56,43 +64,73 @@ class Matches(NamedTuple):
     """Whether the text was read as SQL, and not as words."""
     unreadable: Selection
     """The samples that a condition has passed over, since a field that it names cannot be decoded."""
+    is_partial: bool
+    """Whether only the start of the view was searched."""
 
 
-def search(ds: Dataset, text: str, is_abandoned: Callable[[], bool]) -> Matches:
-    """The samples that the text chooses. The work stops once nobody waits for it."""
+Found = tuple[Selection, Selection]
+"""The samples that match, and those that are unreadable."""
+
+
+def search(ds: Dataset, text: str, is_abandoned: Callable[[], bool], first: int | None = None) -> Matches:
+    """The samples that the text chooses. The work stops once nobody waits for it.
+
+    With `first`, it stops near the start of the view if it has found so many there.
+    """
     if len(text) > MAX_LENGTH:
         raise UsageError(f"A filter has at most {MAX_LENGTH:,} characters. Use `chunkstore save-view --ids`.")
-    selection = selection_of(ds)
-    is_sql = is_condition(selection, text)
-    unreadable = selection.but(rows=range(0))
+    view = selection_of(ds)
+    is_sql = is_condition(view, text)
+
+    def in_two_steps(among: Callable[[Selection], Found]) -> Matches:
+        if first is not None and len(view) > FIRST_LOOK:
+            found, unreadable = among(view.but(rows=view.rows[:FIRST_LOOK]))
+            if len(found) >= first:
+                return Matches(Dataset(found), is_sql, unreadable, is_partial=True)
+        found, unreadable = among(view)
+        return Matches(Dataset(found), is_sql, unreadable, is_partial=False)
+
     with _SEARCHES:
-        if is_sql:
-            found, unreadable = _meeting(selection, text, is_abandoned)
-        else:
-            found = with_words(selection, _WORD.findall(text), is_abandoned)
-    return Matches(Dataset(found), is_sql, unreadable)
+        if not is_sql:
+            words = _WORD.findall(text)
+            return in_two_steps(lambda part: (with_words(part, words, is_abandoned), part.but(rows=range(0))))
+        require_sql("A condition in the filter box")
+        with _take_sandbox() as sandbox, Pool(1) as pool:
+            matches = pool.submit(in_two_steps, partial(_meeting, text, sandbox))
+            while not wait([matches], _POLL_SECONDS).done:
+                if is_abandoned():
+                    sandbox.cancel()
+            return matches.result()
 
 
-def _meeting(
-    selection: Selection, condition: str, is_abandoned: Callable[[], bool]
-) -> tuple[Selection, Selection]:
-    require_sql("A condition in the filter box")
-    from chunkstore.tables.sandbox import Sandbox
+def _meeting(condition: str, sandbox: Sandbox, view: Selection) -> Found:
     from chunkstore.tables.sql import condition_on, where
 
-    def judge() -> tuple[Selection, Selection]:
-        with suppress(DecodeError):
-            return where(selection, condition, (), sandbox), selection.but(rows=range(0))
-        is_broken = np.zeros(len(selection), bool)
-        for field in condition_on(selection, condition, (), sandbox).criterion.fields:
-            is_broken |= unreadable_in(selection, field, sandbox.check)
-        positions = selection.positions()
-        readable = selection.but(rows=positions[~is_broken])
-        return where(readable, condition, (), sandbox), selection.but(rows=positions[is_broken])
+    with suppress(DecodeError):
+        return where(view, condition, (), sandbox), view.but(rows=range(0))
+    is_broken = np.zeros(len(view), bool)
+    for field in condition_on(view, condition, (), sandbox).criterion.fields:
+        is_broken |= unreadable_in(view, field, sandbox.check)
+    positions = view.positions()
+    readable = view.but(rows=positions[~is_broken])
+    return where(readable, condition, (), sandbox), view.but(rows=positions[is_broken])
 
-    with Sandbox() as sandbox, Pool(1) as pool:
-        found = pool.submit(judge)
-        while not wait([found], _POLL_SECONDS).done:
-            if is_abandoned():
-                sandbox.cancel()
-        return found.result()
+
+def prepare_for_conditions() -> None:
+    """From now on, keep a sandbox ready, since one takes half a second to start. It ends with the process."""
+    with suppress(ImportError):
+        from chunkstore.tables.sandbox import Sandbox
+
+        _spares.put(Sandbox())
+        import_module("chunkstore.tables.sql")
+
+
+def _take_sandbox() -> Sandbox:
+    from chunkstore.tables.sandbox import Sandbox
+
+    try:
+        spare = _spares.get_nowait()
+    except queue.Empty:
+        return Sandbox()
+    _spares.put(Sandbox())
+    return spare

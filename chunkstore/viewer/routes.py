@@ -37,8 +37,6 @@ T = TypeVar("T")
 
 MAX_PAGE = 200
 MAX_SHOWN_COLUMNS = 12
-FIRST_LOOK = 50_000
-"""The samples in which a first page of matches is looked for, before all are."""
 THUMBNAIL_SIDE = 360
 
 _NAMED = 5
@@ -145,21 +143,14 @@ def _always(answer: Answer) -> Route:
 
 
 def _filter(query: Query) -> Answer:
-    """With `first`, it may give only the matches near the start, if they are at least so many."""
-    ds = query.dataset()
-    search = partial(filters.search, text=query.values.get("text", ""), is_abandoned=query.is_abandoned)
-    wanted = query.optional_number("first")
-    matches = search(ds if wanted is None else ds[:FIRST_LOOK])
-    is_partial = wanted is not None and len(ds) > FIRST_LOOK
-    if is_partial and len(matches.samples) < (wanted or 0):
-        matches = search(ds)
-        is_partial = False
+    text = query.values.get("text", "")
+    matches = filters.search(query.dataset(), text, query.is_abandoned, query.optional_number("first"))
     unreadable = matches.unreadable
     some = range(min(len(unreadable), _NAMED))
     keys = previews.read_ids(unreadable, some)
     links = details.links_to(unreadable, some, keys)
     named = [{"id": previews.shown_id(key), "link": link} for key, link in zip(keys, links, strict=True)]
-    facts: dict[str, Any] = {"is_condition": matches.is_condition, "is_partial": is_partial}
+    facts: dict[str, Any] = {"is_condition": matches.is_condition, "is_partial": matches.is_partial}
     facts |= {"unreadable": len(unreadable), "named": named}
     return json_answer(query.shelf.keep(matches.samples) | facts)
 

@@ -13,7 +13,7 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
-from chunkstore.viewer import filters, routes
+from chunkstore.viewer import filters
 from tests.viewer.pages import ask, ids_of, serving, stored
 
 
@@ -136,7 +136,7 @@ def test_a_condition_passes_over_what_cannot_be_decoded_and_names_it():
 
 
 def test_the_first_matches_come_before_all_are_counted(monkeypatch):
-    monkeypatch.setattr(routes, "FIRST_LOOK", 10)
+    monkeypatch.setattr(filters, "FIRST_LOOK", 10)
     with serving(stored(*({"txt": "even" if n % 2 == 0 else f"odd {n}"} for n in range(40)))) as server:
         answers = [ask(server, "filter", text=text, first=3) for text in ("even", "39")]
     assert [(own["samples"], own["is_partial"]) for own in answers] == [(5, True), (1, False)]
