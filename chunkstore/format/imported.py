@@ -1,11 +1,13 @@
 """The list of imported shards that stands beside a segment."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgpack
 import msgspec
+import numpy as np
 
 from chunkstore.format.names import decode_text, encode_text
 from chunkstore.format.records import Blob, Count, Record, damage, decode, encode
@@ -35,6 +37,11 @@ class ShardFacts:
     partial: bool = False
     """Whether a copy took only some of its samples or fields."""
 
+    nulls: dict[str, bytes] = field(default_factory=dict)
+    """For each column of a table, `pack_marks` of the rows in which JSON had a null, and not just no key."""
+    valueless: list[str] = field(default_factory=list)
+    """Those of these columns that had nothing else."""
+
     @property
     def is_table(self) -> bool:
         """Whether it is rows of a table, and no tar. A large table is recorded as several."""
@@ -45,6 +52,16 @@ class ShardFacts:
         if self.digest:
             always |= {"plain_size", "compression"}
         return {name: value for name, value in vars(self).items() if value or name in always}
+
+
+def pack_marks(marks: np.ndarray) -> bytes:
+    return zlib.compress(np.packbits(marks).tobytes())
+
+
+def marks_at(packed: bytes, rows: int, places: np.ndarray) -> np.ndarray:
+    """Whether each of these places is marked, among so many rows. Raises `zlib.error` or `IndexError`."""
+    bits = np.frombuffer(zlib.decompressobj().decompress(packed, rows // 8 + 1), np.uint8)
+    return (bits[places >> 3] << (places & 7)) & 0x80 != 0
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ whole are written once more.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -18,7 +19,7 @@ import xxhash
 
 from chunkstore.codecs.kinds import STR, FieldType
 from chunkstore.errors import SchemaError
-from chunkstore.format.imported import ShardFacts, Source
+from chunkstore.format.imported import ShardFacts, Source, pack_marks
 from chunkstore.format.limits import MAX_KEY, MAX_SEGMENT_ROWS
 from chunkstore.format.manifest import KEY
 from chunkstore.format.names import encode_text
@@ -33,7 +34,7 @@ from chunkstore.tables.inputs.forms import NO_VALUE, Form
 from chunkstore.tables.inputs.options import TextOptions
 from chunkstore.tables.inputs.pieces import ColumnChoice, TablePiece
 from chunkstore.write.intake import encode_keys
-from chunkstore.write.schema import check_field_name
+from chunkstore.write.schema import check_field_count, check_field_name
 from chunkstore.write.segment_writer import SegmentWriter
 
 _FILE_COST = 256 << 10
@@ -149,6 +150,7 @@ class TableUnit(Unit):
             rules=self.rules.recorded(),
             damaged=damaged,
             digest=sample_digest(file) if is_first_of_file and outcome.samples else b"",
+            **copier.written_nulls(outcome.samples),
         )
         writer.sources.append(Source(file.name, first_row, outcome.samples, 0, None, facts))
         return outcome
@@ -171,6 +173,7 @@ class _Ready(NamedTuple):
     """A batch that has been checked and encoded."""
 
     keys: list[bytes]
+    nulls: dict[str, np.ndarray]
     forms: dict[str, Form]
     columns: dict[str, tuple[FieldType, Ints, EncodedCells] | None]
     """`None` where the type cannot be told yet."""
@@ -190,6 +193,8 @@ class _RowCopier:
         self._nbytes = 0
         self._skipped = 0
         self._errors: list[str] = []
+        self._nulls: dict[str, list[tuple[int, np.ndarray]]] = defaultdict(list)
+        self._valued: set[str] = set()
 
     def add(self, batch: RowBatch) -> None:
         for fault in batch.faults:
@@ -221,11 +226,18 @@ class _RowCopier:
                 yield from self._sound_parts(batch.take(half))
 
     def _encode(self, batch: RowBatch) -> _Ready:
-        ready = _Ready(self._keys(batch), {}, {})
+        ready = _Ready(self._keys(batch), {}, {}, {})
         for name, cells in batch.columns.items():
             if name == KEY or (self._rules.columns and name not in self._rules.columns):
                 continue
             own_form = cells.form(name)
+            if name in batch.nulls and batch.nulls[name].any():
+                ready.nulls[name] = batch.nulls[name]
+            try:
+                if own_form or name in ready.nulls:
+                    check_field_name(name)
+            except SchemaError as error:
+                raise _Misfit(f"has a key that cannot be a field. {error}") from None
             if not own_form:
                 continue
             if name == self._rules.id_from and forms.are_cells(own_form):
@@ -237,7 +249,6 @@ class _RowCopier:
                 continue
             own = own or forms.type_for(name, form)
             try:
-                check_field_name(name)
                 places, present = cells.without_gaps(form, own)
                 if len(places):
                     ready.columns[name] = own, places, present.encoded(form, own, name)
@@ -300,7 +311,21 @@ class _RowCopier:
             if name not in self._unit.stored:
                 self._types.written[name] = forms.word_for(own)
             self._writer.named_column(name, own).add(rows[places], *encoded)
+        for name, marks in ready.nulls.items():
+            self._nulls[name].append((self._samples, np.packbits(marks)))
+            check_field_count(len(self._nulls), name)
+        self._valued.update(ready.columns)
         self._samples += len(rows)
+
+    def written_nulls(self, rows: int) -> dict[str, Any]:
+        """A null gives no value, so its column keeps its type. These facts let an export write it again."""
+        nulls = {}
+        for name, parts in self._nulls.items() if rows else ():
+            marks = np.zeros(rows, bool)
+            for start, bits in parts:
+                marks[start + np.flatnonzero(np.unpackbits(bits))] = True
+            nulls[name] = pack_marks(marks)
+        return {"nulls": nulls, "valueless": [name for name in nulls if name not in self._valued]}
 
     def give_up(self, damage: TableDamage, keeps_rows: bool) -> None:
         part = "that part of the file" if self._unit.piece.span else "the file"

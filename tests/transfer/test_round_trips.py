@@ -18,7 +18,9 @@ from tests.viewer.pages import silence
 
 NAMES = st.sampled_from(["a", "b", "text", "json", "cls", "id", "jpg", "npy", "é.x"])
 NUMBERS = st.lists(st.integers(-9, 1 << 60) | st.floats(allow_nan=False, allow_infinity=False), max_size=2)
-OBJECTS = st.lists(st.dictionaries(NAMES, SCALARS | NUMBERS | VALUES, max_size=3), min_size=1, max_size=3)
+OBJECTS = st.lists(
+    st.dictionaries(NAMES, st.none() | SCALARS | NUMBERS | VALUES, max_size=3), min_size=1, max_size=3
+)
 
 
 @pytest.fixture(autouse=True)
@@ -40,10 +42,29 @@ def without_ids(rows):
 def test_any_json_objects_come_back_with_their_keys_and_kinds_of_number(objects):
     Path("in.jsonl").write_text("".join(json.dumps(own) + "\n" for own in objects))
     ds = imported("in.jsonl")
-    # At the top of a row, null means that the sample has no such value.
+    assert exact(without_ids(lines_of(ds))) == exact(objects)
+    # Parquet has one null, for a null and for a missing key alike.
     expected = exact([{key: value for key, value in own.items() if value is not None} for own in objects])
-    assert exact(without_ids(lines_of(ds))) == expected
     assert exact(without_ids(rows_of(table_of(ds, max_count=2)))) == expected
+
+
+def test_a_null_is_written_again_and_its_column_keeps_its_type(monkeypatch):
+    monkeypatch.setattr("chunkstore.tables.inputs.pieces.PIECE_BYTES", 60)
+    monkeypatch.setattr("chunkstore.tables.inputs.json_rows._BLOCK", 32)
+    objects = [{"n": 1}, {"n": None, "never": None}, {}, {"n": None}, {"n": 2, "never": None}] * 6
+    Path("in.jsonl").write_text("".join(json.dumps(own) + "\n" for own in objects))
+    cs.import_tables("in.jsonl", "data", workers=2)
+    cs.copy(cs.open("data"), "copy")
+    for ds in (cs.open("data"), cs.open("copy")):
+        assert (ds.fields["n"].kind, ds[1]) == ("int", {"__key__": "in/1"})
+        assert without_ids(lines_of(ds)) == objects
+    with cs.edit("data") as writer:
+        writer.delete(0)
+        writer.update("in/3", {"n": 7})
+    cs.compact("data")
+    objects[3] = {"n": 7}
+    assert without_ids(lines_of(cs.open("data")[::-1])) == objects[:0:-1]
+    assert without_ids(lines_of(cs.open("data").select())) == [{}] * 29
 
 
 def test_parquet_comes_back_with_its_types():

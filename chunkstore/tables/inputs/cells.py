@@ -205,6 +205,7 @@ class RowBatch:
         numbers: Each row's number in its file, from 0.
         lines: The line of each, in a text file.
         faults: A sentence for each row that could not be read. Such rows are not among the others.
+        nulls: Marks the rows in which a column of JSON has a null, and not just no key.
         classes: The names that a column's numbers stand for.
     """
 
@@ -215,6 +216,7 @@ class RowBatch:
     faults: list[str] = field(default_factory=list)
     classes: dict[str, list[str]] = field(default_factory=dict)
     nbytes: int = 0
+    nulls: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -224,6 +226,7 @@ class RowBatch:
             self,
             columns={name: cells.take(places) for name, cells in self.columns.items()},
             numbers=self.numbers[places],
+            nulls={name: marks[places] for name, marks in self.nulls.items()},
             lines=None if self.lines is None else self.lines[places],
         )
 

@@ -17,7 +17,7 @@ import numpy as np
 from chunkstore.errors import SchemaError
 from chunkstore.format.limits import MAX_FIELDS, MAX_NESTING
 from chunkstore.tables.inputs import streams
-from chunkstore.tables.inputs.cells import BATCH_ROWS, Cells, PlainCells, RowBatch, TableDamage
+from chunkstore.tables.inputs.cells import BATCH_ROWS, PlainCells, RowBatch, TableDamage
 
 Wants = Callable[[str], bool]
 """Whether a column is to be read."""
@@ -110,7 +110,7 @@ def read_lines(
             numbers = row + np.flatnonzero(is_sound)
             row += len(filled)
         nbytes = sum(map(len, filter(None, block)))
-        yield RowBatch(label, _columns_of(records, wants, label), numbers, lines, faults, nbytes=nbytes)
+        yield _with_records(RowBatch(label, {}, numbers, lines, faults, nbytes=nbytes), records, wants)
 
 
 def _finite(text: str) -> float:
@@ -150,14 +150,22 @@ def _parse(line: bytes | None, where: str, faults: list[str]) -> dict[str, Any] 
     return None
 
 
-def _columns_of(records: list[dict[str, Any]], wants: Wants, label: str) -> dict[str, Cells]:
+def _with_records(batch: RowBatch, records: list[dict[str, Any]], wants: Wants) -> RowBatch:
     names = list(filter(wants, dict.fromkeys(chain.from_iterable(records))))
     if len(names) > MAX_FIELDS + 1:
         raise SchemaError(
-            f"The rows of {label} have more than {MAX_FIELDS:,} different keys, such as {names[-1]!r:.60}, "
-            "which is the limit for fields. Choose some with columns=, or put them inside one object."
+            f"The rows of {batch.label} have more than {MAX_FIELDS:,} different keys, such as "
+            f"{names[-1]!r:.60}, which is the limit for fields. Choose some with columns=, or put them "
+            "inside one object."
         )
-    return {name: PlainCells(list(map(dict.get, records, repeat(name)))) for name in names}
+    for name in names:
+        values = list(map(dict.get, records, repeat(name)))
+        batch.columns[name] = PlainCells(values)
+        if None in values:
+            marks = np.array([record.get(name, 0) is None for record in records])
+            if marks.any():
+                batch.nulls[name] = marks
+    return batch
 
 
 class _ArrayText:
@@ -252,8 +260,8 @@ def read_array(stream: IO[bytes], label: str, wants: Wants) -> Iterator[RowBatch
     def finish_batch() -> RowBatch:
         nonlocal row
         numbers = np.arange(row, row + len(records))
-        batch = RowBatch(
-            label, _columns_of(records, wants, label), numbers, np.array(lines), nbytes=text.taken
+        batch = _with_records(
+            RowBatch(label, {}, numbers, np.array(lines), nbytes=text.taken), records, wants
         )
         row += len(records)
         text.taken = 0

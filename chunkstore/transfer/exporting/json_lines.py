@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -14,7 +15,9 @@ from chunkstore.codecs.encoding import as_plain
 from chunkstore.codecs.extensions import DOCUMENTS
 from chunkstore.codecs.kinds import format_of, type_of_field
 from chunkstore.errors import SchemaError
+from chunkstore.format.imported import marks_at
 from chunkstore.format.manifest import KEY, Field
+from chunkstore.format.rows import Ints
 from chunkstore.jobs.tasks import Report
 from chunkstore.read.passes import read_ahead
 from chunkstore.read.selection import Selection, decode_values
@@ -75,10 +78,34 @@ class JsonLines(Form):
             # A document may be there and hold null.
             for place in snapshot.present(positions, field).nonzero()[0].tolist():
                 rows[place][name] = values[place]
+        for name, places in _written_nulls(task, positions):
+            for place in places.tolist():
+                rows[place].setdefault(name, None)
         if self.with_source:
             for row, source in zip(rows, snapshot.source_names(positions), strict=True):
                 row[SOURCE] = source
         return rows
+
+
+def _written_nulls(task: ExportTask, positions: Ints) -> Iterator[tuple[str, Ints]]:
+    """The columns in which imported JSON had nulls, each with those places among the positions."""
+    snapshot = task.snapshot
+    exported = {field.name for field in task.fields}
+    has_all = exported.issuperset(snapshot.manifest.fields)
+    for segment, where in snapshot.run(snapshot.catalog.split, positions):
+        sources = [own for own in snapshot.run(segment.sources) if own.facts.nulls and not own.facts.partial]
+        if not sources:
+            continue
+        places = np.arange(len(positions))[where]
+        numbers = segment.numbers_of(segment.rows_at(positions[where])) - segment.segment.base
+        for source in sources:
+            is_inside = (numbers >= source.start) & (numbers < source.start + source.rows)
+            for name, packed in source.facts.nulls.items() if is_inside.any() else ():
+                if name in exported or (has_all and name in source.facts.valueless):
+                    yield (
+                        name,
+                        places[is_inside][marks_at(packed, source.rows, numbers[is_inside] - source.start)],
+                    )
 
 
 def _values(field: Field, values: list[Any], keys: list[str]) -> list[Any]:
