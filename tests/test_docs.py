@@ -58,4 +58,9 @@ def test_the_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [title.lower().replace(" ", "-") for title in titles]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_reference_is_current():
+    reference = pytest.importorskip("tools.reference")
+    assert reference.PAGE.read_text("utf-8") == reference.render(), "run: python -m tools.reference"
