@@ -110,7 +110,9 @@ class References:
 def name_of(node: Node) -> Name | None:
     """The name, if the node is one, such as `json.size` or `json['size']`."""
     if node.get("type") == "COLUMN_REF":
-        return tuple(node["column_names"])
+        parts = tuple(node["column_names"])
+        has_schema = len(parts) > 2 and (parts[0].lower(), parts[1].lower()) == ("main", TABLE)
+        return parts[1:] if has_schema else parts
     if node.get("type") not in _EXTRACTIONS:
         return None
     inner, index = node["children"]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from chunkstore.tables.readings import Kind, Need, Reading, Step
-from chunkstore.tables.references import NAN_TESTS, NULL_TESTS, Name, References
+from chunkstore.tables.references import NAN_TESTS, NULL_TESTS, Name, References, name_of
 from chunkstore.tables.syntax import (
     Node,
     arguments_of,
@@ -174,7 +174,7 @@ class Uses:
 def _steps_of(node: Node) -> tuple[Step, ...]:
     """The parts of a name such as `json.boxes[1]['w']`, if the node is one."""
     if node.get("type") == "COLUMN_REF":
-        return tuple(node["column_names"])
+        return name_of(node) or ()
     if node.get("type") not in ("ARRAY_EXTRACT", "STRUCT_EXTRACT"):
         return ()
     inner, index = node["children"]

@@ -353,3 +353,10 @@ def test_a_scan_of_numbers_is_exact_at_every_edge_and_checks_each_block(tmp_path
     chunk.write_bytes(chunk.read_bytes().replace(value, bytes(8)))
     with pytest.raises(cs.CorruptionError, match="checksum"):
         cs.open(tmp_path / "ds").where("x > 0")
+
+
+def test_a_field_may_be_named_with_its_schema_and_table():
+    samples = [{"cls": n, "json": {"lang": lang}} for n, lang in enumerate(["en", "fr", False])]
+    ds = build(cs.MemoryStorage(), samples)
+    assert ds.where("main.samples.cls > 0").field("cls").values() == [1, 2]
+    assert ds.where("main.samples.json.lang != 'en'").field("cls").values() == [1]
