@@ -12,10 +12,11 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable, Generator, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from chunkstore.errors import ChunkstoreError
 from chunkstore.storage.confidential import dumps_for_worker
@@ -115,6 +116,8 @@ def _dispatch(
                 continue
             index, slot = running.pop(future)
             result, amount = future.result()
+            if isinstance(result, _Failure):
+                result.raise_here()
             show(slot, amount)
             fill(slot)
             yield index, result
@@ -177,6 +180,28 @@ def _shared_tally(slots: int, stack: ExitStack) -> _Tally:
     return tally
 
 
+class _Failure(NamedTuple):
+    """An error on its way from another process. Many lose their notes in a pickle, and some do not load."""
+
+    error: Exception
+    notes: list[str]
+    trace: str
+
+    @classmethod
+    def of(cls, error: Exception) -> _Failure:
+        sent: Exception = ChunkstoreError(f"{type(error).__name__}: {error}")
+        with suppress(Exception):
+            loaded = pickle.loads(dumps_for_worker(error))
+            if (type(loaded), str(loaded)) == (type(error), str(error)):
+                sent = loaded
+        return cls(sent, getattr(error, "__notes__", []), "".join(traceback.format_exception(error)))
+
+    def raise_here(self) -> None:
+        if self.notes:
+            self.error.__notes__ = self.notes
+        raise self.error from ChunkstoreError(f"In a worker:\n{self.trace}")
+
+
 class _Call:
     """One task, closed up so that Dask neither looks inside it nor answers it with an earlier result."""
 
@@ -186,6 +211,7 @@ class _Call:
         self.tally = tally
         self.slot = slot
         self.nonce = os.urandom(16)
+        self.is_sent = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An executor's own pickler would leave out the credentials that the task needs.
@@ -196,10 +222,16 @@ class _Call:
         *arguments, nonce = pickle.loads(data)
         call = _Call(*arguments)
         call.nonce = nonce
+        call.is_sent = True
         return call
 
     def run(self) -> tuple[Any, int]:
-        result = self.function(self.task, lambda amount: self.tally.add(self.slot, int(amount)))
+        try:
+            result = self.function(self.task, lambda amount: self.tally.add(self.slot, int(amount)))
+        except Exception as error:
+            if not self.is_sent:
+                raise
+            result = _Failure.of(error)
         return result, self.tally.amounts[self.slot]
 
 
