@@ -9,6 +9,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from chunkstore.checks import whole_number
+from chunkstore.codecs.values import pack_plain
+from chunkstore.commit.change import Change
 from chunkstore.errors import UsageError
 from chunkstore.format.records import Count, Damage, Record, decode, seal, unseal
 from chunkstore.jobs.job import Job
@@ -52,6 +54,13 @@ class _Plan(Record, frozen=True):
     total: Count
 
 
+def _new_attrs(change: Change) -> dict[str, bytes]:
+    """Those that the job sets. Other writers may change the rest between its shares."""
+    old = {key: pack_plain(value) for key, value in change.old_attrs.items()}
+    new = {key: pack_plain(change.attrs[key]) for key in sorted(change.attrs)}
+    return {key: value for key, value in new.items() if value != old.get(key)}
+
+
 class Share:
     """One process's share of a job.
 
@@ -65,7 +74,8 @@ class Share:
         self._storage = job.destination.storage
         self._shares = part.shares([unit.weight for unit in job.units])
         units = [(unit.name, unit.weight) for unit in job.units]
-        self._plan = _Plan(fingerprint_of((job.folder.prefix, job.change.duplicates, units)), part.total)
+        options = job.folder.prefix, job.change.duplicates, _new_attrs(job.change)
+        self._plan = _Plan(fingerprint_of((options, units)), part.total)
         # A plan that outlives its commit must not stand in the way of the next job.
         base = job.destination.base
         self._plan_name = f"imports/0/{base.jobs[-1].version if base and base.jobs else 0:x}"

@@ -118,3 +118,12 @@ def test_shares_cover_everything_once_and_weigh_about_the_same():
         shares = Part(0, total).shares(weights)
         assert [index for share in shares for index in share] == list(range(len(weights)))
         assert max(sum(weights[index] for index in share) for share in shares) <= sum(weights) / total + 140
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_shares_that_set_other_attrs_are_refused(name, inputs, tmp_path):
+    MAKERS[name](inputs, tmp_path, part=(0, 2), attrs={"licence": "a"})
+    with pytest.raises(cs.UsageError, match="other sources or options"):
+        MAKERS[name](inputs, tmp_path, part=(1, 2))
+    assert MAKERS[name](inputs, tmp_path, part=(1, 2), attrs={"licence": "a"}).committed
+    assert cs.open(tmp_path).attrs["licence"] == "a"
