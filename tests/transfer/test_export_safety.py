@@ -101,3 +101,19 @@ def test_a_sidecar_that_its_reader_cannot_use_is_refused(pattern, sidecar, key, 
     with pytest.raises(cs.UsageError):
         cs.export_tars(build("a", samples) if stored else samples, pattern, sidecars=[sidecar])
     assert not [path for path in Path("out").rglob("*.*") if path.suffix in (".tar", ".gz", ".json")]
+
+
+@pytest.mark.parametrize("kind", ["wids", "open_clip", "composer"])
+@pytest.mark.parametrize("form", [lambda ds: ds, list], ids=["dataset", "list"])
+def test_overwriting_leaves_no_sidecar_that_tells_of_the_old_shards(kind, form):
+    ds = build("a", make_samples(8))
+    cs.export_tars(ds, "out/%05d.tar", max_count=4, sidecars=[kind])
+    before = stored_bytes("out")
+    with pytest.raises(cs.DatasetExistsError, match="describes the shards that would be replaced"):
+        cs.export_tars(form(ds[:6]), "out/%05d.tar", max_count=3, overwrite=True)
+    assert stored_bytes("out") == before
+    assert cs.export_tars(
+        form(ds[:6]), "out/%05d.tar", max_count=3, overwrite=True, sidecars=[kind]
+    ).committed
+    for _ in range(2):
+        assert cs.export_tars(form(ds), "out/other-%d.tar", overwrite=True).samples == 8

@@ -19,7 +19,7 @@ from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage import paths
 from chunkstore.storage.base import publishing
 from chunkstore.storage.urls import redact
-from chunkstore.transfer.exporting.sidecars import SIDECARS
+from chunkstore.transfer.exporting.sidecars import SIDECARS, describes
 from chunkstore.transfer.exporting.sinks import Comparison, Written, is_compressed
 from chunkstore.transfer.exporting.targets import Targets
 from chunkstore.transfer.own_tars import OwnTars, own_tars_among
@@ -184,6 +184,22 @@ class ShardSeries:
         _refuse_tars(self._own_tars.among(filter(self.targets.exists, urls)))
         if not self.targets.overwrite and not is_resumed:
             self.targets.check_free(urls)
+        if self.targets.overwrite and numbers:
+            self._check_sidecars_stay_true(numbers)
+
+    def _check_sidecars_stay_true(self, numbers: range) -> None:
+        """Refuse to replace a shard whose count an earlier export's sidecar would go on giving."""
+        targets = self.targets
+        for kind, (name, _) in SIDECARS.items():
+            url = targets.beside(name)
+            if kind in self.sidecars or not targets.exists(url):
+                continue
+            replaced = [targets.name_in_folder(n) for n in numbers if targets.exists(targets.url(n))]
+            if replaced and describes(kind, targets.files.read_bytes(url), replaced):
+                raise DatasetExistsError(
+                    f"{redact(url)} describes the shards that would be replaced. Remove it, or pass "
+                    f"sidecars=[{kind!r}] to have it written anew."
+                )
 
     def spare(self, snapshot: Snapshot, numbers: range) -> None:
         """Refuse the names of this dataset's own tars, even of those that are gone for now."""

@@ -1,5 +1,7 @@
 """The index files that other readers want beside shards."""
 
+import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +31,15 @@ def _composer(shards: Shards, title: str) -> dict[str, Any]:
     rest = 0 if counts[-1] == counts[0] else counts[-1]
     full = len(shards) - (counts[-1] != counts[0])
     return dict(zip(META_KEYS, (full, counts[0], rest), strict=True))
+
+
+def describes(kind: str, content: bytes, shards: list[str]) -> bool:
+    """Whether a stored sidecar tells of any of these shards. That of composer names none."""
+    if kind == "composer":
+        is_numbered = any(re.fullmatch(r"[0-9]{5}\.tar", name) for name in shards)
+        return is_numbered and json.dumps(META_KEYS[0]).encode() in content
+    strings = set(re.findall(rb'"(?:[^"\\]|\\.)*"', content))
+    return any(json.dumps(name).encode() in strings for name in shards)
 
 
 SIDECARS: dict[str, tuple[str, Callable[[Shards, str], dict[str, Any]]]] = {
