@@ -7,11 +7,14 @@ from typing import Any
 
 from chunkstore.api.dataset import Dataset
 from chunkstore.checks import check_choice
-from chunkstore.errors import StorageError, UsageError
+from chunkstore.errors import CorruptionError, StorageError, UsageError
 from chunkstore.format.rows import Ints
 from chunkstore.read.selection import Sample, Selection
 
 BatchFunction = Callable[[list[Sample]], Any]
+
+_NOT_THE_SAMPLES = (StorageError, CorruptionError, MemoryError)
+"""Errors of the store or the machine, which are never skipped."""
 
 
 def check_call(name: str, ds: object, function: object, on_error: object, job: object) -> None:
@@ -26,7 +29,7 @@ def check_call(name: str, ds: object, function: object, on_error: object, job: o
 
 
 class Failures:
-    """What becomes of a function's errors. One of the store or the machine is never a sample's fault."""
+    """What becomes of a function's errors."""
 
     def __init__(self, skips: bool) -> None:
         self.skips = skips
@@ -34,7 +37,7 @@ class Failures:
 
     def blame(self, key: str, error: Exception) -> None:
         """Note that the sample is left out, or raise the error, which keeps its type."""
-        if isinstance(error, StorageError | MemoryError):
+        if isinstance(error, _NOT_THE_SAMPLES):
             raise error
         if not self.skips:
             error.add_note(f"This was raised for sample {key!r}.")
@@ -48,7 +51,7 @@ def call_on_batch(
     """Yield positions with their results. A batch that fails is tried again, a sample at a time."""
     try:
         results = _call(function, view, positions)
-    except (StorageError, MemoryError):
+    except _NOT_THE_SAMPLES:
         raise
     except Exception as error:
         keys = view.snapshot.keys(positions)

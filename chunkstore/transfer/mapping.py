@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import pickle
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from chunkstore.api.dataset import Dataset, identity_of, selection_of
@@ -25,6 +27,7 @@ from chunkstore.jobs.units import Unit, weight_of
 from chunkstore.progress import first_of
 from chunkstore.read.passes import Positions, as_array, cut_batches, read_ahead
 from chunkstore.read.selection import Selection
+from chunkstore.storage.confidential import dumps_for_worker
 from chunkstore.storage.resolve import Options, Url
 from chunkstore.transfer.calling import Failures, call_on_batch, check_call
 from chunkstore.transfer.copying import copy_change
@@ -140,6 +143,7 @@ def map(
         schema=change.base.schema if change.base else (),
         encoders=encoders,
         is_named=job is not None,
+        is_kept=executor is None,
     )
     recipe.intake()  # Checks the encoders.
     name = job or os.urandom(16)
@@ -188,9 +192,28 @@ class _Recipe:
     """Of the dataset that is appended to."""
     encoders: Encoders | None
     is_named: bool
+    is_kept: bool
+    """Whether a process keeps its copy from task to task. Those of an executor outlive the job."""
 
     def intake(self) -> Intake:
         return Intake(self.schema, Layout(), self.encoders, like=self.view.fields)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _kept_recipe if self.is_kept else _load_recipe, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        """Made once, before this process calls the function, which may then load a model."""
+        return dumps_for_worker({own.name: getattr(self, own.name) for own in fields(self)})
+
+
+def _load_recipe(data: bytes) -> _Recipe:
+    return _Recipe(**pickle.loads(data))
+
+
+@lru_cache(maxsize=1)
+def _kept_recipe(data: bytes) -> _Recipe:
+    return _load_recipe(data)
 
 
 def _cut(ds: Dataset, recipe: _Recipe) -> list[_Run]:
@@ -300,13 +323,15 @@ class _Output:
             return []
         if isinstance(result, Mapping):
             return [self._encode_one(key, result)]
-        samples = list(result) if isinstance(result, list | tuple | Iterator) else [result]
-        for wrong in (sample for sample in samples if not isinstance(sample, Mapping)):
-            raise SchemaError(
-                f"For sample {key!r} the function gave a {type(wrong).__name__}. It must give a dict of "
-                "fields, None, or a list of dicts."
-            )
-        encoded = [self._encode_one(f"{key}_{number}", sample) for number, sample in enumerate(samples)]
+        encoded = []
+        # A generator may yield one dict again and again, so each is encoded before the next is asked for.
+        for number, sample in enumerate(result if isinstance(result, list | tuple | Iterator) else [result]):
+            if not isinstance(sample, Mapping):
+                raise SchemaError(
+                    f"For sample {key!r} the function gave a {type(sample).__name__}. It must give a dict "
+                    "of fields, None, or a list of dicts."
+                )
+            encoded.append(self._encode_one(f"{key}_{number}", sample))
         keys = [own for own, _ in encoded]
         if len(set(keys)) < len(keys) and not self._keeps_repeats:
             repeated = decode_text(max(keys, key=keys.count))

@@ -1,8 +1,12 @@
 """`map` writes what a loop over a `Writer` would."""
 
 import io
+import json
+import multiprocessing
+import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -177,3 +181,77 @@ def test_it_appends_in_the_types_that_the_dataset_has(ds):
 def test_nothing_in_gives_an_empty_dataset(ds):
     assert cs.map(ds[:0], dict, store := cs.MemoryStorage()).committed
     assert len(cs.open(store)) == 0
+
+
+def test_a_generator_may_yield_one_dict_again(ds):
+    def pieces(sample):
+        del sample["__key__"]
+        for sample["piece"] in range(3):
+            yield sample
+
+    store = cs.MemoryStorage()
+    cs.map(ds[:2], pieces, store)
+    assert [sample["piece"] for sample in cs.open(store)] == [0, 1, 2, 0, 1, 2]
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_damage_is_not_skipped_as_a_fault_of_the_samples(batch_size, tmp_path):
+    (tmp_path / "tars").mkdir()
+    cs.export_tars([{"__key__": f"{n}", "bin": bytes(70_000)} for n in range(5)], tmp_path / "tars/0.tar")
+    cs.import_tars(tmp_path / "tars", tmp_path / "index", in_place=True)
+    (tmp_path / "tars/0.tar").unlink()
+    ds = cs.open(tmp_path / "index")
+    with pytest.raises(cs.CorruptionError, match="is missing"):
+        cs.map(ds, lambda given: given, tmp_path / "out", batch_size=batch_size, on_error="skip")
+    with pytest.raises(cs.CorruptionError, match="is missing"):
+        cs.derive(ds, lambda batch: [1] * len(batch), into="one", on_error="skip")
+
+
+@pytest.mark.slow
+def test_each_process_loads_its_own_model_once(tmp_path):
+    ds = build(tmp_path / "in", [{"x": number} for number in range(300)])
+    caller = os.getpid()
+    loaded = {}
+
+    def predict(sample):
+        if not loaded:
+            loaded.update(model=threading.Lock(), token=os.urandom(8))
+        if os.getpid() != caller and sample["x"] > 200:
+            (tmp_path / "late").touch()
+        # The caller holds on to its task, so the other process gets several.
+        while os.getpid() == caller and not (tmp_path / "late").exists():
+            time.sleep(0.01)
+        return {"pid": os.getpid(), "token": loaded["token"]}
+
+    cs.map(ds, predict, tmp_path / "out", workers=2)
+    made = cs.open(tmp_path / "out")
+    assert len({sample["pid"] for sample in made}) == len({sample["token"] for sample in made}) == 2
+
+
+class RefusalError(Exception):
+    def __init__(self, status, reason):
+        super().__init__(f"{status} {reason}")
+
+
+def fail(sample):
+    if sample["x"] == 0:
+        json.loads("{")
+    if sample["x"] == 1:
+        raise RefusalError(429, "too many")
+    raise ValueError("locked", threading.Lock())
+
+
+@pytest.mark.slow
+def test_any_error_of_another_process_names_its_sample(tmp_path):
+    ds = build(tmp_path / "in", [{"__key__": f"s{number}", "x": number} for number in range(3)])
+    expected = [
+        (json.JSONDecodeError, "Expecting"),
+        (cs.ChunkstoreError, "RefusalError: 429 too many"),
+        (cs.ChunkstoreError, "ValueError: .*locked"),
+    ]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for number, (kind, message) in enumerate(expected):
+            with pytest.raises(kind, match=message) as caught:
+                cs.map(ds[number : number + 1], fail, tmp_path / "out", executor=pool)
+            assert caught.value.__notes__ == [f"This was raised for sample 's{number}'."]
+            assert "in fail" in str(caught.value.__cause__)
