@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from chunkstore.errors import ChunkstoreError
+from chunkstore.errors import ChunkstoreError, UsageError
 from chunkstore.storage.confidential import dumps_for_worker
 from chunkstore.threads import Pool
 
@@ -215,7 +215,13 @@ class _Call:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An executor's own pickler would leave out the credentials that the task needs.
-        return _Call._load, (dumps_for_worker((self.function, self.task, self.tally, self.slot, self.nonce)),)
+        rest = self.tally, self.slot, self.nonce
+        try:
+            data = dumps_for_worker((self.function, self.task, *rest))
+        except (pickle.PicklingError, TypeError) as error:
+            # Raised from here, it would be buried under the executor's own complaints.
+            data = dumps_for_worker((_refuse_to_travel, str(error), *rest))
+        return _Call._load, (data,)
 
     @staticmethod
     def _load(data: bytes) -> _Call:
@@ -233,6 +239,13 @@ class _Call:
                 raise
             result = _Failure.of(error)
         return result, self.tally.amounts[self.slot]
+
+
+def _refuse_to_travel(cause: str, report: Report) -> None:
+    raise UsageError(
+        f"The work cannot be sent to another process: {cause}. Let the function make such an object at its "
+        "first call, or leave out executor=."
+    )
 
 
 def _can_start_processes(*cargo: object) -> bool:

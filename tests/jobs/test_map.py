@@ -255,3 +255,6 @@ def test_any_error_of_another_process_names_its_sample(tmp_path):
                 cs.map(ds[number : number + 1], fail, tmp_path / "out", executor=pool)
             assert caught.value.__notes__ == [f"This was raised for sample 's{number}'."]
             assert "in fail" in str(caught.value.__cause__)
+        lock = threading.Lock()
+        with pytest.raises(cs.UsageError, match=r"cannot be sent to another process: .*lock"):
+            cs.derive(ds, lambda batch: [lock.locked()] * len(batch), into="locked", executor=pool)

@@ -197,8 +197,8 @@ class ShardSeries:
             replaced = [targets.name_in_folder(n) for n in numbers if targets.exists(targets.url(n))]
             if replaced and describes(kind, targets.files.read_bytes(url), replaced):
                 raise DatasetExistsError(
-                    f"{redact(url)} describes the shards that would be replaced. Remove it, or pass "
-                    f"sidecars=[{kind!r}] to have it written anew."
+                    f"{redact(url)} describes the shards that would be replaced. Remove it, or name {kind!r} "
+                    "in sidecars= to have it written anew."
                 )
 
     def spare(self, snapshot: Snapshot, numbers: range) -> None:
