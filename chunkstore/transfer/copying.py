@@ -115,13 +115,16 @@ def copy_change(
     check_choice("on_duplicate", on_duplicate, ("error", "keep"))
     base = destination.base if append else None
     existing = Snapshot(destination.storage, base) if base else None
+    old_attrs = {} if existing is None else existing.attrs
     return Change(
         operation=operation,
         message=check_message(message),
         base=base,
         mode="edit" if append else "create",
         layout=_layout_for(options, base, selection_of(views[0]).snapshot.manifest),
-        old_attrs={} if existing is None else existing.attrs,
+        old_attrs=old_attrs,
+        # The new samples fit only while these stay, as labels fit their classes.
+        read_attrs=[key for key in old_attrs if any(key in view.attrs for view in views)],
         attrs=merged_attrs(existing, views, check_attrs(attrs or {})),
         duplicates="refuse" if on_duplicate == "error" else "count",
     )

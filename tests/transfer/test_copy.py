@@ -277,3 +277,22 @@ def test_the_same_copy_again_does_nothing_while_its_samples_are_as_it_left_them(
         writer.update("a", {"cls": 1})
     with pytest.raises(cs.DatasetExistsError):
         cs.copy(first, store)
+
+
+@pytest.mark.parametrize("key", ["classes", "note"])
+def test_an_append_conflicts_if_the_classes_change_meanwhile(key):
+    store = cs.MemoryStorage()
+    build(store, [{"__key__": "a", "cls": 0}], attrs={"classes": ["cat", "dog"], "note": 1})
+    more = build(cs.MemoryStorage(), [{"__key__": "b", "cls": 0}], attrs={"classes": ["cat", "dog"]})
+
+    def meddle(sample):
+        with cs.edit(store) as writer:
+            writer.attrs[key] = ["dog", "cat"]
+        return sample
+
+    if key == "note":
+        assert cs.map(more, meddle, store, append=True).committed
+        return
+    with pytest.raises(cs.ConflictError, match=r"attrs\['classes'\]"):
+        cs.map(more, meddle, store, append=True)
+    assert list(cs.open(store).keys()) == ["a"]
