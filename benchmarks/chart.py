@@ -15,20 +15,17 @@ from benchmarks.results import OURS, Results, Row
 WORKLOADS = ("small", "images")
 PANELS = {
     "cold-take": "Cold take of 256",
-    "cold-position": "Cold ds[i]",
     "position": "ds[i]",
     "id": "ds[id]",
-    "import": "Import",
-    "export": "Export",
 }
 OUR_COLOUR, PEER_COLOUR = "#1f6feb", "#aab2bd"
 
 
 def draw(results: Results, path: Path) -> None:
-    figure = Figure(figsize=(10, 10), layout="constrained")
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
     figure.suptitle("Thousands of samples a second (median and range; warm reads are a first pass)")
     panels = [(row, workload) for workload in WORKLOADS for row in PANELS]
-    for axes, (row, workload) in zip(figure.subplots(4, 3).flat, panels, strict=True):
+    for axes, (row, workload) in zip(figure.subplots(2, 3).flat, panels, strict=True):
         outcome = results.cases.get(f"local/{row}/{workload}")
         rates = [row for row in outcome.rows if row.measure_unit.endswith("/s")] if outcome else []
         if rates:

@@ -104,13 +104,13 @@ def shares(bench: Bench) -> Iterator[Row]:
         for number in range(PARTS):
             copy(url, part=(number, PARTS))
 
-    for workers, crew, must in ((1, "one worker", 1.2), (WORKERS, "two workers", None)):
+    for workers, crew in ((1, "one worker"), (WORKERS, "two workers")):
         whole = partial(cs.copy, source, workers=workers, progress=False)
         jobs = {OURS: partial(in_turn, whole), "one call": whole}
         rates = bench.interleave({name: partial(_rate, bench, source, job) for name, job in jobs.items()})
         figures = ratios(rates["one call"], rates[OURS])
         work = f"copy in {PARTS} shares in turn, {crew}"
-        yield Row(work, "times one call's time", figures, "lower", must, None, rates)
+        yield Row(work, "times one call's time", figures, "lower", 1.2, None, rates)
 
 
 @contextmanager

@@ -8,22 +8,27 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks import peers
 from benchmarks.results import OURS, RATE, Results, Row
 
 END = "<!-- end of benchmark tables -->"
-RIVALS = (*(name for name in peers.MODULES if name != OURS), "np.memmap", "duckdb")
-"""How the names of contenders begin that a user could choose, as a floor is not."""
-CLEAR_LEAD = 1.05
 
-SECTIONS = {
-    "cold": r"local/cold-",
-    "first pass": r"local/.*: .*first pass",
-    "later passes": r"local/.*: (.*second pass|open for)",
-    "segments": r"scale/(small-segments|descriptors)",
-    "transfers": r"local/(import|export|memory)/",
+HEADLINES = {
+    "training": (
+        r"`Loader`, 500-pixel .*webdataset",
+        r"`RandomCrop` of",
+        r"shuffled packed rows",
+        r"`whole=True`",
+        r"`Loader`, small",
+    ),
+    "cold": (r"cold (`take`|shuffled|`ds\[i\]`).*, (small|images): times the rate of (?!one pread)",),
+    "warm": (r"(`ds|`take`|full scan).*, (small|images), first pass:", r"gather .*typed arrays, first pass"),
+    "tars": (r"(import|export) (small|images)(?!, S3)",),
+    "tables": (r"import .* GB of", r"export .* to Parquet", r"`where` on"),
+    "jobs": (r"map that", r"copy in \d+ shares", r"\w+ on Dask"),
+    "s3": (r"S3: cold open, then (`take`|one id)", r"S3 at .*lance", r"S3: client CPU"),
+    "scale": (r"(write|open|open and .*),? 100,000,000 (tiny )?samples:", r"one update in"),
 }
-"""A row goes in the first section that matches `case: work`, or else in one that is named for its suite."""
+"""The rows in each of the manual's tables, as patterns for the start of `work: unit`."""
 
 
 def start_marker(section: str) -> str:
@@ -56,39 +61,37 @@ def progress_lines(row: Row) -> str:
 
 
 def scorecard(results: Results) -> str:
-    """Every row that has a target, with its verdict."""
-    rows = [row for outcome in results.cases.values() for row in outcome.rows if row.must is not None]
-    return f"{_conditions(results)}\n\n{_targets(rows)}"
+    """Every row with its target and verdict, and then every contender's own measurements."""
+    rows = _rows(results)
+    compared: dict[str, dict[str, Row]] = defaultdict(dict)
+    for row in filter(_has_rivals, rows):
+        compared[row.measure_unit].setdefault(row.work, row)
+    comparisons = [_comparison(unit, list(by_work.values())) for unit, by_work in compared.items()]
+    return "\n\n".join([_conditions(results), _targets(rows), *comparisons])
 
 
 def write_page(results: Results, path: Path) -> None:
-    """Replace the tables of each section that has results. One that the page lacks is added at its end."""
-    page = path.read_text() if path.exists() else ""
-    for section, text in _sections(results).items():
-        start = start_marker(section)
-        if start not in page:
-            page += f"\n## {section.capitalize()}\n\n{start}\n{END}\n"
-        before, _, rest = page.partition(start)
-        page = f"{before}{start}\n\n{text}\n\n{END}{rest.partition(END)[2]}"
+    """Replace each of the page's tables that has results."""
+    sections = {"conditions": _conditions(results)}
+    for section, patterns in HEADLINES.items():
+        chosen = [
+            row
+            for pattern in patterns
+            for row in _rows(results)
+            if re.match(pattern, f"{row.work}: {row.unit}")
+        ]
+        if chosen:
+            sections[section] = _headlines(chosen)
+    page = path.read_text()
+    for section, text in sections.items():
+        before, start, rest = page.partition(start_marker(section))
+        if start:
+            page = f"{before}{start}\n{text}\n{END}{rest.partition(END)[2]}"
     path.write_text(page)
 
 
-def _sections(results: Results) -> dict[str, str]:
-    grouped: dict[str, list[Row]] = defaultdict(list)
-    for name, outcome in results.cases.items():
-        for row in outcome.rows:
-            grouped[_section_of(name, row)].append(row)
-    sections = {section: _tables(rows) for section, rows in grouped.items()}
-    sections["peers win"] = _losses([row for rows in grouped.values() for row in rows])
-    sections["conditions"] = _conditions(results)
-    return sections
-
-
-def _section_of(case: str, row: Row) -> str:
-    for section, pattern in SECTIONS.items():
-        if re.match(pattern, f"{case}: {row.work}"):
-            return section
-    return case.partition("/")[0]
+def _rows(results: Results) -> list[Row]:
+    return [row for outcome in results.cases.values() for row in outcome.rows]
 
 
 def _conditions(results: Results) -> str:
@@ -106,45 +109,13 @@ def _conditions(results: Results) -> str:
     return "\n\n".join(parts)
 
 
-def _tables(rows: list[Row]) -> str:
-    """The figures, and then every contender's own measurements."""
-    figures = []
-    compared: dict[str, dict[str, Row]] = defaultdict(dict)
-    for row in rows:
-        if _has_rivals(row):
-            compared[row.measure_unit].setdefault(row.work, row)
-        if not _has_rivals(row) or row.unit != row.measure_unit:
-            figures.append((row.work, f"{number(row.figure)} {row.unit}", spread(row)))
-    parts = [_table(("Work", "Median", "Range"), figures)] if figures else []
-    parts += [_comparison(unit, list(by_work.values())) for unit, by_work in compared.items()]
-    return "\n\n".join(parts)
-
-
 def _has_rivals(row: Row) -> bool:
     return len(row.measures) > 1 and OURS in row.measures
 
 
-def _losses(rows: list[Row]) -> str:
-    """The rows in which a peer is clearly ahead."""
-    cells = []
-    for row in filter(_has_rivals, rows):
-        medians = {name: median(values) for name, values in row.measures.items()}
-        rivals = [name for name in medians if name.startswith(RIVALS)]
-        if not rivals:
-            continue
-        if row.measure_unit.endswith("/s"):
-            best = max(rivals, key=medians.__getitem__)
-            is_ahead = medians[best] > CLEAR_LEAD * medians[OURS]
-        else:
-            best = min(rivals, key=medians.__getitem__)
-            is_ahead = CLEAR_LEAD * medians[best] < medians[OURS]
-        if is_ahead:
-            cells.append(
-                (row.work, row.measure_unit, number(medians[OURS]), f"{best}: {number(medians[best])}")
-            )
-    if not cells:
-        return "No peer was clearly ahead in any row."
-    return _table(("Work", "Unit", OURS, "The best peer"), dict.fromkeys(cells))
+def _headlines(rows: list[Row]) -> str:
+    cells = [(row.work, f"{number(row.figure)} {row.unit}", spread(row)) for row in rows]
+    return _table(("Work", "Median", "Range"), cells)
 
 
 def _targets(rows: list[Row]) -> str:

@@ -118,7 +118,10 @@ def slow_take(bench: Bench) -> Iterator[Row]:
         return SERIAL_READS / site.watch(lambda: timed(read), LATENCY)[0]
 
     rates = bench.interleave({peer: partial(take, peer, count()) for peer in site.urls} | {SERIAL: serial})
-    yield rate_row(f"S3 at {LATENCY * 1000:.0f} ms a request: cold open and `take`", rates, [SERIAL], 15, 30)
+    work = f"S3 at {LATENCY * 1000:.0f} ms a request: cold open and `take`"
+    yield rate_row(work, rates, [SERIAL], 15, 30)
+    if "lance" in rates:
+        yield rate_row(work, rates, ["lance"], 1, 1.3)
 
 
 def client_cpu(bench: Bench) -> Iterator[Row]:

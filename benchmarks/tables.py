@@ -124,7 +124,7 @@ def where_on_typed_field(bench: Bench) -> Iterator[Row]:
         check(len(in_lance()) == len(expected), "Lance chose the wrong rows")
         _check_chosen(cs.open(folder).where(ON_SCORE), expected)
         rates = _rates(bench, count, {OURS: lambda: cs.open(folder).where(ON_SCORE), "lance": in_lance})
-    yield rate_row("`where` on a typed field", rates, ["lance"], 0.5, 1)
+    yield rate_row("`where` on a typed field", rates, ["lance"], 0.7, 1)
 
 
 def join_by_json_key(bench: Bench) -> Iterator[Row]:

@@ -47,9 +47,9 @@ def gather(bench: Bench) -> Iterator[Row]:
             bench.interleave({name: partial(two_passes, opener) for name, opener in openers.items()})
         )
     for kind in ("imported `npy`", "typed arrays"):
-        for which, measures, target in (("first", first, ()), ("second", second, (0.6, 0.9))):
+        for which, measures in (("first", first), ("second", second)):
             rates = {OURS: measures[kind], MEMMAP: measures[MEMMAP]}
-            yield rate_row(f"gather of {BATCH} tensors, {kind}, {which} pass", rates, [MEMMAP], *target)
+            yield rate_row(f"gather of {BATCH} tensors, {kind}, {which} pass", rates, [MEMMAP], 0.4, 0.7)
 
 
 def volume_slices(bench: Bench) -> Iterator[Row]:

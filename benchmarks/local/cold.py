@@ -35,7 +35,7 @@ SERIAL = "one pread after another"
 LOADER = "chunkstore's Loader"
 URING = "lance, io_uring"
 
-RATE_TARGETS = {"images": (0.6, 0.9), "tensors": (0.3, 0.6)}
+RATE_TARGETS = {"images": (0.75, 0.95), "tensors": (0.5, 0.8)}
 BYTES_TARGETS = {"images": (1.3, 1.1), "tensors": (6, 3)}
 
 _open_stores: list[Any] = []
@@ -66,7 +66,7 @@ def batches(bench: Bench, name: str) -> Iterator[Row]:
             yield rate_row(work, own_rates, rivals, must=1)
             yield rate_row(work, own_rates, [HINTED], *RATE_TARGETS[name])
         else:
-            yield rate_row(work, own_rates, rivals)
+            yield rate_row(work, own_rates, rivals, 0.9, 1.2)
         yield _bytes_row(work, name, _with_ours(costs, own))
 
 

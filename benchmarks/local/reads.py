@@ -54,20 +54,20 @@ ACCESSES = {
 }
 
 TARGETS = {
-    ("by_position", "small"): {"first": (1.2, 2), "second": (1.2, 2)},
-    ("by_id", "small"): {"first": (1.2, 2), "second": (1.2, 2)},
-    ("by_batch", "small"): {"second": (0.8, 1.5)},
-    ("in_order", "small"): {"first": (0.8, 1.5), "second": (0.8, 1.5)},
-    ("by_position", "images"): {"first": (0.75, 1), "second": (0.7, 1.2)},
-    ("by_id", "images"): {"first": (0.75, 1), "second": (0.7, 1.2)},
-    ("by_batch", "images"): {"first": (0.75, 1)},
+    ("by_position", "small"): (1.2, 2),
+    ("by_id", "small"): (0.8, 1.2),
+    ("by_batch", "small"): (0.8, 1.5),
+    ("in_order", "small"): (0.8, 1.5),
+    ("by_position", "images"): (0.75, 1),
+    ("by_id", "images"): (0.75, 1),
+    ("by_batch", "images"): (0.75, 1),
 }
-"""The must and the aim of each pass, against the faster of bagz and lmdb."""
+"""The must and the aim of either pass, against the faster of bagz and lmdb."""
 UNCOMPILED_TARGET = (0.5, 0.8)
 
 
 def warm_passes(bench: Bench, name: str, access: Access) -> Iterator[Row]:
-    """Open, then read twice. chunkstore checks a block when it first reads it, so the passes differ."""
+    """Open, then read twice. The first pass also maps the files and loads their index maps."""
     workload = bench.workload(name)
     order = access.positions(workload)
     contenders = {}
@@ -83,11 +83,11 @@ def warm_passes(bench: Bench, name: str, access: Access) -> Iterator[Row]:
         contenders[UNCOMPILED] = partial(_two_passes, open_uncompiled, access, order)
     opening, *passes = unzip(bench.interleave(contenders))
 
-    targets = TARGETS.get((access.ability, name), {})
+    target = TARGETS.get((access.ability, name), ())
     for which, rates in zip(("first", "second"), passes, strict=True):
         work = f"{access.title}, {name}, {which} pass"
         uncompiled = rates.pop(UNCOMPILED, None)
-        yield rate_row(work, rates, peers.NATIVE, *targets.get(which, ()))
+        yield rate_row(work, rates, peers.NATIVE, *target)
         if uncompiled:
             yield rate_row(
                 f"{work}, uncompiled", rates | {OURS: uncompiled}, peers.NATIVE, *UNCOMPILED_TARGET

@@ -57,19 +57,27 @@ def test_the_scorecard_shows_saved_misses_and_failures_of_several_runs(tmp_path)
     assert "**Not at full size:** some cases ran at scale 0.1." in lines
 
 
-def test_the_page_gets_figures_and_winning_peers_and_keeps_its_other_sections(tmp_path):
+def test_the_scorecard_shows_what_each_contender_measured():
+    lines = report.scorecard(Results(cases={"a": Outcome(ROWS)})).splitlines()
+    assert "| reads | 2 | **2.5** | 2 |" in lines
+    assert "| take | 5 | 7 | **1** |" in lines
+
+
+def test_the_page_gets_the_headline_rows_and_keeps_its_other_sections(tmp_path):
     page = tmp_path / "page.md"
     sections = [f"{report.start_marker(name)}\nold {name}\n{report.END}\n" for name in ("cold", "s3")]
     page.write_text(f"Before\n{''.join(sections)}After\n")
-    report.write_page(Results(cases={"local/cold-take/images": Outcome(ROWS)}), page)
-    text = page.read_text()
-    lines = text.splitlines()
-    assert {"Before", "old s3", "After"} <= set(lines)
-    assert "old cold" not in lines
-    assert "| reads | 0.9 times the rate of bagz | 0.5 to 1.2 |" in lines
-    assert "| reads | 2 | **2.5** | 2 |" in lines
-    assert "| take | 5 | 7 | **1** |" in lines
-    losses = text.partition(report.start_marker("peers win"))[2]
-    assert "| reads | samples/s | 2,000 | bagz: 2,500 |" in losses
-    assert "take" not in losses
-    assert "must" not in text.lower()
+    rows = [rate_row("cold `take` of 256, images", RATES, ["bagz"], 1, 2), *ROWS]
+    report.write_page(Results(cases={"local/cold-take/images": Outcome(rows)}), page)
+    assert page.read_text().splitlines() == [
+        "Before",
+        report.start_marker("cold"),
+        "| Work | Median | Range |",
+        "| --- | --- | --- |",
+        "| cold `take` of 256, images | 0.9 times the rate of bagz | 0.5 to 1.2 |",
+        report.END,
+        report.start_marker("s3"),
+        "old s3",
+        report.END,
+        "After",
+    ]
