@@ -22,11 +22,15 @@ HEADLINES = {
     ),
     "cold": (r"cold (`take`|shuffled|`ds\[i\]`).*, (small|images): times the rate of (?!one pread)",),
     "warm": (r"(`ds|`take`|full scan).*, (small|images), first pass:", r"gather .*typed arrays, first pass"),
-    "tars": (r"(import|export) (small|images)(?!, S3)",),
-    "tables": (r"import .* GB of", r"export .* to Parquet", r"`where` on"),
-    "jobs": (r"map that", r"copy in \d+ shares", r"\w+ on Dask"),
-    "s3": (r"S3: cold open, then (`take`|one id)", r"S3 at .*lance", r"S3: client CPU"),
-    "scale": (r"(write|open|open and .*),? 100,000,000 (tiny )?samples:", r"one update in"),
+    "tables": (r"import .* GB of", r"export .* to Parquet", r"`where` on", r"map that"),
+    "tars": (
+        r"import small",
+        r"(import|export) images, durable",
+        r"index images in place",
+        r"S3: (cold open, then .*: (requests|round trips)|client CPU)",
+        r"S3 at .*lance",
+        r"open and .*, 100,000,000 samples:",
+    ),
 }
 """The rows in each of the manual's tables, as patterns for the start of `work: unit`."""
 

@@ -45,7 +45,7 @@ from chunkstore.upkeep.compact import CompactReport, compact
 from chunkstore.upkeep.gc import GcReport, gc
 from chunkstore.upkeep.verify import VerifyReport, verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AmbiguousKeyError",
