@@ -57,12 +57,14 @@ def _tree_of(thing: Any) -> Any:
 
 
 def _attributes(kind: type) -> Iterator[str]:
-    """The annotated names of a class, each with the string that follows it."""
+    """The annotated names that a class's docstring leaves out, each with the string that follows it."""
+    listed = re.findall(r"^ +(\w+): ", kind.__doc__ or "", re.MULTILINE)
     for statement, after in pairwise([*_tree_of(kind).body, None]):
-        if isinstance(statement, ast.AnnAssign) and not ast.unparse(statement.target).startswith("_"):
+        name = ast.unparse(statement.target) if isinstance(statement, ast.AnnAssign) else "_"
+        if not name.startswith("_") and name not in listed:
             is_explained = isinstance(after, ast.Expr) and isinstance(after.value, ast.Constant)
             text = ": " + " ".join(after.value.value.split()) if is_explained else ""
-            yield f"- `{ast.unparse(statement.target)}`{text}"
+            yield f"- `{name}`{text}"
 
 
 def _class(name: str, kind: type) -> Iterator[str]:

@@ -11,19 +11,19 @@ CHAT_KEYS = ("messages", "conversations", "conversation", "turns")
 _FORMS = (("role", "content"), ("from", "value"), ("speaker", "text"))
 
 
-class Turn(NamedTuple):
+class ChatTurn(NamedTuple):
     role: str
     text: str
 
 
-def turns_of(value: Any) -> list[Turn]:
+def turns_of(value: Any) -> list[ChatTurn]:
     """The value is the list of messages, or an object that has one. Anything else has no turns."""
     candidates = map(value.get, CHAT_KEYS) if isinstance(value, dict) else [value]
     for messages in (own for own in candidates if own and isinstance(own, list)):
         for role, text in _FORMS:
             has_roles = all(isinstance(own, dict) and isinstance(own.get(role), str) for own in messages)
             if has_roles and any(text in message for message in messages):
-                return [Turn(message[role], _text_of(message, role, text)) for message in messages]
+                return [ChatTurn(message[role], _text_of(message, role, text)) for message in messages]
     return []
 
 

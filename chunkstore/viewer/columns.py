@@ -63,7 +63,7 @@ class PageColumn(NamedTuple):
         return "time" if format_of(self.field) == "time" else ""
 
 
-class Cells:
+class PageCells:
     """A column's values for some samples.
 
     Attributes:
@@ -203,7 +203,7 @@ def column_named(view: Selection, known: dict[str, PageColumn], name: str) -> Pa
     raise UsageError(f"There is no field or key {printable(name)!r}. Choose one from the list, or {KEY}.")
 
 
-def fill(cells: Cells, view: Selection, column: PageColumn) -> Iterator[int]:
+def fill(cells: PageCells, view: Selection, column: PageColumn) -> Iterator[int]:
     """Read the column for the view's samples. Yields how many are done, so that the caller can stop."""
     snapshot = view.snapshot.for_one_pass()
     starts = range(0, len(view), _WINDOW)
@@ -214,8 +214,10 @@ def fill(cells: Cells, view: Selection, column: PageColumn) -> Iterator[int]:
         yield start + len(values)
 
 
-def cells_of(view: Selection, column: PageColumn, is_abandoned: Callable[[], bool] = lambda: False) -> Cells:
-    cells = Cells(len(view))
+def cells_of(
+    view: Selection, column: PageColumn, is_abandoned: Callable[[], bool] = lambda: False
+) -> PageCells:
+    cells = PageCells(len(view))
     for _ in fill(cells, view, column):
         if is_abandoned():
             raise UsageError("The search was cancelled.")

@@ -11,7 +11,7 @@ import numpy as np
 
 from chunkstore.errors import UsageError
 from chunkstore.read.selection import Selection
-from chunkstore.viewer.columns import MISSING, NUMBER, UNREADABLE, Cells, PageColumn, cells_of
+from chunkstore.viewer.columns import MISSING, NUMBER, UNREADABLE, PageCells, PageColumn, cells_of
 
 MOST_SORTED = 10_000_000
 _NARROWED_AT_ONCE = 1 << 18
@@ -30,7 +30,7 @@ class Narrowing(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     least: float | None = None
     below: float | None = None
 
-    def holds(self, cells: Cells) -> np.ndarray:
+    def holds(self, cells: PageCells) -> np.ndarray:
         if self.label is not None:
             return cells.codes == cells.labels.get(self.label, len(cells.labels))
         if self.absent:

@@ -16,7 +16,7 @@ from chunkstore.codecs.labels import class_names
 from chunkstore.display.text import printable, shortened
 from chunkstore.progress import size_text
 from chunkstore.read.selection import Selection
-from chunkstore.viewer.columns import MISSING, NUMBER, UNREADABLE, Cells, PageColumn, fill, label_text
+from chunkstore.viewer.columns import MISSING, NUMBER, UNREADABLE, PageCells, PageColumn, fill, label_text
 from chunkstore.viewer.listings import Narrowing
 
 FIRST_SAMPLE = 2000
@@ -61,7 +61,7 @@ class Wording:
             return f"{self.number(narrowing.least)} or more"
         return f"{self.number(narrowing.least)} to under {self.number(narrowing.below)}"
 
-    def choices(self, cells: Cells) -> list[Narrowing]:
+    def choices(self, cells: PageCells) -> list[Narrowing]:
         """For each sample, what chooses those with the same value."""
         name = self.column.name
         labels = list(cells.labels)
@@ -89,7 +89,7 @@ def overviews(view: Selection, column: PageColumn) -> Iterator[dict[str, Any]]:
     most = min(len(view), MOST_REMOTE if view.snapshot.remote else MOST_LOCAL)
     wording = Wording(view, column)
     for count in [FIRST_SAMPLE, most] if most > 2 * FIRST_SAMPLE else [most]:
-        cells = Cells(count)
+        cells = PageCells(count)
         due = time.monotonic() + _REPORT_SECONDS
         for done in fill(cells, _sample_of(view, count), column):
             if time.monotonic() > due:
@@ -106,7 +106,7 @@ def _sample_of(view: Selection, count: int) -> Selection:
     return view.but(rows=np.sort(view.positions_at(indexes)))
 
 
-def _overview(cells: Cells, wording: Wording) -> dict[str, Any]:
+def _overview(cells: PageCells, wording: Wording) -> dict[str, Any]:
     name = wording.column.name
     numbers = np.sort(cells.numbers[cells.codes == NUMBER])
     distinct, counts = np.unique(numbers, return_counts=True)
