@@ -74,6 +74,11 @@ def test_the_cells_of_a_tsv(tmp_path, text, wanted):
     [
         ("a dog\thttp://example.invalid/1.jpg\n", "names=", {"names": ["x", "url"]}, ["a dog"]),
         ("a-01|One\na-02|Two, three\n", "names=", {"names": ["x", "y"]}, ["a-01", "a-02"]),
+        ("apple.jpg,ripe\npear.png,green\n", "names=", {"names": ["x", "y"]}, ["apple.jpg", "pear.png"]),
+        ("x\nred, big, cat\nblue, small, dog\n", "delimiter=", {"delimiter": "\t"},
+         ["red, big, cat", "blue, small, dog"]),
+        ('y\tx\na\t"""Hi"""\nb\t"Wait\nc\tnow"\n', "line 3.*quoted=", {"quoted": False},
+         ['"""Hi"""', '"Wait', 'now"']),
         ("cat,3\ndog,4\n", "names=", {"names": ["x", "n"]}, ["cat", "dog"]),
         ("x,2019\nFrance,3\n", "names=", {"names": ["x", "2019"]}, ["France"]),
         ("x;y\n1.200;a\n", "decimal=", {"decimal": ","}, [1200]),
@@ -115,6 +120,7 @@ def test_a_bad_row_is_named_or_skipped(tmp_path, bad, cause):
     [
         ("1", "2.5", [1.0, 2.5]),
         ("1", "007", ["1", "007"]),
+        ("1", "+15551234567", ["1", "+15551234567"]),
         ("NA", "3", [None, 3]),
         ("1,250", "0,5", [1.25, 0.5]),
         ("1.250", "0,5", [1250.0, 0.5]),

@@ -150,7 +150,9 @@ def _below_captions(sample: list[str], filled: list[int], delimiters: str) -> in
         row = next(dialect.reader(sample[number:], strict=False))
         return _filled(row) >= least and _widths(dialect, sample[number:]) == {len(row)}
 
-    if any(has_titles(filled[0], dialect, 2) for dialect in dialects):
+    # One word right above the rest may as well be the title of one column, whose text has commas.
+    is_one_word = sample[filled[0]].strip("\r\n").isidentifier() and filled[0] + 1 in filled
+    if is_one_word or any(has_titles(filled[0], dialect, 2) for dialect in dialects):
         return filled[0]
     for dialect in dialects:
         for number in filled[:_MOST_CAPTIONS]:
@@ -209,6 +211,7 @@ def _is_quoted(file: InputFile, start: int, dialect: _Dialect) -> bool:
     taken: list[str] = []
     doubt = None
     width = 0
+    has_escapes = False
 
     def noted(line: str) -> str:
         taken.append(line)
@@ -222,14 +225,23 @@ def _is_quoted(file: InputFile, start: int, dialect: _Dialect) -> bool:
                 text = "".join(taken)
                 if '"' in text:
                     if len(row) != width or not well_quoted.fullmatch(text):
-                        return False
-                    if any(line.count(mark) != width - 1 for line in taken) or '"' in "".join(row):
+                        return has_escapes and _unless_in_doubt(doubt, file)
+                    is_uneven = any(line.count(mark) != width - 1 for line in taken)
+                    if is_uneven and len(taken) > 1:
                         return True
-                    if len(taken) > 1:
+                    # A file may have such cells, and stray quotes further down.
+                    if is_uneven or '"' in "".join(row):
+                        has_escapes = True
+                    elif len(taken) > 1:
                         doubt = doubt or start + reader.line_num - len(taken) + 1  # type: ignore[attr-defined]
                 taken.clear()
         except csv.Error:
-            return False
+            return has_escapes and _unless_in_doubt(doubt, file)
+    return _unless_in_doubt(doubt, file)
+
+
+def _unless_in_doubt(doubt: int | None, file: InputFile) -> bool:
+    """True, unless the quotes from that line on would make one row of several."""
     if doubt:
         raise SchemaError(
             f"{file.label}, line {doubt:,} has a quote that a later line closes. If they enclose one cell, "

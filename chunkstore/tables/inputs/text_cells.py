@@ -22,7 +22,9 @@ _EXPONENT = "(e[+-]?[0-9]{1,3})?"
 _SPACE = r"[ '\x{a0}\x{202f}]"
 _LEAD = "[+-]?[1-9][0-9]{0,2}"
 _BY_COMMAS, _BY_POINTS, _BY_SPACES = (_LEAD + f"({mark}[0-9]{{3}}){{1,4}}" for mark in (",", r"\.", _SPACE))
+_PHONE = r"\+[1-9][0-9]{6,14}"
 _PLAIN = [
+    (forms.CELL_TEXT, _PHONE),
     (forms.CELL_BOOL, "true|false"),
     (forms.CELL_WHOLE, "[+-]?(0|[1-9][0-9]{0,14})"),
     (forms.CELL_LONG, f"[+-]?{_WHOLE}"),

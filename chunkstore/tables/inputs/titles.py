@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from chunkstore.codecs.media import medium_of_name
 from chunkstore.errors import SchemaError
 from chunkstore.format.manifest import KEY
 
@@ -35,6 +36,8 @@ def check_are_titles(titles: list[str], rows: list[list[str]], where: str) -> No
 
 def _is_data(title: str, below: list[str]) -> bool:
     if _VALUE.fullmatch(title) or below.count(title) > 1:
+        return True
+    if medium_of_name(title) and "." in title and below and all(map(medium_of_name, below)):
         return True
     # Such as clip-001 above clip-002.
     shapes = {_DIGITS.sub("0", cell) for cell in (title, *below)}
