@@ -75,8 +75,9 @@ def import_folder(
         url: Where the dataset goes.
         layout: What the folders stand for: "classes", "splits/classes", "classes/splits", "splits" or "flat".
             By default one is chosen, unless another would fit too; the report names it.
-        table: A table whose other columns become fields of the file that each row names. By default, any
-            `metadata.csv`, `.jsonl` or `.parquet` in the tree; `False` reads none.
+        table: A table that names the files to import, and whose other columns become their fields. By
+            default all are imported, with the columns of any `metadata.csv`, `.jsonl` or `.parquet` in the
+            tree; `False` reads none.
         file_column: Its column that names the files, with or without their folders and extensions.
         names, delimiter, decimal, quoted: For that table, as in `import_tables`.
         shuffle_seed: Store the samples in a shuffled order, and not class by class.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import unicodedata
 from collections import defaultdict
+from collections.abc import Container
 from os import PathLike, fsdecode
 from typing import Any
 
@@ -30,7 +31,10 @@ _Slot = tuple[str | None, int]
 def describe(
     tree: Tree, root: Place, table: str | PathLike[str] | None, column: str, text: TextOptions, grant: Grant
 ) -> dict[str, Any]:
-    """Add the columns of this table, or else of the tree's own, to its samples. Returns their attrs."""
+    """Add the columns of this table, or else of the tree's own, to its samples. Returns their attrs.
+
+    A table that was named also chooses the samples, as `train.tsv` does among the clips of all the splits.
+    """
     urls = [paths.join(root.url, *steps) for steps in tree.tables]
     if table is not None:
         place = grant.place(table)
@@ -57,9 +61,26 @@ def describe(
     types = {name: forms.type_for(name, form) for name, form in rows.forms.items() if form}
     for batch, slots in batches:
         _add_columns(tree, rows, batch, slots, types)
-    if lacking := sum(map(len, tree.splits.values())) - len(named):
-        tree.notes.append(f"The table has no row for {counted(lacking, 'sample')}, which lack its fields.")
+    lacking = sum(map(len, tree.splits.values())) - len(named)
+    if lacking and table is None:
+        tree.notes.append(f"Imported without the table's fields: {counted(lacking, 'file')} with no row.")
+    elif lacking:
+        if not named:
+            raise SchemaError(f"There are no rows in {rows.files[0].label}. Check table=.")
+        _keep_only(tree, named)
+        tree.skipped += lacking
+        tree.notes.append(
+            f"Left out: {counted(lacking, 'file')} with no row in the table. To take every file, import the "
+            "folder without the table, and join that."
+        )
     return rows.class_attrs({}, [LABEL] if tree.classes else [])
+
+
+def _keep_only(tree: Tree, slots: Container[_Slot]) -> None:
+    for split, samples in list(tree.splits.items()):
+        samples[:] = [sample for place, sample in enumerate(samples) if (split, place) in slots]
+        if not samples:
+            del tree.splits[split]
 
 
 def _plain_path(path: str) -> str:
@@ -73,31 +94,44 @@ class _FileFinder:
     def __init__(self, tree: Tree, root: Place) -> None:
         self._root = root
         self._top = _plain_path(root.url) + "/"
-        self._by_name: dict[str, list[tuple[str, _Slot]]] = defaultdict(list)
-        """By a file's name, with and without its extension: its path in the same form, and its sample."""
+        self._by_path: dict[str, list[_Slot]] = defaultdict(list)
+        """By the path of a sample's file from the root, with and without its extension."""
         for split, samples in tree.splits.items():
             for place, sample in enumerate(samples):
                 path = _plain_path(next(iter(sample.urls.values()))).removeprefix(self._top)
                 for form in (path, path.rpartition(".")[0]):
-                    self._by_name[posixpath.basename(form)].append((form, (split, place)))
+                    self._by_path[form].append((split, place))
+        self._by_end: dict[tuple[str, int], dict[str, list[_Slot]]] = {}
+        """For a table's folder and a number of steps: the samples by so many last steps of their paths."""
 
     def _candidates(self, given: str, folder: str) -> list[_Slot]:
         name = _plain_path(given).removeprefix(self._top)
-        namesakes = self._by_name.get(posixpath.basename(name), [])
         for whole in (_plain_path(posixpath.join(folder, name)), name):
-            if exact := [slot for path, slot in namesakes if path == whole]:
+            if exact := self._by_path.get(whole):
                 return exact
         # The table may give more of the path than the root leaves, or less.
-        below = [(path, slot) for path, slot in namesakes if not folder or path.startswith(folder + "/")]
-        top = "/" + self._top
-        return [slot for path, slot in below or namesakes if (top + path).endswith("/" + name)]
+        steps = name.count("/") + 1
+        if (folder, steps) not in self._by_end:
+            self._by_end[folder, steps] = self._ends(folder, steps)
+        return self._by_end[folder, steps].get(name, [])
+
+    def _ends(self, folder: str, steps: int) -> dict[str, list[_Slot]]:
+        """A table with files below it speaks of those, and never of their namesakes in another split."""
+        inside = _plain_path(folder) + "/"
+        below = [path for path in self._by_path if path.startswith(inside)]
+        ends: dict[str, list[_Slot]] = defaultdict(list)
+        for path in below or self._by_path:
+            ends["/".join((self._top + path).split("/")[-steps:])] += self._by_path[path]
+        return ends
 
     def slots(self, batch: RowBatch, column: str, folder: str, named: dict[_Slot, str]) -> list[_Slot]:
         """The sample of each row. `named` has the row that has named each sample so far."""
         slots = []
         for place, given in enumerate(batch.columns.pop(column).as_written()):
             where = batch.where(place)
-            found = [] if given is None else self._candidates(str(given), folder)
+            if given is None:
+                raise SchemaError(f"{where} has no {column}. Name its file, or remove the row.")
+            found = self._candidates(str(given), folder)
             if len(found) != 1:
                 cause = "several files have that name. Give its folder and its extension too"
                 if not found:

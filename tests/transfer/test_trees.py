@@ -168,7 +168,7 @@ def test_each_split_s_metadata_gives_its_files_fields(tmp_path):
     report = cs.import_folder(root, tmp_path / "data")
     assert (report.skipped, report.notes) == (
         0,
-        ["The table has no row for 1 sample, which lack its fields."],
+        ["Imported without the table's fields: 1 file with no row."],
     )
     assert list(cs.open(tmp_path / "data", split="train").select("boxes", "n")) == [
         {"__key__": "a"},
@@ -176,6 +176,26 @@ def test_each_split_s_metadata_gives_its_files_fields(tmp_path):
     ]
     assert cs.open(tmp_path / "data", split="test")[0]["n"] == 0.5
     assert cs.import_folder(root, tmp_path / "bare", table=False).skipped == 2
+
+
+def test_a_row_never_describes_a_namesake_in_another_split(tmp_path):
+    root = plant(tmp_path / "in", ["train/1.jpg", "test/5.jpg"])
+    (root / "train/metadata.csv").write_text("file_name,text\n1.jpg,a\n5.jpg,b\n")
+    with pytest.raises(cs.SchemaError, match=r"line 3 .*no such image"):
+        cs.import_folder(root, tmp_path / "data")
+
+
+def test_a_table_that_was_named_chooses_the_files(tmp_path):
+    root = plant(tmp_path / "in", ["train/1.mp3", "train/2.mp3", "test/3.mp3"])
+    (table := tmp_path / "some.tsv").write_text("path\tsentence\n")
+    with pytest.raises(cs.SchemaError, match="no rows"):
+        cs.import_folder(root, tmp_path / "data", table=table, file_column="path")
+    table.write_text("path\tsentence\n2.mp3\tHello\n")
+    report = cs.import_folder(root, tmp_path / "data", table=table, file_column="path")
+    assert (report.splits, report.skipped) == ({"train": 1}, 2)
+    assert list(cs.open(tmp_path / "data", split="train").select("sentence")) == [
+        {"__key__": "2", "sentence": "Hello"}
+    ]
 
 
 def test_the_layouts_of_common_voice_and_ljspeech(tmp_path, monkeypatch):
