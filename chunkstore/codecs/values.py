@@ -136,7 +136,7 @@ def _plain(value: Any) -> Any:
 
 
 def _check_nesting(value: Any) -> None:
-    level = [value]
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         # By identity, so that a list that is held many times is walked once.
         inner = {}

@@ -185,6 +185,11 @@ def test_a_file_that_is_no_table_says_why(tmp_path, name, data, message):
         imported(put(tmp_path / name, data))
 
 
+def test_a_number_past_the_limit_is_named(tmp_path):
+    with pytest.raises(cs.SchemaError, match=r"line 1 .*64 bits"):
+        imported(put(tmp_path / "a.jsonl", [{"n": 2**70}]))
+
+
 def test_a_cut_file_is_refused_left_out_or_salvaged(tmp_path):
     put(tmp_path / "in/0.jsonl.gz", gzip.compress(lines([{"n": n} for n in range(3000)]))[:-2000])
     put(tmp_path / "in/1.jsonl", [{"n": "text"}])
