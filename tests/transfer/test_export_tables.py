@@ -140,6 +140,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(VALUES, min_size=1, max_size=3))
 def test_any_json_comes_back_with_its_keys_and_kinds_of_number(values):
     ds = stored([json.dumps(value).encode() for value in values], "json")

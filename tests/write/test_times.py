@@ -178,6 +178,7 @@ def test_a_condition_means_the_same_in_every_zone(monkeypatch):
     assert run_python(code, FIXTURES / "times", "\"at\" = '2024-05-01 15:30'").stdout == "c\n"
 
 
+@pytest.mark.slow
 def test_they_go_into_tars_and_the_page_as_iso_text(tmp_path):
     ds = write_times(store := cs.MemoryStorage())
     report = cs.export_tars(ds, tmp_path / "out.tar")
