@@ -111,9 +111,12 @@ def import_tables(
     change.duplicates = "refuse" if on_duplicate == "error" else "count"
     datasets = _datasets_in(sources)
     files = list(map(_file_for, datasets, datasets.values()))
+    notes: list[str] = []
     if not datasets:
         grant = Grant.beside(root, storage_options, source_options)
-        files = find_tables(sources, grant, is_text=text.says_text, missing_ok=on_error != "raise")
+        files = find_tables(
+            sources, grant, is_text=text.says_text, missing_ok=on_error != "raise", notes=notes
+        )
     must_stay_here = bool(datasets) or any(file.place.scheme == "memory" for file in files)
     if must_stay_here and executor and not datasets:
         raise UsageError("memory:// belongs to this process. Leave out executor=.")
@@ -127,7 +130,7 @@ def import_tables(
         files[0].format or "CSV", _ARROW_PROCESSES_FROM
     )
     runner.finish(jobs, processes=processes, check=partial(_settle, imports, rules, runner, processes))
-    report = _report(imports, [file for file in files if not file.stat])
+    report = _report(imports, [file for file in files if not file.stat], notes)
     if report.errors:
         warnings.warn(first_of(report.errors), stacklevel=2)
     return report
@@ -315,8 +318,9 @@ def _check_samples(imports: list[_SplitImport]) -> None:
     raise SchemaError(f"There are no rows in {files[0].label}{others}. Check the sources.")
 
 
-def _report(imports: list[_SplitImport], absent: list[TableFile]) -> ImportReport:
-    report = report_of([one.job for one in imports], notes=list(repeats_note(one.job for one in imports)))
+def _report(imports: list[_SplitImport], absent: list[TableFile], notes: list[str]) -> ImportReport:
+    jobs = [one.job for one in imports]
+    report = report_of(jobs, notes=[*notes, *repeats_note(jobs)])
     errors = [f"{file.label} does not exist; it was left out." for file in absent] + report.errors
     if any(one.files for one in imports):
         units = (

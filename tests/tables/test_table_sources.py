@@ -1,5 +1,6 @@
 """Parquet and Arrow, folders of tables, and Hugging Face's datasets."""
 
+import gzip
 import io
 import json
 import re
@@ -129,6 +130,60 @@ def test_pandas_index_is_the_ids_or_nothing(tmp_path):
     assert imported(tmp_path / "a.parquet")[0] == {"__key__": "heron", "n": 5}
 
 
+def test_an_index_that_holds_data_is_kept(tmp_path):
+    path = tmp_path / "a.parquet"
+    pd.DataFrame({"n": [0, 1, 2]}, pd.RangeIndex(10, 16, 2, name="id")).to_parquet(path, row_group_size=2)
+    assert list(imported(path, id_from="id", columns=["n"]).keys()) == ["10", "12", "14"]
+    assert extended(path).field("id").values() == [10, 12, 14]
+    pd.DataFrame({"n": [0]}, pd.to_datetime(["2024-05-01"])).to_parquet(path)
+    assert rows_of(imported(path)) == [{"n": 0, "__index_level_0__": datetime(2024, 5, 1)}]
+
+
+def test_spark_s_times_do_not_wrap_around(tmp_path):
+    times = [datetime(9999, 12, 31), datetime(1600, 1, 1, microsecond=1)]
+    path = parquet(tmp_path / "a.parquet", {"at": times}, use_deprecated_int96_timestamps=True)
+    assert imported(path).field("at").values() == times
+
+
+def test_signed_and_unsigned_numbers_stay_whole(tmp_path):
+    parquet(tmp_path / "0.parquet", {"n": [-1]})
+    parquet(tmp_path / "1.parquet", {"n": pa.array([2**63 + 1], pa.uint64())})
+    for read in (imported, extended):
+        assert exact(rows_of(read(tmp_path))) == exact([{"n": -1}, {"n": 2**63 + 1}])
+
+
+def test_a_map_may_hold_dates(tmp_path):
+    days = pa.array([[("born", date(2024, 5, 1))]], pa.map_(pa.string(), pa.date32()))
+    assert imported(parquet(tmp_path / "a.parquet", {"days": days}))[0]["days"] == {"born": "2024-05-01"}
+
+
+@pytest.mark.parametrize("make", [dict, pd.DataFrame])
+def test_a_join_keeps_the_dicts_and_lists_that_a_program_holds(tmp_path, make):
+    rows = [{"meta": {"a": 1}, "some": [1, 2.5]}, {"meta": {"a": 0.5, "b": None}}]
+    with cs.create(tmp_path) as writer:
+        writer.extend({"__key__": ["a", "b"]})
+        writer.commit()
+        columns = {name: [row.get(name) for row in rows] for name in rows[0]}
+        writer.join(make({"__key__": ["a", "b"], **columns}))
+    assert exact(rows_of(cs.open(tmp_path))) == exact(rows)
+
+
+def test_no_table_of_a_folder_is_left_out_unseen(tmp_path):
+    put(tmp_path / "in/a.json.gz", gzip.compress(b'{"n": 0}\n{"n": 1}\n'))
+    put(tmp_path / "in/b.json", [{"n": 2}, {"n": 3}])
+    put(tmp_path / "in/c.json.lz4", b"")
+    report = cs.import_tables(tmp_path / "in", tmp_path / "data")
+    assert report.samples == 4 and "c.json.lz4" in report.notes[0]
+
+
+def test_a_folder_that_is_half_downloaded_is_refused(tmp_path):
+    parquet(tmp_path / "data/train-00000-of-00002-ab12.parquet", {"n": [0]})
+    for read in (imported, extended):
+        with pytest.raises(cs.DatasetNotFoundError, match="one of 2 files"):
+            read(tmp_path)
+        assert len(read(f"{tmp_path}/data/*")) == 1
+
+
 def test_a_folder_gives_its_tables_in_order_with_their_partitions(tmp_path):
     names = ["year=2024/lang=en/part-2", "year=2024/lang=en/part-10", "year=2025/lang=a%2Fb/part-0"]
     for number, name in enumerate([*names, "_temporary/0/a", ".cache/a"]):
@@ -234,6 +289,7 @@ def test_the_datasets_library_s_own_forms(datasets, tmp_path):
         assert (decoded["image"].shape, decoded["audio"][1]) == ((3, 4, 3), 8000)
 
 
+@pytest.mark.slow
 def test_a_repository_on_the_hub_is_read_at_one_commit(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))

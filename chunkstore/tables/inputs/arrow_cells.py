@@ -45,11 +45,13 @@ def features_of(schema: pa.Schema) -> Features:
 
 
 def names_in(schema: pa.Schema) -> dict[str, str]:
-    """What each column is called here. pandas' unnamed index is the ids if it is text, or else left out."""
-    names = {own.name: own.name for own in schema if not own.name.startswith(_PANDAS_INDEX)}
+    """What each column is called here. pandas' one unnamed index is the ids, or just the rows' numbers."""
+    names = {own.name: own.name for own in schema}
     index = [own for own in schema if own.name.startswith(_PANDAS_INDEX)]
     if len(index) == 1 and _is_text(index[0].type) and KEY not in names:
         names[index[0].name] = KEY
+    elif len(index) == 1 and pa.types.is_integer(index[0].type):
+        del names[index[0].name]
     return names
 
 
@@ -126,6 +128,8 @@ def _storable_type(kind: pa.DataType) -> pa.DataType:
         return pa.large_binary()
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_storable_type(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_storable_type(kind.key_type), _storable_type(kind.item_type))
     if _is_list(kind) and _storable_type(kind.value_type) != kind.value_type:
         return pa.large_list(_storable_type(kind.value_type))
     return kind

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
+from types import NoneType
 from typing import Any
 
+import msgpack
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -16,7 +18,7 @@ from chunkstore.read.by_id import is_frame, is_pandas, labels_of
 from chunkstore.storage.listing import InputFile
 from chunkstore.tables.inputs import streams
 from chunkstore.tables.inputs.arrow_cells import Features, features_of, names_in, row_batches
-from chunkstore.tables.inputs.cells import BATCH_BYTES, RowBatch, TableDamage, check_unique_names
+from chunkstore.tables.inputs.cells import BATCH_BYTES, PlainCells, RowBatch, TableDamage, check_unique_names
 from chunkstore.tables.inputs.json_rows import Wants
 
 _MOST_ROWS = 1 << 14
@@ -56,7 +58,12 @@ def _parquet(file: InputFile, is_compressed: bool = False) -> Iterator[pq.Parque
                 # Without a buffer, each column of a row group would be read whole.
                 buffer = 8 << 20 if file.place.scheme else 1 << 20
                 parquet = pq.ParquetFile(
-                    stream, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
+                    stream,
+                    buffer_size=buffer,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    # As nanoseconds, Spark's times outside the years 1678 to 2261 would wrap around.
+                    coerce_int96_timestamp_unit="us",
                 )
         except TableDamage as damage:
             stream.seek(0)
@@ -89,6 +96,7 @@ def _parquet_batches(
     features = features_of(schema)
     columns = [stored for stored, name in names_in(schema).items() if wants(name)]
     check_unique_names([name for name in schema.names if name in columns], label)
+    ranges = {name: own for name, own in _named_ranges(parquet).items() if wants(name)}
     groups = groups or range(parquet.num_row_groups)
     row = sum(parquet.metadata.row_group(number).num_rows for number in range(groups.start))
     if not parquet.metadata.num_rows:
@@ -98,9 +106,23 @@ def _parquet_batches(
         rows = min(max(BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_ROWS)
         with _blaming(f"row group {number} of {label}", "Parquet"):
             for batch in parquet.iter_batches(rows, [number], columns, use_threads=False):
+                for name, numbers in ranges.items():
+                    batch = batch.append_column(name, pa.array(numbers[row : row + len(batch)], pa.int64()))
                 yield from row_batches(batch, label, row, features, wants)
                 row += len(batch)
                 advance(_stored_size(group) * len(batch) // group.num_rows)
+
+
+def _named_ranges(parquet: pq.ParquetFile) -> dict[str, range]:
+    """pandas saves an index such as the ids 10, 11, 12 as a range in its metadata, and not as a column."""
+    schema = parquet.schema_arrow
+    with suppress(KeyError, TypeError, ValueError):
+        (index,) = schema.pandas_metadata["index_columns"]
+        numbers = range(index["start"], index["stop"], index["step"])
+        is_named = isinstance(index["name"], str) and index["name"] not in schema.names
+        if is_named and len(numbers) == parquet.metadata.num_rows:
+            return {index["name"]: numbers}
+    return {}
 
 
 def read_arrow(
@@ -158,8 +180,10 @@ def read_held(table: Any, wants: Wants) -> Iterator[RowBatch]:
     if hasattr(table, "with_format") and hasattr(table, "features"):
         return read_dataset(table, _HELD, None, wants)
     if is_pandas(table):
-        table = _table_of_frame(table if is_frame(table) else table.to_frame(), wants)
-    reader = _reader_of(pa.table(table) if isinstance(table, dict) else table)
+        table = _columns_of_frame(table if is_frame(table) else table.to_frame())
+    if isinstance(table, dict):
+        return _read_columns(table, wants)
+    reader = _reader_of(table)
     batches = chain([_empty(reader.schema)], reader)
     return _numbered(batches, _HELD, 0, features_of(reader.schema), wants)
 
@@ -185,19 +209,47 @@ def _reader_of(table: Any) -> pa.RecordBatchReader:
     )
 
 
-def _table_of_frame(frame: Any, wants: Wants) -> pa.Table:
+def _columns_of_frame(frame: Any) -> dict[str, Any]:
     columns = dict(frame.items())
     check_unique_names(frame.columns, _HELD)
-    if frame.index.name is not None:
-        columns.setdefault(frame.index.name, frame.index)
-    elif labels_of(frame) is not None:
+    for name in frame.index.names:
+        if name is not None:
+            columns.setdefault(name, frame.index.get_level_values(name))
+    if frame.index.name is None and labels_of(frame) is not None:
         columns.setdefault(KEY, frame.index)
+    return columns
+
+
+def _read_columns(columns: dict[str, Any], wants: Wants) -> Iterator[RowBatch]:
     arrays = {}
+    documents = {}
     for name in filter(wants, columns):
         if not isinstance(name, str):
             raise SchemaError(f"A column's name must be a str, not {name!r}. Rename it.")
+        column = columns[name]
+        if items := _documents_in(column):
+            documents[name] = items
+            column = pa.nulls(len(items))
         try:
-            arrays[name] = pa.array(columns[name], from_pandas=True)
+            is_arrow = isinstance(column, pa.Array | pa.ChunkedArray)
+            arrays[name] = column if is_arrow else pa.array(column)
         except (pa.ArrowException, OverflowError) as error:
             raise SchemaError(f"Column {name!r} has no one type: {error}. Use update_many.") from None
-    return pa.table(arrays)
+    for batch in read_held(pa.table(arrays), wants):
+        for name, items in documents.items():
+            batch.columns[name] = PlainCells([items[number] for number in batch.numbers.tolist()])
+        yield batch
+
+
+def _documents_in(column: Any) -> list[Any] | None:
+    """Its plain dicts and lists, if it has no others. Arrow would pad their keys and make floats of ints."""
+    if not isinstance(column, list) and str(getattr(column, "dtype", "")) != "object":
+        return None
+    items = [None if isinstance(item, float) and item != item else item for item in column]
+    types = set(map(type, items)) - {NoneType}
+    are_files = any(type(item) is dict and item.keys() == {"bytes", "path"} for item in items)
+    if types and types <= {dict, list} and not are_files:
+        with suppress(TypeError, ValueError, OverflowError):
+            msgpack.packb(items, strict_types=True)
+            return items
+    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
@@ -26,6 +27,7 @@ _ABOUT_TABLES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json",
 _LOGGED = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _HUB = re.compile(r"hf://datasets/([^/@]+/[^/@*{]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(/.*)?", re.DOTALL)
 _PIN = re.compile(r"^(hf://datasets/[^/@]+/[^/@]+)@[0-9a-f]{40}")
+_NUMBERED = re.compile(r"(.*)[-_.]([0-9]{5})-of-([0-9]{5})\b[^/]*", re.DOTALL)
 _MAX_DESCRIPTION = 16 << 20
 
 
@@ -73,14 +75,24 @@ def _is_hidden(name: str) -> bool:
 
 
 def find_tables(
-    sources: Sources, grant: Grant, *, is_text: bool = False, missing_ok: bool = False
+    sources: Sources,
+    grant: Grant,
+    *,
+    is_text: bool = False,
+    missing_ok: bool = False,
+    notes: list[str] | None = None,
 ) -> list[TableFile]:
     """The files, in order. Those of a folder have their splits.
 
     Args:
         is_text: Whether a file with an ending of its own, such as `.txt`, is delimited text.
+        notes: Gets a sentence on the files that look like tables, and were not taken.
     """
-    files = _TableLister(grant, missing_ok).find(sources)
+    lister = _TableLister(grant, missing_ok)
+    files = lister.find(sources)
+    if notes is not None and (left_out := sorted(lister.left_out - {file.url for file in files})):
+        more = f" and {len(left_out) - 1:,} more" if len(left_out) > 1 else ""
+        notes.append(f"Files that may be tables too were left out: {redact(left_out[0])}{more}.")
     for file in files:
         if file.stat and file.stat.size is None and not file.place.scheme:
             raise UsageError(f"{file.label} is a stream, but a table may be read twice. Save it to a file.")
@@ -126,6 +138,26 @@ class _TableLister(Lister[TableFile]):
     file_type = TableFile
     noun = "table"
 
+    def __init__(self, grant: Grant, missing_ok: bool) -> None:
+        super().__init__(grant, missing_ok)
+        self.left_out: set[str] = set()
+
+    def _tables_among(self, urls: list[str]) -> list[str]:
+        """Beside its tables, a download often has statistics in JSON."""
+        urls = [url for url in urls if paths.name_of(url) not in _ABOUT_TABLES]
+        tables = list(filter(format_of_file, urls))
+        others = [url for url in tables if not url.lower().endswith(".json")]
+        if others and format_of_file(others[0]) != "JSON":
+            tables = others
+        elif others and parts_of_name(others[0])[1] != "json":
+            tables = [
+                url for url in tables if not url.lower().endswith(".json") or split_of([paths.name_of(url)])
+            ]
+        for url in set(urls).difference(tables):
+            if FORMATS.keys() & paths.name_of(url).lower().split(".")[1:]:
+                self.left_out.add(url)
+        return tables
+
     def missing(self, label: str, more: str = "") -> Exception:
         return DatasetNotFoundError(f"There is no table at {label}. Check the path.{more}")
 
@@ -167,7 +199,7 @@ class _TableLister(Lister[TableFile]):
         if not any(map(_is_hidden, typed[depth:])):
             steps = (paths.with_slashes(url).split("/")[depth or 1 :] for url in urls)
             urls = [url for url, own in zip(urls, steps, strict=True) if not any(map(_is_hidden, own))]
-        return self.look(_tables_among(urls) or urls)
+        return self.look(self._tables_among(urls) or urls)
 
     def _refuse_logged(self, folder: str, entries: dict[str, bool]) -> None:
         kind = next((kind for name, kind in _LOGGED.items() if name in entries), None)
@@ -186,7 +218,7 @@ class _TableLister(Lister[TableFile]):
         if entries.get("versions"):
             refuse_dataset(self.children, folder)
         if described := self._described(folder, entries):
-            return described
+            return _whole(described)
 
         def children(inner: str) -> dict[str, bool]:
             own = self.children(inner)
@@ -195,12 +227,12 @@ class _TableLister(Lister[TableFile]):
 
         found = walk(children, folder, _is_hidden)
         steps = {paths.join(folder, *own): own for own, is_folder in found if not is_folder}
-        urls = _tables_among(sorted(steps, key=paths.natural))
+        urls = self._tables_among(sorted(steps, key=paths.natural))
         if not urls:
             raise DatasetNotFoundError(
                 f"{redact(folder)} holds no tables, such as *.parquet, *.jsonl or *.csv. Check the path."
             )
-        return _with_splits(self.look(urls), splits_of([steps[url] for url in urls]))
+        return _whole(_with_splits(self.look(urls), splits_of([steps[url] for url in urls])))
 
     def _described(self, folder: str, entries: dict[str, bool]) -> list[TableFile]:
         """The files that Hugging Face's own descriptions name, if the folder has one."""
@@ -239,17 +271,23 @@ class _TableLister(Lister[TableFile]):
         urls = patterns.glob(
             pattern, lambda inner: self.children(paths.join(folder, inner.removeprefix("./").strip(".")))
         )
-        urls = _tables_among([paths.join(folder, url.removeprefix("./")) for url in urls])
+        urls = self._tables_among([paths.join(folder, url.removeprefix("./")) for url in urls])
         return self.look(urls or [paths.join(folder, pattern)])
 
 
-def _tables_among(urls: list[str]) -> list[str]:
-    """Beside its tables, a download often has statistics in JSON."""
-    tables = [url for url in urls if format_of_file(url) and paths.name_of(url) not in _ABOUT_TABLES]
-    others = [url for url in tables if not url.lower().endswith(".json")]
-    if others and format_of_file(others[0]) == "JSON":
-        return [url for url in tables if not url.lower().endswith(".json") or split_of([paths.name_of(url)])]
-    return others or tables
+def _whole(files: list[TableFile]) -> list[TableFile]:
+    """A folder's files, unless names such as `train-00000-of-00004` show that some have not arrived."""
+    series = defaultdict(list)
+    for file in files:
+        if numbered := _NUMBERED.fullmatch("/".join(file.path_parts)):
+            series[paths.name_of(numbered[1]), int(numbered[3])].append(file)
+    for (_, count), own in series.items():
+        if len(own) < count:
+            raise DatasetNotFoundError(
+                f"{own[0].label} is one of {count:,} files by its name, but there are only {len(own):,}. "
+                "Download the others; or, to take just these, name them with a pattern."
+            )
+    return files
 
 
 def _in_card(card: bytes, folder: str) -> list[tuple[str | None, str]]:

@@ -90,6 +90,9 @@ def _wider(types: set[FieldType]) -> FieldType | None:
     if not (are_arrays or all(own.is_number for own in types)) or any(own.dtype == "bool" for own in types):
         return None
     dtype = np.result_type(*(np.dtype(own.dtype) for own in types)).name
+    # NumPy widens int64 and uint64 to floats.
+    if dtype.startswith("float") and all("int" in str(own.dtype) for own in types):
+        return None
     if are_arrays:
         return field_type("array", dtype)
     return number_type(dtype)
