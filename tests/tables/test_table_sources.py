@@ -264,6 +264,22 @@ def test_images_and_class_names_are_kept(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_append_conflicts_if_its_classes_are_renumbered_meanwhile(tmp_path, monkeypatch):
+    features = {"label": {"_type": "ClassLabel", "names": ["cat", "dog"]}}
+    table = pa.table({"label": [0]}, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    for name in "ab":
+        pq.write_table(table.append_column(name, [[1]]), tmp_path / f"{name}.parquet")
+    cs.import_tables(tmp_path / "a.parquet", tmp_path / "data")
+
+    def renumber(imports):
+        with cs.edit(tmp_path / "data") as writer:
+            writer.attrs["classes"] = ["dog", "cat"]
+
+    monkeypatch.setattr("chunkstore.ingest.tables._check_samples", renumber)
+    with pytest.raises(cs.ConflictError, match="classes"):
+        cs.import_tables(tmp_path / "b.parquet", tmp_path / "data", append=True)
+
+
 def test_the_datasets_library_s_own_forms(datasets, tmp_path):
     image = put(tmp_path / "a.png", picture())
     features = datasets.Features(
