@@ -31,11 +31,17 @@ class _Crop:
 
     def _crop(self, sample: Mapping[str, Any], choose: Callable[[Size, Size], Box]) -> dict[str, Any]:
         """A copy of the sample, with the box that `choose` picks from the wanted size and the picture's."""
+        if not isinstance(sample, Mapping):
+            raise UsageError(
+                f"{type(self).__name__} takes a sample, which is a dict, not a {type(sample).__name__}. "
+                "Have transform return one."
+            )
         own = dict(sample)
         data = own.get(self._field)
         if data is None:
+            names = ", ".join(repr(name) for name, value in own.items() if value is not None)
             raise UnknownKeyError(
-                f"Sample {own.get(KEY)!r} has no {self._field!r}; it has {', '.join(map(repr, own))}. For "
+                f"Sample {own.get(KEY)!r} has no {self._field!r}; it has {names}. For "
                 "images under several names, select them as in select('jpg;png')."
             )
         if not isinstance(data, bytes | bytearray | memoryview):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 _START_OF_SCAN = 0xDA
 _PLAIN_FRAMES = (0xC0, 0xC1, 0xC2)
 """Baseline, extended and progressive, all with Huffman codes."""
+_START_OF_IMAGE = b"\xff\xd8\xff"
 _END_OF_IMAGE = b"\xff\xd9"
 
 
@@ -25,7 +26,7 @@ class FrameHeader(NamedTuple):
 
 def plain_frame(data: bytes) -> FrameHeader | None:
     """The header of an 8-bit grey or colour JPEG that has its end marker, and so is not cut short."""
-    if not data.startswith(b"\xff\xd8"):
+    if not data.startswith(_START_OF_IMAGE):
         return None
     frame = None
     at = 2
@@ -33,7 +34,9 @@ def plain_frame(data: bytes) -> FrameHeader | None:
     while at + 10 <= len(data) and data[at] == 0xFF:
         marker = data[at + 1]
         if marker == _START_OF_SCAN:
-            return frame if data.rfind(_END_OF_IMAGE) > at else None
+            # A download that broke off and began again has the end marker of its second try.
+            following = data.find(_START_OF_IMAGE, at)
+            return frame if data.rfind(_END_OF_IMAGE, at, following if following > 0 else None) > 0 else None
         if marker in _PLAIN_FRAMES:
             height = int.from_bytes(data[at + 5 : at + 7])
             width = int.from_bytes(data[at + 7 : at + 9])

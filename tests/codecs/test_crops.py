@@ -164,6 +164,9 @@ def test_a_cut_image_is_an_error_wherever_the_box_is(libraries):
             for seed in range(3):
                 with pytest.raises(cs.DecodeError, match="field 'jpg' of sample 'k'"):
                     crop({"__key__": "k", "jpg": data[:end]}, np.random.default_rng(seed))
+    begun_again = files[0][: len(files[0]) // 2] + files[0]
+    with pytest.raises(cs.DecodeError):
+        crop({"jpg": begun_again}, np.random.default_rng(0))
 
 
 def test_the_guard_against_huge_images_holds(libraries, monkeypatch):
@@ -203,8 +206,9 @@ def test_wrong_arguments():
         lambda: cs.RandomCrop("jpg", 8, scale=(0.5, 2)), lambda: cs.RandomCrop("jpg", 8, ratio=(2, 1)),
         lambda: cs.CenterCrop("jpg", 224, resize=200), lambda: cs.CenterCrop("jpg", 10**6),
         lambda: cs.RandomCrop("jpg", 8)({"jpg": b""}), lambda: cs.CenterCrop("jpg", 8)({"jpg": np.zeros(3)}),
+        lambda: cs.CenterCrop("jpg", 8)((b"", 1)),
     ]:  # fmt: skip
         with pytest.raises(cs.UsageError):
             make()
-    with pytest.raises(cs.UnknownKeyError, match="'k' has no 'jpg'"):
-        cs.CenterCrop("jpg", 8)({"__key__": "k", "png": b""})
+    with pytest.raises(cs.UnknownKeyError, match=r"'k' has no 'jpg'; it has '__key__', 'png'\."):
+        cs.CenterCrop("jpg", 8)({"__key__": "k", "jpg": None, "png": b""})
