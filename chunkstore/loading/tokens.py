@@ -13,6 +13,7 @@ from chunkstore.format.rows import Ints
 from chunkstore.loading.layouts import Spans
 from chunkstore.read.passes import as_array, cut_batches
 
+_LARGEST = (1 << 63) - 1
 _SIZED_AT_ONCE = 1 << 16
 _SLICED_FROM = 1 << 16
 """Of a document with more tokens than this, only the piece is read."""
@@ -73,7 +74,10 @@ class TokenField:
             pieces.append(value[start:stop])
             if stop > len(value):
                 pieces.append(zero)
-        return np.frombuffer(b"".join(pieces), self.dtype)
+        tokens = np.frombuffer(b"".join(pieces), self.dtype)
+        if not np.can_cast(self.dtype, np.int64) and tokens.max(initial=0) > _LARGEST:
+            self._arrays(spans.documents)  # This names the sample.
+        return tokens
 
     def key(self, index: int) -> str:
         return self._view.snapshot.keys(self._view.positions(index, index + 1))[0]
@@ -85,7 +89,12 @@ class TokenField:
             is_array = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"
             if not is_list and not is_array:
                 raise self._no_tokens(index, value)
-            arrays.append(np.asarray(value, np.int64))
+            if is_array and not np.can_cast(value.dtype, np.int64):
+                value = value.tolist()  # A cast would wrap around.
+            try:
+                arrays.append(np.asarray(value, np.int64))
+            except OverflowError:
+                raise self._no_tokens(index, value) from None
         return arrays
 
     def _no_tokens(self, index: int, value: Any) -> UsageError:
@@ -93,6 +102,7 @@ class TokenField:
         if isinstance(value, np.ndarray):
             found = f"{value.dtype}{list(value.shape)}"
         return UsageError(
-            f"Field {self._field.name!r} must hold lists or one-dimensional arrays of integers, but sample "
-            f"{self.key(index)!r} has {found}. Tokenize it with derive, or leave it out with where or filter."
+            f"Field {self._field.name!r} must hold lists or one-dimensional arrays of integers that fit "
+            f"int64, but sample {self.key(index)!r} has {found}. Tokenize it with derive, or leave it out "
+            "with where or filter."
         )

@@ -150,6 +150,8 @@ def test_rows_go_in_a_mix_file_a_pickle_and_blocks_from_a_remote_store(tmp_path)
         ([np.ones((2, 2), int)] * 2, {}, r"sample 'a' has int64\[2, 2\]"),
         ([np.ones(2, int), None], {}, "sample 'b' has no value"),
         ([[1], [1, 2.5]], {}, r"sample 'b' has \[1, 2.5\]"),
+        ([[1], [1 << 63]], {}, "fit int64, but sample 'b'"),
+        ([np.array([n], "u8") for n in (1, 1 << 63)], {}, "fit int64, but sample 'b'"),
         (["one", "two"], {}, "sample 'a' has 'one'"),
         ([[1], [1, 2, 3, 4]], {"whole": True, "end_id": 0}, "'b' takes 5 tokens"),
         ([[1], [1, 2]], {"labels": "labels"}, "'b' has 2 tokens but 1 labels"),
@@ -159,7 +161,7 @@ def test_rows_go_in_a_mix_file_a_pickle_and_blocks_from_a_remote_store(tmp_path)
 def test_what_is_no_document_is_named(values, options, words):
     samples = [{"__key__": key, "ids": value, "labels": [1]} for key, value in zip("ab", values, strict=True)]
     with pytest.raises(cs.UsageError, match=words):
-        cs.pack(build(cs.MemoryStorage(), samples), "ids", 4, **options)
+        list(cs.pack(build(cs.MemoryStorage(), samples), "ids", 4, **options))
 
 
 @pytest.mark.slow
