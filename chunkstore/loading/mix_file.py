@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
-from warnings import warn
 
 import yaml
 
@@ -19,7 +18,9 @@ from chunkstore.loading.sources import Sampling
 
 MAX_BYTES = 16 << 20
 
-_IGNORED = ("split_by_node", "split_by_worker", "nworkers", "chunksize", "cachename", "cacheverbose")
+_SPLITS = ("split_by_node", "split_by_worker")
+_OF_TUNING = ("nworkers", "chunksize", "cachename", "cacheverbose")
+"""Keys of webdataset's that change no sample."""
 _ONLY_WITH = {"version": "url", "split": "url", "view": "url", "buckets": "shards"}
 _SYNONYMS = {
     "weight": "probability",
@@ -101,9 +102,6 @@ def parse_mix_file(data: bytes, name: str) -> MixFile:
     buckets = top.get("buckets", ("",))
     numbered = enumerate(top["datasets"], 1)
     entries = tuple(_entry(item, f"{name}, entry {number}", buckets) for number, item in numbered)
-    ignored = [key for key in _IGNORED if any(key in item for item in top["datasets"])]
-    if ignored:
-        warn(f"{name}: {', '.join(ignored)} will be ignored, because the loader decides these.", stacklevel=3)
     is_weighted = any(entry.sampling.weight is not None for entry in entries)
     for entry in entries:
         if is_weighted and entry.sampling.weight is None and entry.sampling.count is None:
@@ -167,7 +165,14 @@ def _entry(item: object, where: str, buckets: tuple[str, ...]) -> Entry:
                 f"{where}: 'pack' needs 'tokens' and 'length', as in {{tokens: ids, length: 2048}}."
             )
     values.setdefault("buckets", buckets)
-    for key in _IGNORED:
+    for key in _SPLITS:
+        if not values.pop(key, True):
+            raise UsageError(
+                f"{where}: '{key}: false' asks for a copy of the samples in each process, but the loader "
+                "gives each sample once. Remove it. For all of them on every rank, give the loader rank=0 "
+                "and world_size=1."
+            )
+    for key in _OF_TUNING:
         values.pop(key, None)
     options = {key: values.pop(key) for key in vars(Sampling()) if key in values}
     sampling = Sampling(values.pop("probability", None), values.pop("epoch", None), **options)
@@ -336,5 +341,6 @@ _ENTRY_KEYS: dict[str, Callable[[Any], Any]] = {
     "cachedir": _as_location,
     "cachesize": _as_size,
     "pack": _as_mapping,
-    **dict.fromkeys(_IGNORED, bool),
+    **dict.fromkeys(_SPLITS, _as_flag),
+    **dict.fromkeys(_OF_TUNING, bool),
 }

@@ -35,6 +35,7 @@ def test_buckets_may_be_shared_and_need_no_slash(load, text):
     [
         ("shards: in\n  choose: 2", "whole shards.*subsample"),
         ("shards: in\n  resample: 2", "whole shards.*resampled: true"),
+        ("shards: in\n  split_by_node: false", "split_by_node: false.*world_size=1"),
         ("shards: $DATA/s-000.tar", r"\$DATA is not expanded"),
         ("shards: ${DATA}/s-000.tar", r"\$\{DATA\} is not expanded"),
         ("url: $DATA", r"\$DATA is not expanded"),

@@ -66,9 +66,7 @@ datasets:
     cachedir: cache
     split_by_node: true
 """
-    with pytest.warns(UserWarning) as caught:
-        mixed = load(text)
-    assert sum("the loader decides" in str(warning.message) for warning in caught) == 1
+    mixed = load(text)
     samples = [sample for batch in cs.Loader(mixed, 10, shuffle=True) for sample in batch]
     assert Counter((s["__source__"], *s) for s in samples) == {
         ("stored", "__key__", "n", "__source__"): 40,
