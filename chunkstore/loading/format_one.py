@@ -25,6 +25,11 @@ def read_format_one(state: Mapping[str, Any], run: TrainingRun) -> Saved:
     """The state as one of today's, for the sources of a run."""
     epoch, position = place_in(state)
     sources = state.get("sources")
+    if sources is None and "run" in state:
+        raise UsageError(
+            "The state is from an earlier release, and torch.distributed.checkpoint has read only part of "
+            "it. Convert the checkpoint with dcp_to_torch_save, and give its state to load_state_dict."
+        )
     if (
         not sources
         or not isinstance(sources, list | tuple)

@@ -71,3 +71,22 @@ def test_one_of_an_unknown_step_must_be_told_its_epoch():
         iter(loader)
     loader.set_epoch(2)
     assert len(batches(loader)) == 20
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_one_that_torch_distributed_checkpoint_saved_loads_by_the_recipe(tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    dcp.save({str(n): case["state"] for n, case in enumerate(CASES)}, checkpoint_id=tmp_path / "saved")
+    dcp_to_torch_save(tmp_path / "saved", tmp_path / "whole.pt")
+    states = torch.load(tmp_path / "whole.pt")
+    for number, case in enumerate(CASES):
+        rest = batches(loaded(case, state=states[str(number)]))
+        assert zlib.crc32(json.dumps(rest).encode()) == case["crc32"]
+    # Loaded directly, it would keep only the keys that today's states have too.
+    partial = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    with pytest.raises(cs.UsageError, match="dcp_to_torch_save"):
+        dcp.load({"1": loaded(CASES[1])}, checkpoint_id=tmp_path / "saved", planner=partial)
