@@ -8,7 +8,6 @@ from itertools import count
 from typing import Any, get_args
 
 import numpy as np
-import xxhash
 
 from chunkstore.api.dataset import Dataset
 from chunkstore.checks import check_choice, weight, whole_number
@@ -25,7 +24,7 @@ from chunkstore.loading.plan import LoaderPlan, OnError
 from chunkstore.loading.ranks import RankFinder
 from chunkstore.loading.run import TrainingRun, sample_bytes
 from chunkstore.loading.sources import MixSource, Sources
-from chunkstore.loading.weights import shares_of
+from chunkstore.loading.weights import digest_of_shares, shares_of
 
 _READ_AHEAD_BYTES = 64 << 20
 _READ_AHEAD_SAMPLES = 1024
@@ -50,7 +49,7 @@ class Loader:
         threads: How many threads read, decode and transform. The order stays the same.
         cost: A field, a JSON key such as `"json.duration"`, or a number for each sample, to batch by.
             An array or a list costs its length.
-        max_cost: The most that a batch's count times its largest cost may be. A dearer sample comes alone.
+        max_cost: The most that a batch's count times its largest cost may be. A dearer sample is an error.
         bucket_by: Given as `cost` is. A batch has one value of it, or one shape of an array field.
         weights: Given as `cost` is. A sample comes as often as its share of the epoch, rounded up or down.
         balance_by: Given as `cost` is. Each value gets the same share of the epoch.
@@ -131,9 +130,7 @@ class Loader:
         shares = None
         if weights is not None or balance_by is not None:
             shares = shares_of(mix, weights, balance_by)
-            settings["weights"] = xxhash.xxh3_64_hexdigest(
-                np.concatenate([own.values for own in shares]).data
-            )
+            settings["weights"] = digest_of_shares(shares)
         shuffle = shuffle if shuffle == "blocks" else bool(shuffle)
         seed = whole_number("seed", seed, None)
         plan = LoaderPlan(

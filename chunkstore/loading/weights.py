@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from chunkstore.errors import UsageError
 from chunkstore.loading.measures import Measure
@@ -45,6 +46,16 @@ def shares_of(mix: Sources, weights: Any, balance_by: Any) -> list[Shares]:
         _scaled(values[start:stop], None if labels is None else labels[start:stop], count, of)
         for start, stop, count, of in groups
     ]
+
+
+def digest_of_shares(shares: list[Shares]) -> str:
+    """The labels count too, since they decide which shares are rounded up."""
+    digest = xxhash.xxh3_64()
+    for values, labels in shares:
+        digest.update(values.astype("<f8", copy=False).data)
+        if labels is not None:
+            digest.update(labels.astype("<i8", copy=False).data)
+    return digest.hexdigest()
 
 
 def _scaled(values: np.ndarray, labels: np.ndarray | None, count: int, of: str) -> Shares:

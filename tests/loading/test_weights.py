@@ -84,3 +84,9 @@ def test_a_sample_of_weight_0_replaces_none():
 def test_a_wrong_weight_is_named(options, words):
     with pytest.raises(cs.UsageError, match=words):
         cs.Loader(DS, **options)
+
+
+def test_a_state_of_other_labels_is_refused_though_the_shares_are_the_same():
+    next(iter(loader := cs.Loader(DS, 2, balance_by=[0, 1] * 5, epoch_size=7)))
+    with pytest.raises(cs.UsageError, match="weights is"):
+        cs.Loader(DS, 2, balance_by=[0] * 5 + [1] * 5, epoch_size=7).load_state_dict(loader.state_dict())
