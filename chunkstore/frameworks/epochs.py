@@ -106,6 +106,8 @@ class FrameworkCursor(Cursor):
             self.move(max(named - self._framework_lead, self.epoch + (self.position > 0)), 0)
         else:
             Cursor.set_epoch(self, named)
+        if self.epoch > self.run.phase.epoch or self.run.phase.format_one_epoch is not None:
+            lightning.renew_length(loop)
         self._framework_lead = named - self.epoch
 
     def begin_whole_epoch(self) -> None:

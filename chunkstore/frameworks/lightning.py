@@ -54,3 +54,12 @@ def make_room(loop: Any, count_steps_left: Callable[[], int]) -> None:
     excess = min(done.ready + count_steps_left() - loop.max_batches, done.ready)
     for name in ("ready", "started", "processed", "completed") if excess > 0 else ():
         setattr(done, name, getattr(done, name) - excess)
+
+
+def renew_length(loop: Any) -> None:
+    """Lightning keeps the `len` of the epoch that it resumed, which a change may have made the shortest."""
+    old = loop.max_batches
+    with suppress(NotImplementedError, TypeError):
+        loop.max_batches = max(old, len(loop._combined_loader))
+    if loop.trainer.val_check_batch == old and isinstance(loop.trainer.val_check_interval, float):
+        loop.trainer.val_check_batch = loop.max_batches

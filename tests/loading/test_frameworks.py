@@ -1,4 +1,4 @@
-"""Real jobs in each framework, resumed from checkpoints.
+"""Real jobs in each framework, killed and resumed from checkpoints.
 
 Their batches must be those of the plain loader, and their learning rates those that torch's own loader gives.
 """
@@ -26,8 +26,14 @@ def run(folder, launcher, job, processes, *arguments):
         folder / "data", [{"__key__": str(n), "n": n, "length": 1 + n * 7 % 20} for n in range(SAMPLES)]
     )
     command = [*launcher, ROOT / f"tests/loading/jobs/{job}.py", folder, *arguments]
-    environment = local_environment() | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    result = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=600)
+
+    def launch(**variables):
+        variables |= local_environment() | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        return subprocess.run(command, env=variables, cwd=folder, capture_output=True, text=True, timeout=600)
+
+    killed = launch(DOOMED="1")
+    assert killed.returncode and (folder / "was killed").exists(), killed.stderr[-6000:]
+    result = launch()
     assert result.returncode == 0, result.stderr[-6000:]
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
     check_training(ds, ranks)
@@ -72,9 +78,10 @@ def test_lightning(tmp_path, processes):
         assert sorted(n for seen in ranks for batch in seen[name] for n, _, _ in batch) == list(
             range(SAMPLES)
         )
-    assert sorted(real_samples(batch for seen in ranks for batch, _ in seen["changed"])) == list(
-        range(SAMPLES)
-    )
+    for name in ("changed", "new budget"):
+        assert sorted(real_samples(batch for seen in ranks for batch, _ in seen[name])) == list(
+            range(SAMPLES)
+        )
     assert len({str(batch) for batch, _ in ranks[0]["limited"]}) == 3 * EPOCHS
     draws = [draw for batch, _ in ranks[0]["two"] for _, draw, _ in batch[-4:]]
     assert len(draws) == len(set(draws))

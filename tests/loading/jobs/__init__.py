@@ -1,10 +1,14 @@
 """Training jobs for test_frameworks.py. Importing a framework is slow, so each runs all of its scenarios.
 
 Each takes a folder that holds the dataset, and leaves there what every rank saw in each scenario.
+It is launched twice: the first launch is killed in its second epoch, and the second begins by resuming that.
 """
 
 import json
+import os
+import signal
 import sys
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +21,10 @@ BATCHINGS = {
     "workers": {"batch_size": 4, "num_workers": 1},
     "cost": {"cost": "length", "max_cost": 60},
 }
+IS_DOOMED = "DOOMED" in os.environ
+KILLED_AFTER = 8
+KILLED = f"killed, from {KILLED_AFTER}"
+_steps = count()
 
 
 def folder():
@@ -51,6 +59,13 @@ def falling(optimizer, steps):
 
 def step_of(x, optimizer):
     """What is kept of a step: its batch and its learning rate."""
+    if IS_DOOMED and next(_steps) == KILLED_AFTER:
+        import torch
+
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
+        (folder() / "was killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
     return [x.tolist(), optimizer.param_groups[0]["lr"]]
 
 

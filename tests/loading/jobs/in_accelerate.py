@@ -5,7 +5,19 @@ import torch
 from accelerate import Accelerator
 
 import chunkstore as cs
-from tests.loading.jobs import BATCHINGS, EPOCHS, falling, folder, make_loader, report, step_of, torch_loader
+from tests.loading.jobs import (
+    BATCHINGS,
+    EPOCHS,
+    IS_DOOMED,
+    KILLED,
+    KILLED_AFTER,
+    falling,
+    folder,
+    make_loader,
+    report,
+    step_of,
+    torch_loader,
+)
 
 
 def prepare(batching, **options):
@@ -71,7 +83,9 @@ def main():
         loader = make_loader("plain")
         assert (len(list(loader)), len(loader)) == (6, 11)
         list(loader)
+    resumed = train("plain", None if IS_DOOMED else f"step-{KILLED_AFTER}")
     seen = {batching: dict(scenarios(batching)) for batching in BATCHINGS}
+    seen["plain"][KILLED] = resumed
     seen["torch"] = train("torch")
     seen["synchronized"] = [list(synchronized(*run)) for run in (("plain", 0), ("plain", 1), ("workers", 1))]
     accelerator, _, _, loader, _ = prepare("plain")

@@ -3,7 +3,19 @@
 import torch
 from lightning.fabric import Fabric
 
-from tests.loading.jobs import BATCHINGS, EPOCHS, falling, folder, make_loader, report, step_of, torch_loader
+from tests.loading.jobs import (
+    BATCHINGS,
+    EPOCHS,
+    IS_DOOMED,
+    KILLED,
+    KILLED_AFTER,
+    falling,
+    folder,
+    make_loader,
+    report,
+    step_of,
+    torch_loader,
+)
 
 
 def train(fabric, batching, done=0):
@@ -51,10 +63,12 @@ def scenarios(fabric, batching):
 def main():
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
+    resumed = train(fabric, "plain", 0 if IS_DOOMED else KILLED_AFTER)
     runs = {}
     for name, own in {"fabric": fabric, "plain torch": None}.items():
         runs[name] = {batching: dict(scenarios(own, batching)) for batching in BATCHINGS}
         runs[name]["torch"] = train(own, "torch")
+    runs["fabric"]["plain"][KILLED] = resumed
     report(fabric.global_rank, runs["fabric"] | {"plain torch": runs["plain torch"]})
 
 

@@ -6,7 +6,19 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from tests.loading.jobs import BATCHINGS, EPOCHS, falling, folder, make_loader, report, step_of, torch_loader
+from tests.loading.jobs import (
+    BATCHINGS,
+    EPOCHS,
+    IS_DOOMED,
+    KILLED,
+    KILLED_AFTER,
+    falling,
+    folder,
+    make_loader,
+    report,
+    step_of,
+    torch_loader,
+)
 
 
 class Model(lightning.LightningModule):
@@ -128,8 +140,20 @@ def after_a_change():
     return done + model.trained
 
 
+def after_a_new_budget():
+    """The epoch after one that was resumed with smaller batches, and so had fewer than this needs."""
+    model = Model()
+    loader = make_loader("cost", max_cost=20, allow_changes=True)
+    trainer(max_epochs=2).fit(model, loader, ckpt_path=folder() / "cost/step-2.ckpt")
+    return model.trained[-len(loader) :]
+
+
 def main():
+    if IS_DOOMED:
+        fit("plain", callbacks=savers(folder() / "killed"), max_epochs=EPOCHS)
+    resumed = fit("plain", folder() / f"killed/step-{KILLED_AFTER}.ckpt", max_epochs=EPOCHS).trained
     seen = {batching: dict(scenarios(batching)) for batching in BATCHINGS}
+    seen["plain"][KILLED] = resumed
     hooked = WithHooks()
     last = trainer(max_epochs=EPOCHS)
     last.fit(hooked)
@@ -141,6 +165,7 @@ def main():
     steps = len(make_loader("plain"))
     seen["two"] = resumes("two", "two", {f"step-{n}": n for n in (2, steps, steps + 3)} | {"epoch-0": steps})
     seen["changed"] = after_a_change()
+    seen["new budget"] = after_a_new_budget()
     seen["validated"] = fit("plain", validate=True, max_epochs=2).validated
     seen["predicted"] = trainer().predict(Model(), make_loader("plain", shuffle=False))
     seen["predicted in a hook"] = trainer().predict(WithHooks())

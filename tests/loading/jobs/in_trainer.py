@@ -5,7 +5,18 @@ from functools import partial
 import torch
 import transformers
 
-from tests.loading.jobs import BATCHINGS, EPOCHS, folder, make_loader, report, step_of, torch_loader
+from tests.loading.jobs import (
+    BATCHINGS,
+    EPOCHS,
+    IS_DOOMED,
+    KILLED,
+    KILLED_AFTER,
+    folder,
+    make_loader,
+    report,
+    step_of,
+    torch_loader,
+)
 
 
 class Model(torch.nn.Module):
@@ -67,7 +78,11 @@ def main():
     torch.serialization.register_package(
         0, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
     )
+    if IS_DOOMED:
+        train("plain", save_strategy="steps", save_steps=KILLED_AFTER)
+    resumed = train("plain", KILLED_AFTER)
     seen = {batching: dict(scenarios(batching)) for batching in BATCHINGS}
+    seen["plain"][KILLED] = resumed
     seen["torch"] = train("torch")
     report(torch.distributed.get_rank(), seen)
     torch.distributed.destroy_process_group()
