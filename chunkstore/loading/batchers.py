@@ -74,6 +74,8 @@ class Batcher:
     drop_last: bool
     rank: int = 0
     world_size: int = 1
+    is_length_told: bool = False
+    """Whether someone has asked for `len`, and so may end each epoch there."""
     regroups: ClassVar[bool] = False
     """Whether it chooses which samples share a batch, so that not any sample may take another's place."""
 
@@ -85,6 +87,10 @@ class Batcher:
     def settings(self) -> dict[str, Any]:
         """Those that decide the order."""
         return {}
+
+    def stamp(self) -> int:
+        """It changes when the fields that decide the batches are edited."""
+        return 0
 
     def rows_in_use(self, blocks: BlockShuffle) -> int:
         """The most rows of these blocks that this rank has fetched and may still need."""

@@ -45,6 +45,7 @@ class Cursor:
         self.padded = False
         self.loaded: tuple[int, int] | None = None
         """The place in a loaded state, until a batch is delivered."""
+        self._is_length_told = False
         self._plan: LoaderPlan | None = None
         self._saved: Saved | None = None
         """The loaded state, unless the cursor has gone back before it."""
@@ -70,6 +71,7 @@ class Cursor:
         return self._plan
 
     def count_steps(self) -> int:
+        self._is_length_told = True
         return self.plan().batcher.count_steps(self.run, self.epoch)
 
     def count_steps_left(self) -> int:
@@ -83,7 +85,8 @@ class Cursor:
     def steps(self) -> Iterator[Step]:
         """Those from `start` on. Their marks stay here, since a step may be sent to a worker."""
         saved = self._saved_here(self.start)
-        steps = self.plan().batcher.steps(self.run, self.epoch, self.start, saved.mark if saved else None)
+        batcher = replace(self.plan().batcher, is_length_told=self._is_length_told)
+        steps = batcher.steps(self.run, self.epoch, self.start, saved.mark if saved else None)
         marks = self._marks
 
         def unmarked(step: Step) -> Step:
@@ -95,6 +98,11 @@ class Cursor:
 
     def recall(self, epoch: int | None) -> EpochRecall:
         epoch = self.epoch if epoch is None else whole_number("epoch", epoch)
+        if self._saved and epoch <= self._saved.edited_in:
+            raise UsageError(
+                f"The field of cost or bucket_by has been edited since epoch {epoch} began, so its batches "
+                "cannot be planned again. Ask a loader on the version of that time, with a state from then."
+            )
         return EpochRecall(self.run, self.plan().batcher, self._paces(), epoch)
 
     def state(self) -> dict[str, Any]:
@@ -114,13 +122,18 @@ class Cursor:
         places = run.places(epoch, *owed) if owed else None
         fields = [stock.identity["fields"] for stock in run.stocks]
         saved = Saved(epoch, position, phases, places, fields, run.resting, self._paces(), mark, batches)
-        return write_state(run, saved)
+        edited_in = self._saved.edited_in if self._saved else -1
+        stamp = self.given_plan.batcher.stamp()
+        return write_state(run, structs.replace(saved, stamp=stamp, edited_in=edited_in))
 
     def load(self, state: dict[str, Any]) -> None:
         place = place_in(state)
         fresh = self.given_plan.run
         saved = read_format_one(state, fresh) if state["format"] == 1 else read_state(state)
-        self.run, has_changed = resume(fresh, saved, state)
+        run, has_changed = resume(fresh, saved, state)
+        if not has_changed and saved.stamp not in (None, self.given_plan.batcher.stamp()):
+            saved = _after_an_edit(saved)
+        self.run = run
         self._saved = structs.replace(saved, mark=None) if has_changed else saved
         self.move(*place)
         self.loaded = place
@@ -185,3 +198,15 @@ class Cursor:
                     return paces
             paces = (*paces, pace)[-_MAX_PACES:]
         return paces
+
+
+def _after_an_edit(saved: Saved) -> Saved:
+    """A state whose costs or buckets may be others now. Only its mark tells what the epoch has given."""
+    phase = saved.phases[-1]
+    if saved.mark is None and saved.position not in (phase.start(saved.epoch), phase.stop(saved.epoch)):
+        raise UsageError(
+            "The field of cost or bucket_by has been edited, and the state knows its place only by the old "
+            "values. allow_changes would not do. Finish the epoch on the version of that time, or give up "
+            "the position and call set_epoch()."
+        )
+    return structs.replace(saved, edited_in=saved.epoch - (saved.position == 0))

@@ -3,7 +3,8 @@
 The epoch is one sequence of batches, whatever the ranks. What fills no batch waits for the next window, so
 only the last has short ones. Saved states depend on this order: it must not change.
 
-Every epoch has the same number of batches: one that needs fewer splits some in its last window.
+Every epoch has the same number of batches: one that needs fewer splits some in its last window. That
+number may rest on a survey, so an epoch that needs more is refused rather than cut short by a trainer.
 """
 
 from __future__ import annotations
@@ -34,7 +35,6 @@ _GRADES_A_DOUBLING = 32
 _NONE = np.empty(0, np.int64)
 _SAMPLES_SURVEYED = 200_000
 _MAX_SURVEYS = 16
-_TELLING_WINDOW = 1000
 
 
 class _Window(NamedTuple):
@@ -75,6 +75,9 @@ class GroupBatcher(Batcher):
         if self.max_cost is None:
             return settings | {"drop_last": self.drop_last}
         return settings | {"max_cost": self.max_cost}
+
+    def stamp(self) -> int:
+        return derive_key(repr([measure.stamps for measure in (self.cost, self.bucket_by) if measure]))
 
     def rows_in_use(self, blocks: BlockShuffle) -> int:
         # A batch by cost draws on every lane, and on a whole window.
@@ -152,10 +155,20 @@ class GroupBatcher(Batcher):
         batches = window.full if self._drops_short else window.full + window.short
         if not _is_regular(run, order.epoch) or self._is_steady(run):
             return _in_turn(order, window.span, batches)
-        wanted = max(self.count_units(run, run.phase, order.epoch) - before, 0)
-        if self._drops_short:
+        told = self.count_units(run, run.phase, order.epoch)
+        wanted = max(told - before, 0)
+        if not self._drops_short:
+            batches = _split(batches, wanted)
+        if self.drop_last:
             return _in_turn(order, window.span, batches)[:wanted]
-        return _in_turn(order, window.span, _split(batches, wanted))
+        steps, told = (-(-count // self.world_size) for count in (before + len(batches), told))
+        if self.is_length_told and steps > told:
+            raise UsageError(
+                f"Epoch {order.epoch} needs {steps:,} steps, but len(loader), which rests on a survey of "
+                f"other epochs, is {told:,}, so a trainer would leave out the rest. To leave them out, pass "
+                "drop_last=True, and allow_changes=True to resume so. A longer epoch_size varies less."
+            )
+        return _in_turn(order, window.span, batches)
 
     def _windows(
         self, order: Order, start: int, waited: Ints = _NONE, given: Ints = _NONE
@@ -176,11 +189,9 @@ class GroupBatcher(Batcher):
         rows = order.rows(positions)
         costs = self.cost.costs(rows) if self.cost else np.zeros(len(rows))
         buckets = self.bucket_by.buckets(rows) if self.bucket_by else np.zeros(len(rows), np.int64)
-        if self.max_cost and len(rows) >= _TELLING_WINDOW and self.max_cost < costs.min() < np.inf:
-            raise UsageError(
-                f"Each of {len(rows):,} samples costs more than max_cost={self.max_cost:g}, and would come "
-                f"alone. The least is {costs.min():g}. Raise max_cost, or check its unit."
-            )
+        # A state of format 1 finishes its epoch as it began, with each such sample alone.
+        if self.cost and self.max_cost and not isinstance(order, FormatOneOrder):
+            self.cost.check_within(self.max_cost, rows, costs)
         return _Window(span, waited, positions, rows, _cut_by_cost(costs, buckets, self.max_cost, self.most))
 
     def _is_steady(self, run: TrainingRun) -> bool:
@@ -197,6 +208,8 @@ class GroupBatcher(Batcher):
         length, period = len(run.mix), run.period
         count = min(max(_SAMPLES_SURVEYED // max(length, 1), 1), _MAX_SURVEYS)
         # Unshuffled data may be sorted, so the surveys are spread over a pass.
+        if not run.shuffle and period != 1:
+            count = max(count, min(-(-run.mix.first_rows[-1] // max(length, 1)), _MAX_SURVEYS))
         gap = max(run.mix.first_rows[-1] // max(length * count, 1), 1)
         are_all = False
         if period is not None and period <= count and self._follows_from_samples(run):

@@ -56,6 +56,7 @@ class _Column:
             )
         info = fields[self._name]
         self._field = selection_of(dataset).stored_field(self._name)
+        self.stamp = (self._field.id, self._field.updated)
         low, high, dtype = info.min_shape, info.max_shape, info.dtype
         # Where only the first axis varies, a value's size tells its length.
         self._item_bytes = 0
@@ -126,6 +127,11 @@ class Measure:
             if mix.counts[number]:
                 self._columns[number] = _Column(source.stored, argument, given)
 
+    @property
+    def stamps(self) -> list[tuple[int, int]]:
+        """They change when a field that it reads is edited."""
+        return [column.stamp for column in self._columns.values()]
+
     def costs(self, rows: np.ndarray) -> np.ndarray:
         """Floats, with infinity for a damaged value."""
         if self._numbers is not None:
@@ -135,6 +141,17 @@ class Measure:
         for place in np.flatnonzero(np.isnan(costs))[:1].tolist():
             raise self._no_number(f"{self._argument}={self.identity!r}", int(rows[place]), values[place])
         return costs
+
+    def check_within(self, max_cost: float, rows: np.ndarray, costs: np.ndarray) -> None:
+        over = np.flatnonzero((costs > max_cost) & (costs < np.inf))
+        if len(over):
+            dearest = over[costs[over].argmax()]
+            raise UsageError(
+                f"Sample {self._mix.key(int(rows[dearest]))!r} costs {costs[dearest]:g}, so no batch of "
+                f"max_cost={max_cost:g} can hold it; {len(over):,} of {len(rows):,} that were read are so. "
+                "Raise max_cost, check its unit, or leave such samples out with where or filter. A run "
+                "resumes after either with allow_changes=True."
+            )
 
     def buckets(self, rows: np.ndarray, numbers: dict[Hashable, int] | None = None) -> np.ndarray:
         """Numbers that are equal where the values are. Those of two calls compare if they share `numbers`."""

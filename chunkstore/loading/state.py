@@ -34,6 +34,8 @@ class Saved(Record, frozen=True):
         places: How far each source has got, which a change needs. `None` if the state cannot tell.
         fields: A digest of those that each source reads.
         mark, batches: Where batches by cost or bucket go on, and how many the epoch has had.
+        stamp: The batcher's.
+        edited_in: The latest epoch that had batches by costs or buckets which have been edited since.
     """
 
     epoch: int
@@ -45,12 +47,17 @@ class Saved(Record, frozen=True):
     paces: tuple[Pace, ...] = ()
     mark: Mark | None = None
     batches: int = 0
+    stamp: int | None = None
+    edited_in: int = -1
 
 
 def write_state(run: TrainingRun, saved: Saved) -> dict[str, Any]:
     saved = replace(saved, phases=saved.phases[-_MAX_PHASES:])
     compressor = zstandard.ZstdCompressor(write_checksum=True)
-    while len(data := compressor.compress(msgspec.msgpack.encode(saved))) > _MAX_BYTES:
+    # Nothing can be left out of the sources' sketches, and the first has its room already.
+    sketches = [len(source.holding.sketch) for source in saved.phases[-1].sources if source.holding]
+    limit = _MAX_BYTES + sum(sketches) - max(sketches, default=0)
+    while len(data := compressor.compress(msgspec.msgpack.encode(saved))) > limit:
         if len(saved.phases) > 1:
             saved = replace(saved, phases=saved.phases[len(saved.phases) // 2 :])
         elif saved.mark is not None:

@@ -64,6 +64,7 @@ def test_any_cluster_gets_one_sequence_within_the_budget(
         data = cs.mix([data[:5], data[5:]])
     options = {"shuffle": shuffle, "batch_size": most}
     if max_cost:
+        max_cost = max(max_cost, *costs)
         options |= {"cost": costs, "max_cost": max_cost}
     if bucketed or not max_cost:
         options["bucket_by"] = buckets
@@ -76,7 +77,7 @@ def test_any_cluster_gets_one_sequence_within_the_budget(
         assert max_cost or len(short) == len(set(short))
         for batch in whole:
             assert len(batch) <= (most or len(samples))
-            assert len(batch) == 1 or not max_cost or len(batch) * max(costs[n] for n in batch) <= max_cost
+            assert not max_cost or len(batch) * max(costs[n] for n in batch) <= max_cost
             assert "bucket_by" not in options or len({buckets[n] for n in batch}) == 1
         loaders = cluster(data, ranks[0], **options)
         assert len(loaders[-1]) == -(-len(whole) // ranks[0])
@@ -112,7 +113,7 @@ def test_the_orders_are_pinned():
     ]
 
 
-@pytest.mark.parametrize("weights", [None, [1, 2]])
+@pytest.mark.parametrize("weights", [None, pytest.param([1, 2], marks=pytest.mark.slow)])
 def test_a_long_epoch_in_runs_has_each_sample_once_and_resumes(weights):
     data = cs.mix([numbers()[:1001], numbers()[1001:3003]], weights)
     options = {"cost": "seconds", "max_cost": 200, "shuffle": True}
@@ -131,6 +132,7 @@ def test_the_order_of_a_long_epoch_is_pinned():
     assert batches(islice(loader, 2)) == [[27798, 5051, 5931], [330, 32256, 37072]]
 
 
+@pytest.mark.slow
 def test_batches_are_full_have_little_padding_and_change_with_the_epoch():
     seconds = numbers().field("seconds")[:]
     loader = cs.Loader(numbers(), cost="seconds", max_cost=300, shuffle=True)
@@ -254,10 +256,62 @@ def test_drop_last_leaves_out_the_step_that_would_need_a_pad():
     assert [batches(loader) for loader in loaders] == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
 
 
-def test_a_sample_over_the_budget_comes_alone_but_a_budget_below_all_is_refused():
-    assert batches(cs.Loader(numbers()[:4], cost=[1, 50, 1, 60], max_cost=10)) == [[0, 2], [1], [3]]
-    with pytest.raises(cs.UsageError, match="check its unit"):
-        batches(cs.Loader(numbers()[:1000], cost="seconds", max_cost=0.5))
+def test_a_sample_over_the_budget_is_refused_and_the_run_goes_on_with_a_larger_one():
+    costs = [1] * 30 + [50] + [1] * 9
+    with patch.object(grouping, "WINDOW", 10):
+        loader, done = cs.Loader(numbers()[:40], cost=costs, max_cost=5), []
+        with pytest.raises(cs.UsageError, match=f"{numbers()[30]['__key__']}' costs 50.*allow_changes"):
+            done.extend(int(sample["n"]) for batch in loader for sample in batch)
+        options = {"cost": costs, "max_cost": 50, "allow_changes": True}
+        rest = sequence(cluster(numbers()[:40], 1, loader.state_dict(), **options))
+    assert done
+    assert sorted(chain(done, *rest)) == list(range(40))
+
+
+def test_after_costs_are_edited_the_epoch_goes_on_but_is_not_planned_again():
+    store = cs.MemoryStorage()
+    options = {"cost": "c", "max_cost": 20, "shuffle": True}
+    loader = cs.Loader(build(store, [{"n": n, "c": 1 + n % 7, "x": 0} for n in range(60)]), **options)
+    done = batches(islice(loader, 5))
+    with patch.object(state, "_MAX_BYTES", 0):
+        bare = loader.state_dict()
+    with cs.edit(store) as writer:
+        writer.update(0, {"x": 1})
+    assert cluster(cs.open(store), 1, bare, **options)[0].keys_at(0) == loader.keys_at(0)
+    with cs.edit(store) as writer:
+        for n in range(0, 60, 2):
+            writer.update(n, {"c": 9})
+    with pytest.raises(cs.UsageError, match="only by the old values"):
+        cluster(cs.open(store), 1, bare, **options)
+    (loader,) = cluster(cs.open(store), 1, loader.state_dict(), **options)
+    assert sorted(chain(*done, *batches(loader))) == list(range(60))
+    (loader,) = cluster(cs.open(store), 1, loader.state_dict(), **options)
+    with pytest.raises(cs.UsageError, match="edited since epoch 0"):
+        loader.keys_at(0, epoch=0)
+    assert loader.keys_at(0) == [sample["__key__"] for sample in next(iter(loader))]
+
+
+def test_an_epoch_is_never_longer_than_a_len_that_was_told():
+    costs = np.ones(1000)
+    costs[510:515] = 10
+
+    def loader(**options):
+        own = cs.Loader(numbers()[:1000], cost=costs, max_cost=10, epoch_size=10, **options)
+        own.set_epoch(51)
+        return own
+
+    assert len(batches(loader())) == 6
+    told, dropping = loader(), loader(drop_last=True)
+    assert len(told) == 1
+    with pytest.raises(cs.UsageError, match=r"needs 6 steps, but len.* is 1,.*drop_last"):
+        batches(told)
+    assert len(dropping) == len(batches(dropping))
+
+
+def test_len_allows_for_sorted_data_however_long_an_epoch_is():
+    loader = cs.Loader(numbers()[:900], cost=np.linspace(1, 10, 900), max_cost=40, epoch_size=300)
+    with patch.object(grouping, "_SAMPLES_SURVEYED", 100):
+        assert [len(loader)] * 3 == [len(batches(loader)) for _ in range(3)]
 
 
 def test_an_epoch_that_needs_fewer_batches_than_others_splits_them():

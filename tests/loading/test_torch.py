@@ -60,7 +60,7 @@ def test_workers_change_neither_the_order_nor_the_state(ds, length, size, shuffl
     assert done + collated(resumed) == wanted
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_persistent_workers_follow_the_epochs_of_a_remote_dataset(s3_url, context):
     remote = build(s3_url, SAMPLES)
     twin = cs.Loader(remote, 8, shuffle=True)
