@@ -13,10 +13,9 @@ from chunkstore.api.dataset import title_of
 from chunkstore.errors import UsageError
 from chunkstore.loading.passes import Lot, PassRecord
 from chunkstore.loading.run import Phase, TrainingRun, has_places
-from chunkstore.loading.runs import Runs
 from chunkstore.loading.sources import apportion
 from chunkstore.loading.state import Saved
-from chunkstore.loading.stocks import Holding, LiveStock
+from chunkstore.loading.stocks import LiveStock
 from chunkstore.loading.streams import SourceRecord, Standing, Stream
 from chunkstore.permutation import derive_key
 
@@ -185,7 +184,14 @@ def _carried(then: SourceRecord, live: LiveStock, stream: Stream) -> PassRecord:
     for stock in stocks:
         added = added.without(stock.members)
     if carried.forgets and not holding.is_whole:
-        _check_none_regained(live.members.without(added), holding, live)
+        # A sample that the pass went by while the view lacked it would be taken for given.
+        regained = live.members.without(added).without(live.restore(holding).members)
+        if len(regained):
+            (key,) = live.keys(live.members.find(regained.starts[:1]))
+            raise UsageError(
+                f"the view of {title_of(live.dataset)} has gained samples that the dataset had before, such "
+                f"as {key!r}, and is too scattered for a state to tell them from those that were given"
+            )
     if not len(added):
         return carried
     stock = live.part(added)
@@ -204,19 +210,6 @@ def _with_lost_lengths(carried: PassRecord, live: LiveStock) -> PassRecord:
 
     turns = tuple(replace(turn, added=turn.added and told(turn.added)) for turn in carried.turns)
     return replace(carried, first=told(carried.first), turns=turns)
-
-
-def _check_none_regained(known: Runs, holding: Holding, live: LiveStock) -> None:
-    """A sample that the pass went by while the view lacked it would be taken for given."""
-    if holding.listed is not None:
-        has_more = len(known.without(Runs.from_bytes(holding.listed))) > 0
-    else:
-        has_more = len(known) >= holding.samples and known.digest() != holding.digest
-    if has_more:
-        raise UsageError(
-            f"the view of {title_of(live.dataset)} has gained samples that the dataset had before, and is "
-            "too scattered for a state to tell them from those that were given"
-        )
 
 
 def _rest_of_epoch(run: TrainingRun, phase: Phase) -> list[int]:

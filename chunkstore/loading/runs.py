@@ -10,6 +10,10 @@ import xxhash
 import zstandard
 
 from chunkstore.format.rows import Ints, expand
+from chunkstore.permutation import keyed_hash
+
+_SKETCH_CELLS = 512
+_EDGE_BITS = 44
 
 
 class Runs:
@@ -49,6 +53,31 @@ class Runs:
 
     def digest(self) -> int:
         return xxhash.xxh3_64_intdigest(self._deltas().data)
+
+    def sketch(self) -> bytes:
+        """12 KiB from which `as_sketched` finds these numbers again, given a set that is much like them.
+
+        It is an invertible Bloom table of the runs' edges, and mends about 600 runs that came or went.
+        """
+        table = np.zeros(3 * _SKETCH_CELLS, np.uint64)
+        _toggle(table, self._edges)
+        return table.astype("<u8").tobytes()
+
+    def as_sketched(self, sketch: bytes) -> Runs | None:
+        """The numbers that a sketch was made of, in increasing order, unless these differ too much."""
+        table = np.frombuffer(sketch, "<u8").astype(np.uint64)
+        _toggle(table, self._edges)
+        found = [self._edges]
+        while table.any():
+            edges = (table & np.uint64((1 << _EDGE_BITS) - 1)).astype(np.int64)
+            alone = np.unique(edges[(table != 0) & (table == _entries(edges))])
+            if not len(alone) or len(found) > len(table):
+                return None
+            _toggle(table, alone)
+            found.append(alone)
+        edges, counts = np.unique(np.concatenate(found), return_counts=True)
+        edges = edges[counts % 2 == 1]
+        return Runs(edges[::2], edges[1::2] - edges[::2])
 
     def __len__(self) -> int:
         return self._count
@@ -117,3 +146,17 @@ class Runs:
     def _deltas(self) -> Ints:
         gaps = self.starts - np.append(0, (self.starts + self.lengths)[:-1])[: len(self.starts)]
         return np.concatenate((gaps, self.lengths)).astype("<i8")
+
+
+def _entries(edges: Ints) -> np.ndarray:
+    """Each edge with a check in its high bits, which shows when a cell holds that edge alone."""
+    checks = (keyed_hash(edges, 0) | np.uint64(1)) << np.uint64(_EDGE_BITS)
+    return checks | edges.astype(np.uint64)
+
+
+def _toggle(table: np.ndarray, edges: Ints) -> None:
+    """Put each edge into one cell of each third of a sketch, or take it out again."""
+    entries = _entries(edges)
+    for number, third in enumerate(table.reshape(3, -1), 1):
+        cells = keyed_hash(edges, number) % np.uint64(len(third))
+        np.bitwise_xor.at(third, cells.astype(np.intp), entries)

@@ -49,6 +49,8 @@ class Holding(Record, frozen=True):
     sums: bytes = b""
     lost: tuple[bytes, bytes] | None = None
     """The indexes, as `Runs`, and the lengths of deleted documents that only the old version could tell."""
+    sketch: bytes = b""
+    """Of row numbers that are too scattered to be `listed`."""
 
 
 class Stock:
@@ -69,7 +71,14 @@ class Stock:
         members = self.members
         lengths, sums = (self.cut.digest, self.cut.sums) if self.cut else (None, b"")
         facts = (members.digest(), members.bounds, listed(members), lengths, sums)
-        return Holding(self.version, len(members), len(self), False, None, *facts)
+        return self._sketched(Holding(self.version, len(members), len(self), False, None, *facts))
+
+    def _sketched(self, holding: Holding) -> Holding:
+        # What a whole dataset lost can never come back, so only packed rows need to know it.
+        is_needed = holding.listed is None and holding.digest is not None
+        is_needed &= self.cut is not None or not holding.is_whole
+        is_possible = is_needed and self.members.is_increasing
+        return replace(holding, sketch=self.members.sketch()) if is_possible else holding
 
     def widened(self) -> Stock:
         """Every number between its bounds. That fits in a state, and a pass leaves out the gaps."""
@@ -153,8 +162,9 @@ class LiveStock(Stock):
         if self._is_tracked:
             facts = (self.members.digest(), self.members.bounds, listed(self.members))  # type: ignore[assignment]
         lengths, sums = (self.cut.digest, self.cut.sums) if self.cut else (None, b"")
-        return Holding(
-            self.version, len(self.view), len(self), self.view.is_whole, stamp, *facts, lengths, sums
+        counts = (len(self.view), len(self))
+        return self._sketched(
+            Holding(self.version, *counts, self.view.is_whole, stamp, *facts, lengths, sums)
         )
 
     def needs_widening(self, by_blocks: bool) -> bool:
@@ -164,7 +174,7 @@ class LiveStock(Stock):
         """
         if self.cut or (by_blocks and not self.expects_changes) or self._scatter <= _SURELY_LISTED_RUNS:
             return False
-        return self._is_tracked and self.holding.listed is None and self.members.is_increasing
+        return self._is_tracked and listed(self.members) is None and self.members.is_increasing
 
     def is_as(self, holding: Holding) -> bool:
         """Whether it has the same samples, in the same order and the same rows."""
@@ -241,14 +251,17 @@ class LiveStock(Stock):
 
         if among(self.members).digest() == holding.digest:
             return among(self.members)
+        sketched = among(self.members).as_sketched(holding.sketch) if holding.sketch else None
+        if sketched is not None and sketched.digest() == holding.digest:
+            return sketched
         if holding.is_whole or holding.stamp is None:
             then = among(_numbers_in(self._needed(holding.version, "which samples it had")))
             if holding.is_whole or then.digest() == holding.digest:
                 return then
         raise UsageError(
             f"the view of {title_of(self.dataset)} had too many scattered samples for a state to list them. "
-            "Such a view can lose samples only if it is in the dataset's order and not packed, and the run "
-            "began with allow_changes=True"
+            "Within a pass, such a view can change only if it is in the dataset's order, and in about 500 "
+            "places at one resume; with millions of gaps, only if the run began with allow_changes=True"
         )
 
     def _needed(self, version: int, need: str) -> Snapshot:

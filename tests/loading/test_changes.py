@@ -110,7 +110,7 @@ def random_run(seed, monkeypatch):
     if not packing and kind != "weighted" and rng.random() < 0.4:
         monkeypatch.setattr(grouping, "WINDOW", 11)
         options |= rng.choice([{"bucket_by": "b"}, {"cost": "tokens", "max_cost": 20}])
-    is_listed = packing or kind == "view" or rng.random() < 0.6
+    is_listed = (kind == "view" and not packing) or rng.random() < 0.6
     if not is_listed:
         monkeypatch.setattr(stocks, "MAX_LISTED_BYTES", 0)
         monkeypatch.setattr(stocks, "_SURELY_LISTED_RUNS", -1)
@@ -253,6 +253,44 @@ def test_a_state_stays_small_and_needs_no_old_version_whatever_was_deleted(shuff
     loader = resumed(cs.open(store), loader.state_dict(), 1000, shuffle=shuffle)
     assert len(json.dumps(loader.state_dict())) < 2000
     assert sorted(given(loader)) == sorted(set(cs.open(store).field("n")[:].tolist()) - set(done))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_scattered_view_loses_samples_exactly_or_is_refused(packed):
+    rng, count = np.random.default_rng(0), 40_000
+    with cs.create(store := cs.MemoryStorage()) as writer:
+        writer.extend({"n": np.arange(count), "tokens": np.arange(1, 2 * count + 1).reshape(-1, 2)})
+    shown = rng.random(count) < 0.5
+
+    def view(shown):
+        ds = cs.open(store)
+        ds = ds.subset(np.flatnonzero(shown[ds.field("n")[:]]))
+        return cs.pack(ds, "tokens", 64, whole=True) if packed else ds
+
+    def numbers(loader, steps=None):
+        things = [n for batch in islice(loader, steps) for sample in batch for n in things_in(sample)]
+        return [n // 2 for n in things if n % 2] if packed else things
+
+    size = 30 if packed else 1000
+    done = numbers(loader := cs.Loader(view(shown), size, shuffle=True), 17)
+    state, first = loader.state_dict(), loader.keys_at(0)
+    assert len(json.dumps(state)) < 20_000
+    taken = rng.choice(np.flatnonzero(shown), 450, replace=False)
+    delete(store, taken[:100])
+    cs.gc(store, older_than=NOW)
+    shown[taken] = False
+    loader = resumed(view(shown), state, size)
+    assert sorted(numbers(loader)) == sorted(set(np.flatnonzero(shown)) - set(done))
+    assert all(now in (then, None) for now, then in zip(loader.keys_at(0, epoch=0), first, strict=True))
+    shown[np.setdiff1d(np.flatnonzero(~shown), taken)[50:70]] = True
+    if packed:
+        rest = numbers(resumed(view(shown), state, size))
+        assert sorted(rest) == sorted(set(np.flatnonzero(shown)) - set(done))
+    else:
+        with pytest.raises(cs.UsageError, match="gained samples that the dataset had before, such as"):
+            resumed(view(shown), state, size)
+    with pytest.raises(cs.UsageError, match="about 500 places"):
+        resumed(view(shown & (rng.random(count) < 0.8)), state, size)
 
 
 def test_a_mix_in_blocks_keeps_ranks_to_their_lanes_and_can_change_within_a_round(monkeypatch):
