@@ -141,8 +141,8 @@ def after_a_change():
 
 
 def after_a_new_budget():
-    """The epoch after one that was resumed with smaller batches, and so had fewer than this needs."""
-    model = Model()
+    """The epoch after one that was resumed with a smaller budget, and so had fewer batches than this."""
+    model = Model(steps=100)
     loader = make_loader("cost", max_cost=20, allow_changes=True)
     trainer(max_epochs=2).fit(model, loader, ckpt_path=folder() / "cost/step-2.ckpt")
     return model.trained[-len(loader) :]
