@@ -47,7 +47,21 @@ def read_format_one(state: Mapping[str, Any], run: TrainingRun) -> Saved:
     is_as_today = not is_grouped and not has_options and (is_one_pass or not shuffle)
     takes_turns = not (state.get("weighted") or shuffle)
     phase = Phase(0, 0, 0, tuple(records), takes_turns, block_rows, settings, None if is_as_today else epoch)
-    return Saved(epoch, position, (phase,), None, [source.get("fields", "") for source in sources])
+    fields = [source.get("fields", "") for source in sources]
+    names = [str(settings[key]) for key in ("cost", "bucket_by") if key in settings]
+    is_edited = any(
+        _is_edited(stock, record.holding.version, name)
+        for stock, record in zip(run.stocks, records, strict=False)
+        for name in names
+        if record.holding
+    )
+    return Saved(epoch, position, (phase,), None, fields, stamp=-1 if is_edited else None)
+
+
+def _is_edited(live: LiveStock, version: int, name: str) -> bool:
+    """Whether the field of this name, or of this JSON key, has changed since a version."""
+    schema = live.view.snapshot.manifest.schema
+    return any(f"{name}.".startswith(f"{field.name}.") and field.updated > version for field in schema)
 
 
 def _record(number: int, source: Mapping[str, Any], length: int, run: TrainingRun) -> SourceRecord:

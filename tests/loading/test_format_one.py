@@ -65,6 +65,15 @@ def test_changes_are_allowed_while_its_version_is_there(url):
         loaded(plain, url, allow_changes=True)
 
 
+def test_one_of_batches_by_cost_is_refused_once_the_costs_are_edited(url):
+    case = next(case for case in CASES if "cost" in case["options"])
+    field = case["options"]["cost"]
+    with cs.edit(url) as writer:
+        writer.update(0, {field: cs.open(url)[9][field]})
+    with pytest.raises(cs.UsageError, match="only by the old values"):
+        loaded(case, url)
+
+
 def test_one_of_an_unknown_step_must_be_told_its_epoch():
     loader = loaded(CASES[1], state=CASES[1]["state"] | {"position": 58, "inexact": True})
     with pytest.raises(cs.UsageError, match="set_epoch"):
