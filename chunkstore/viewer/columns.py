@@ -263,6 +263,8 @@ def _decoded(column: PageColumn, stored: list[Any]) -> list[Any]:
     if decode and column.path and format_of(field) == "json":
         # The quick way takes only what is plainly there; a batch with anything else goes one by one.
         with suppress(ValueError, TypeError, RecursionError):
+            # It would skip bad UTF-8 under other keys, and a verdict must not depend on the batch.
+            b" ".join(stored).decode()
             values = list(map(_key_decoder(column.path), stored))
             for _ in column.path:
                 values = [value.item for value in values]

@@ -5,12 +5,16 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
+import numpy as np
+
 from chunkstore.display.text import shortened_id
 from chunkstore.errors import UsageError
 from chunkstore.format.manifest import KEY
 from chunkstore.format.names import encode_text
 from chunkstore.read import lookup
+from chunkstore.read.matching import same_samples
 from chunkstore.read.selection import Selection
+from chunkstore.read.snapshot import Snapshot
 
 MOST_LISTED = 10_000_000
 _AT_ONCE = 1 << 16
@@ -31,14 +35,12 @@ def namesakes(view: Selection, keys: Sequence[str]) -> list[list[int]]:
     return [own if len(own) > 1 else [] for own in lookup.confirm(whole, list(keys), found)]
 
 
-def check_marks(view: Selection, keys: Sequence[str]) -> None:
-    """Refuse marked ids that would not stand for one sample each."""
-    for key, found in zip(keys, namesakes(view, keys), strict=True):
-        if found:
-            raise UsageError(
-                f"{len(found):,} samples have the marked id {shortened_id(key, 200)!r}, and a command would "
-                "take them all. Go to that id and unmark it; for such a sample, give the command --where."
-            )
+def with_marked(view: Selection, numbers: Sequence[int]) -> tuple[Selection, list[int]]:
+    """The view and the samples with these row numbers; and the numbers that its version lacks."""
+    marks = np.array(numbers, np.int64)
+    positions = view.snapshot.positions_of(marks)
+    rows = np.concatenate((view.positions(), positions[positions >= 0]))
+    return view.but(rows=rows), marks[positions < 0].tolist()
 
 
 def id_file(view: Selection) -> bytes:
@@ -51,13 +53,47 @@ def id_file(view: Selection) -> bytes:
         for key, positions in zip(keys, namesakes(view, keys), strict=True):
             cause = None if fits_a_line(key) else "cannot be written on a line"
             if not all(map(view.indexes_of, positions)):
-                cause = "is also that of a sample which is not listed here"
+                cause = "is also that of a sample which is not in this list"
             if cause:
                 raise UsageError(
                     f"The id {shortened_id(key, 200)!r} {cause}. Give the command --where instead."
                 )
-        lines.append(encode_text("\n".join(keys) + "\n"))
+        lines.append(encode_text("\n".join(_as_lines(view, keys)) + "\n"))
     return b"".join(lines)
+
+
+def _as_lines(view: Selection, keys: Sequence[str]) -> list[str]:
+    """A command takes spaces and quotes off a line that is no id, as on a second run of a delete.
+
+    An id that would then be another sample's goes in quotes, which the command takes off instead.
+    """
+    whole = Selection.whole(view.snapshot)
+    lines = list(keys)
+    for place, key in enumerate(keys):
+        bare = key.strip().removeprefix('"').removesuffix('"')
+        if bare != key and lookup.find(whole, bare):
+            lines[place] = f'"{key}"'
+            if lookup.find(whole, lines[place]):
+                raise UsageError(
+                    f"The id {shortened_id(key, 200)!r} differs from others only by spaces or quotes. "
+                    "Give the command --where instead."
+                )
+    return lines
+
+
+def check_deletable(view: Selection, newest: Snapshot) -> None:
+    """Refuse if the view's ids stand for other samples in the newest version, where a delete looks."""
+    if newest.manifest.commit == view.snapshot.manifest.commit:
+        return
+    positions = same_samples(view.snapshot, view.positions(), newest)
+    version = newest.manifest.version
+    if (positions < 0).any():
+        gone = int((positions < 0).sum())
+        raise UsageError(f"Version {version} no longer has {gone:,} of these samples.")
+    try:
+        id_file(Selection.whole(newest).but(rows=positions))
+    except UsageError as error:
+        raise UsageError(f"In version {version}, these ids would delete other samples too. {error}") from None
 
 
 def commands(url: str, split: str | None, version: int) -> dict[str, str]:

@@ -27,6 +27,8 @@ MOST_REMOTE = 20_000
 _BARS = 20
 _TOP = 20
 _REPORT_SECONDS = 0.25
+_TIME_UNITS = (86400, 3600, 60)
+"""Bars of times are whole days, hours or minutes wide."""
 
 
 class Wording:
@@ -111,7 +113,7 @@ def _overview(cells: PageCells, wording: Wording) -> dict[str, Any]:
     numbers = np.sort(cells.numbers[cells.codes == NUMBER])
     distinct, counts = np.unique(numbers, return_counts=True)
     is_few = len(distinct) <= _TOP or bool(wording.classes)
-    bars = [] if is_few else _histogram(name, numbers)
+    bars = [] if is_few else _histogram(wording.column, numbers)
     values = _commonest([Narrowing(name, equal=own) for own in distinct.tolist()], counts) if is_few else []
     labels = list(cells.labels)
     counts = np.bincount(cells.codes[cells.codes >= 0], minlength=len(labels))
@@ -144,13 +146,14 @@ def _commonest(choices: list[Narrowing], counts: np.ndarray) -> list[tuple[Narro
     return [(choices[place], int(counts[place])) for place in np.argsort(-counts, kind="stable")[:_TOP]]
 
 
-def _histogram(name: str, numbers: np.ndarray) -> list[tuple[Narrowing, int]]:
+def _histogram(column: PageColumn, numbers: np.ndarray) -> list[tuple[Narrowing, int]]:
     """Bars between round edges. The first and the last are open, and take the outliers."""
     low, high = np.quantile(numbers, [0.005, 0.995], method="nearest").tolist()
     if low == high:
         low, high = numbers[[0, -1]].tolist()
     rough = high / _BARS - low / _BARS
-    power = 10.0 ** max(math.floor(math.log10(rough or 1)), -300)
+    unit = next((own for own in _TIME_UNITS if own <= rough), 1) if column.unit == "time" else 1
+    power = unit * 10.0 ** max(math.floor(math.log10(rough / unit or 1)), -300)
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough or factor == 10)
     if not (numbers % 1).any():
         step = max(step, 1)
@@ -158,4 +161,5 @@ def _histogram(name: str, numbers: np.ndarray) -> list[tuple[Narrowing, int]]:
     edges = sorted({float(f"{multiple * step:.15g}") for multiple in multiples[: 2 * _BARS]})
     counts = np.diff([0, *numbers.searchsorted(edges), len(numbers)]).tolist()
     bounds = pairwise([None, *edges, None])
+    name = column.name
     return [(Narrowing(name, least=a, below=b), count) for (a, b), count in zip(bounds, counts, strict=True)]

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
 from importlib.resources import files
-from typing import Any, TypeVar
-from urllib.parse import parse_qsl, quote, unquote
+from typing import Annotated, Any, TypeVar
+from urllib.parse import parse_qsl, quote
 
 import msgspec
 import numpy as np
@@ -28,8 +28,9 @@ from chunkstore.viewer import details, filters
 from chunkstore.viewer.attachments import Attachment, attachment_of
 from chunkstore.viewer.cards import Chosen, cards
 from chunkstore.viewer.columns import PageColumn, column_named
-from chunkstore.viewer.id_lists import check_marks, id_file
+from chunkstore.viewer.id_lists import check_deletable, id_file, with_marked
 from chunkstore.viewer.listings import Narrowing, in_order, narrowed
+from chunkstore.viewer.messages import for_page
 from chunkstore.viewer.overviews import Wording, overviews
 from chunkstore.viewer.shelf import Choice, Shelf
 
@@ -40,6 +41,7 @@ MAX_SHOWN_COLUMNS = 12
 THUMBNAIL_SIDE = 360
 
 _NAMED = 5
+_RowNumber = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _STATIC_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
@@ -120,7 +122,8 @@ def all_routes() -> dict[str, Route]:
         "/api/columns": lambda query: json_answer(list(query.shelf.columns(query.dataset()))),
         "/api/overview": _overview,
         "/api/ids": lambda query: Answer("application/octet-stream", id_file(selection_of(query.dataset()))),
-        "/api/marks": _check_marks,
+        "/api/marked": _marked,
+        "/api/deletable": _deletable,
         "/api/page": _page,
         "/api/find": lambda query: json_answer(details.find(query.dataset(), query.values.get("text", ""))),
         "/api/sample": _sample,
@@ -170,9 +173,22 @@ def _sort(query: Query) -> Answer:
     return json_answer(query.shelf.keep(Dataset(view)))
 
 
-def _check_marks(query: Query) -> Answer:
-    keys = [unquote(key, errors="surrogateescape") for key in query.record("ids", list[str])]
-    check_marks(selection_of(query.dataset()), keys)
+def _marked(query: Query) -> Answer:
+    """Marks come in groups that fit an address, and each is added to the view of the `earlier` ones."""
+    earlier = (
+        query.shelf.opened(query.values["earlier"]) if "earlier" in query.values else query.dataset()[:0]
+    )
+    view, absent = with_marked(selection_of(earlier), query.record("rows", list[_RowNumber]))
+    return json_answer(query.shelf.keep(Dataset(view)) | {"absent": absent})
+
+
+def _deletable(query: Query) -> Answer:
+    ds = query.dataset()
+    newest = selection_of(ds.latest()).snapshot
+    try:
+        check_deletable(selection_of(ds), newest)
+    except UsageError as error:
+        return json_answer({"obstacle": for_page(str(error)), "newest": newest.manifest.version})
     return json_answer({})
 
 

@@ -57,6 +57,7 @@ class Shelf:
         return self.keep(ds) | {
             "url": printable(str(self._root)),
             "version": ds.version,
+            "lineage": selection.snapshot.manifest.lineage.hex(),
             "newest": _newest_version(ds),
             "commands": commands(str(self._root), choice.split, ds.version),
             "version_samples": len(selection.snapshot),

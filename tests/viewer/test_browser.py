@@ -181,9 +181,9 @@ def test_splits_have_names_and_a_view_that_is_gone_has_a_way_back(page, tmp_path
         expect(page.locator("#split")).to_have_value("test")
 
 
-def test_a_narrow_window_shows_samples_first_and_the_end_of_a_long_id(page):
+def test_a_narrow_window_shows_samples_first_and_the_end_of_a_long_id(page, tmp_path):
     build(
-        store := cs.MemoryStorage(),
+        store := tmp_path / "data",
         [{"__key__": "folder/" * 60 + "end", "emb": np.arange(100), "txt": "words"}],
     )
     page.set_viewport_size({"width": 390, "height": 800})
@@ -287,3 +287,50 @@ def test_bad_samples_are_found_marked_and_deleted(page, tmp_path, width):
     removed = cs.diff(cs.open(url, version=1), cs.open(url)).removed
     assert removed == [samples[n]["__key__"] for n in (74, 76, 194, 196, 198)]
     assert page.title() != "owned"
+
+
+@pytest.mark.slow
+def test_marks_stay_with_their_samples_through_commits(page, tmp_path):
+    build(url := tmp_path / "data", numbered(6))
+
+    def download():
+        page.click("#marked")
+        with page.expect_download() as started:
+            page.click("#download-marked")
+        return started.value.path().read_text().split()
+
+    with serving(url) as server:
+        page.goto(server.url)
+        for place in (1, 2, 3):
+            page.click(f".card .mark >> nth={place}")
+        with cs.edit(url) as writer:
+            writer.delete(["k1", "k2"])
+            writer.append({"__key__": "k2", "txt": "another sample"})
+        assert download() == ["k1", "k2", "k3"]
+        expect(page.locator("#delete-obstacle")).to_contain_text("Version 2 no longer has 2 of these")
+        expect(page.locator("#delete-command")).to_be_hidden()
+        page.click("#delete-obstacle a")
+        expect(page.locator("#marked")).to_have_text("1 marked")
+        expect(page.locator(".card:has(.mark:checked) .id")).to_have_text(["k3"])
+        assert download() == ["k3"]
+        expect(page.locator("#delete-command")).to_contain_text("--ids marked-")
+
+        shutil.rmtree(url)
+        build(url, numbered(9))
+        page.goto(server.url)
+        expect(page.locator(".card")).to_have_count(9)
+        expect(page.locator("#marked")).to_have_text("0 marked")
+
+
+@pytest.mark.slow
+def test_a_key_keeps_its_last_space_and_x_marks_the_card_under_the_pointer(page):
+    build(store := cs.MemoryStorage(), [{"json": b'{"width ": 5}'}] * 3)
+    with serving(store) as server:
+        page.goto(server.url)
+        expect(page.locator("#columns option[value='json.width ']")).to_have_count(1)
+        enter(page, "#overview-column", "json.width ")
+        expect(page.locator(".value bdi")).to_have_text(["5", "missing"])
+        page.click(".card .mark >> nth=0")
+        page.hover(".card >> nth=2")
+        page.keyboard.press("x")
+        assert [box.is_checked() for box in page.locator(".card .mark").all()] == [True, False, True]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import chunkstore as cs
+from chunkstore.cli.choosing import chosen
 from chunkstore.viewer import overviews
 from chunkstore.viewer.messages import for_page
 from tests.support import build, write_image_shards
@@ -87,6 +88,14 @@ def test_the_bars_of_a_histogram_hold_each_sample_once(make):
     assert len({key for own in found for key in own}) == sum(map(len, found)) == 150
 
 
+def test_the_bars_of_times_begin_at_midnight():
+    times = (datetime(2021, 1, 1, 5, tzinfo=UTC) + timedelta(7 * n) for n in range(100))
+    with serving(stored(*({"when": time} for time in times))) as server:
+        (record,) = overview(server, "when")
+    assert record["bars"][1]["text"].count("-") == 4
+    assert not any(":" in bar["text"] for bar in record["bars"])
+
+
 def test_an_overview_has_class_names_and_sizes_and_says_when_it_is_of_a_sample(monkeypatch):
     monkeypatch.setattr(overviews, "FIRST_SAMPLE", 10)
     samples = [{"cls": b"%d" % (n % 3), "jpg": bytes(2000) if n else None} for n in range(60)]
@@ -123,12 +132,56 @@ def test_a_list_of_ids_never_stands_for_other_samples():
 
     with serving(store) as server:
         assert listed(below=5) == b"007\ntwin\ntwin\n \xc3\xa9 \nbad\xff\n"
-        assert b"also that of a sample which is not listed" in listed(below=2)
+        assert b"also that of a sample which is not in this list" in listed(below=2)
         assert b"cannot be written on a line" in listed(least=5)
         cards = ask(server, "page", start=0, count=6)
-        assert ask(server, "marks", ids='["007", "bad%FF"]') == {}
-        assert "2 samples have the marked id 'twin'" in ask(server, "marks", ids='["007", "twin"]')["error"]
+        first = ask(server, "marked", rows="[4, 99]")
+        assert first["absent"] == [99]
+        both = ask(server, "marked", rows="[0]", earlier=first["token"])
+        assert fetch(server, f"/api/ids?dataset={both['token']}")[1] == b"bad\xff\n007\n"
+        twin = ask(server, "marked", rows="[1]")
+        assert "'twin' is also that of" in ask(server, "ids", dataset=twin["token"])["error"]
     assert [card["markable"] for card in cards] == [True] * 5 + [False]
+
+
+def test_a_list_never_takes_a_sample_whose_id_lacks_its_spaces_or_quotes(tmp_path):
+    keys = ["a", "a ", '"a"', "b", " b", '" b"']
+    build(tmp_path / "ds", [{"__key__": key, "n": 1} for key in keys])
+    with serving(tmp_path / "ds") as server:
+        token = ask(server, "marked", rows="[1, 2]")["token"]
+        (tmp_path / "ids").write_bytes(fetch(server, f"/api/ids?dataset={token}")[1])
+        token = ask(server, "marked", rows="[4]")["token"]
+        assert "only by spaces or quotes" in ask(server, "ids", dataset=token)["error"]
+    assert list(chosen(cs.open(tmp_path / "ds"), None, str(tmp_path / "ids")).keys()) == ["a ", '"a"']
+    with cs.edit(tmp_path / "ds") as writer:
+        writer.delete(["a ", '"a"'])
+    with pytest.raises(cs.UnknownKeyError):
+        chosen(cs.open(tmp_path / "ds"), None, str(tmp_path / "ids"))
+
+
+def test_no_delete_is_offered_if_the_ids_mean_other_samples_in_the_newest_version():
+    store = stored(*({"__key__": key, "n": 1} for key in "abc"))
+    with serving(store) as server:
+        kept, replaced, shared = (ask(server, "marked", rows=f"[{row}]")["token"] for row in range(3))
+        with cs.edit(store, on_duplicate="keep") as writer:
+            writer.delete("b")
+            writer.extend({"__key__": ["b", "c"], "n": [2, 2]})
+        assert ask(server, "deletable", dataset=kept) == {}
+        assert "no longer has 1 of" in ask(server, "deletable", dataset=replaced)["obstacle"]
+        assert "other samples too" in ask(server, "deletable", dataset=shared)["obstacle"]
+        build(store, [{"__key__": "a", "n": 3}], overwrite=True)
+        assert "Version 3 no longer has" in ask(server, "deletable", dataset=kept)["obstacle"]
+
+
+@pytest.mark.parametrize("others", [[], [b"{"]])
+def test_a_document_is_unreadable_whatever_is_read_with_it(others):
+    documents = [b'{"a": 1}', b'{"a": 1, "b": "caf\xe9"}', *others]
+    with serving(stored(*({"json": document} for document in documents))) as server:
+        assert counts_of(overview(server, "json.a")[-1]) == {
+            "1": 1,
+            "missing": 0,
+            "unreadable": 1 + len(others),
+        }
 
 
 def test_a_command_keeps_odd_names_as_they_are(tmp_path):

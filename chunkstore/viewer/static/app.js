@@ -49,6 +49,7 @@ async function show(refusal) {
   document.body.classList.add("busy");
   notify(null);
   $("versions").close();
+  $("id-lists").close();
   const timer = setTimeout(() => signal.aborted || showWaiting(asked), PATIENCE_MS);
   try {
     await loadDataset(asked, ask);
@@ -72,7 +73,10 @@ const choiceOf = ({ split, version, view }) => query({ split, version, view });
 
 async function loadDataset({ split, version, view }, ask) {
   if (choiceOf({ split, version, view }) === shown.choice) return;
-  Object.assign(shown, { choice: null, listed: null, steps: [] });
+  Object.assign(shown, { choice: null, listed: null, steps: [], page: null, position: null });
+  // A tick on a card of the last dataset would mark a sample of this one.
+  $("grid").replaceChildren();
+  $("sample").close();
   const dataset = await ask("dataset", { split, version, view });
   // With its version in it, a copy of the address shows the same samples after any commit. A view has its own.
   if (view === null) history.replaceState(null, "", link({ version: dataset.version }));
@@ -80,7 +84,7 @@ async function loadDataset({ split, version, view }, ask) {
   showDataset(dataset);
   markIn(dataset);
   api("columns", { dataset: dataset.token }).then(
-    (names) => $("columns").replaceChildren(...names.map((name) => new Option(name))),
+    (names) => $("columns").replaceChildren(...names.map((name) => new Option(name, name))),
     () => $("columns").replaceChildren(),
   );
 }
@@ -348,7 +352,9 @@ $("direction").onclick = () => go({ ...FIRST_PAGE, descending: address().descend
 
 /** A box for a field or a key, which acts on Enter, and at once on a choice from its list. */
 function onColumn(id, act) {
-  $(id).onchange = () => act($(id).value.trim() || null);
+  // A key may itself end in a space.
+  const isListed = () => [...$("columns").options].some((option) => option.value === $(id).value);
+  $(id).onchange = () => act((isListed() ? $(id).value : $(id).value.trim()) || null);
   $(id).oninput = (event) => ["insertReplacementText", undefined].includes(event.inputType) && $(id).blur();
   // A browser lists only the names that match what the box holds.
   $(id).onfocus = () => $(id).select();

@@ -1,7 +1,15 @@
-// The marked samples of a dataset, by their quoted ids. They live in the browser alone, and outlast reloads.
+// The marked samples of a dataset. They live in the browser alone, and outlast reloads and commits.
+// A mark is a row number, since an id may be shared, or pass to another sample.
 
+import { api } from "./server.js";
+
+const IN_AN_ADDRESS = 3000;
+
+let dataset = null;
 let place = null;
 let marked = new Set();
+// Marks of samples that only other versions have. They are kept, but not counted.
+let absent = new Set();
 let onChange = () => {};
 
 function load() {
@@ -11,10 +19,15 @@ function load() {
     marked = new Set();
   }
   onChange();
+  // A download asks again, and reports a failure.
+  markedView().catch(() => {});
 }
 
-export function openMarks(url, split, changed) {
-  place = `chunkstore marks ${JSON.stringify([url, split])}`;
+/** Row numbers mean the same only within a lineage, and another dataset may come to the same URL. */
+export function openMarks(opened, changed) {
+  dataset = opened;
+  place = `chunkstore marks ${JSON.stringify([opened.url, opened.split, opened.lineage])}`;
+  absent = new Set();
   onChange = changed;
   load();
 }
@@ -22,12 +35,12 @@ export function openMarks(url, split, changed) {
 // Another tab has marked something.
 addEventListener("storage", (event) => event.key === place && load());
 
-export const isMarked = (id) => marked.has(id);
-export const markCount = () => marked.size;
+export const isMarked = (row) => marked.has(row);
+export const markCount = () => [...marked].filter((row) => !absent.has(row)).length;
 
 /** Returns whether the browser has kept them for the next visit. */
-export function setMarks(ids, state) {
-  for (const id of ids) state ? marked.add(id) : marked.delete(id);
+export function setMarks(rows, state) {
+  for (const row of rows) state ? marked.add(row) : marked.delete(row);
   onChange();
   try {
     localStorage.setItem(place, JSON.stringify([...marked]));
@@ -37,25 +50,17 @@ export function setMarks(ids, state) {
   }
 }
 
-/** The marked ids, in groups that fit an address. */
-export function* markGroups() {
-  let [group, length] = [[], 0];
-  for (const id of marked) {
-    if (length + id.length > 6000) {
-      yield group;
-      [group, length] = [[], 0];
-    }
-    group.push(id);
-    length += id.length + 3;
-  }
-  yield group;
-}
-
 export const clearMarks = () => setMarks([...marked], false);
 
-/** The ids' own bytes, one to a line. An id need not be UTF-8, so no text decoder may touch them. */
-export function marksFile() {
-  const lines = [...marked].map((id) => `${id}\n`).join("");
-  const bytes = lines.replace(/%([0-9A-F]{2})/g, (_, hex) => String.fromCharCode(parseInt(hex, 16)));
-  return new Blob([Uint8Array.from(bytes, (byte) => byte.charCodeAt(0))]);
+/** The server's view of the marked samples that this version has. */
+export async function markedView() {
+  const [{ token }, lacking, rows] = [dataset, absent, [...marked]];
+  let view = null;
+  for (let start = 0; start < rows.length; start += IN_AN_ADDRESS) {
+    const group = `[${rows.slice(start, start + IN_AN_ADDRESS)}]`;
+    view = await api("marked", { dataset: token, earlier: view?.token, rows: group });
+    for (const row of view.absent) lacking.add(String(row));
+  }
+  onChange();
+  return view;
 }

@@ -60,7 +60,7 @@ const chat = (turns) =>
 
 export function asMark(input, { markable, link, id }) {
   const title = markable ? "Mark (x)" : "This id cannot be written on a line. Use --where for this sample.";
-  return Object.assign(input, { value: markable ? link.id : "", disabled: !markable, title, ariaLabel: `Mark ${id}` });
+  return Object.assign(input, { value: markable ? link.row : "", disabled: !markable, title, ariaLabel: `Mark ${id}` });
 }
 
 /** `href` opens the sample. Its number is shown only where that is its position in the dataset. */
