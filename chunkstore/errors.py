@@ -2,7 +2,7 @@
 
 
 class ChunkstoreError(Exception):
-    """The base of every chunkstore error.
+    """The base of every chunkstore error. They all pickle.
 
     Example:
         >>> issubclass(cs.ConflictError, cs.ChunkstoreError)
@@ -118,7 +118,7 @@ class UnsupportedFormatError(ChunkstoreError):
 
 
 class ConflictError(ChunkstoreError):
-    """Another writer changed the same thing.
+    """Another writer changed the same thing, or what this change was computed from.
 
     Example:
         >>> with cs.edit("photos") as first, cs.edit("photos") as second:

@@ -46,7 +46,7 @@ class Loader:
         transform: A function of each sample.
         random_transform: A function of that result and a generator, which draws the same after a resume.
         seed_globals: Seed the generators of `random`, NumPy and torch in that way before each sample.
-        threads: How many threads read, decode and transform. The order stays the same.
+        threads: How many threads read, decode and transform, in each worker. The order stays the same.
         cost: A field, a JSON key such as `"json.duration"`, or a number for each sample, to batch by.
             An array or a list costs its length.
         max_cost: The most that a batch's count times its largest cost may be. A dearer sample is an error.
@@ -57,7 +57,8 @@ class Loader:
             epoch goes on with what it has not yet given.
         rank: This process's number. By default that of torch.distributed, else `RANK`, else 0.
         world_size: The number of processes. By default that of torch.distributed, else `WORLD_SIZE`, else 1.
-        epoch_size: The samples in an epoch. Each goes on through the data where the last one stopped.
+        epoch_size: The samples in an epoch. Each goes on through the data where the last one stopped,
+            and a pass ends before the next begins.
         on_error: `"raise"`, `"replace"` or `"skip"` a sample that cannot be read, decoded or transformed.
         max_errors: How many samples an epoch may replace or skip.
         read_ahead: The batches that threads read in advance. By default some for remote data, else none.

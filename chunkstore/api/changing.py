@@ -36,7 +36,7 @@ def create(
 
     Args:
         url, split, storage_options: Where it goes, as in `open`.
-        chunk_size: The bytes in each stored chunk.
+        chunk_size: The bytes in each stored chunk. Multiples of 16 KiB read fastest from a local disk.
         compression: `"zstd"` for every field, or a dict such as `{"json": "zstd"}`.
         attrs: Metadata of your own, as plain values.
         encoders: For some fields, a function that turns each value into bytes.

@@ -230,6 +230,7 @@ class Dataset:
         """A view that reads only these `fields`, and the id.
 
         `"jpg;png"` gives the first of them that a sample has, under the first name, decoded as what it is.
+        Exports, copies and tables keep each under its own name.
         """
         return Dataset(self._selection.select(fields))
 

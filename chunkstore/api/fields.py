@@ -180,7 +180,10 @@ class FieldReader:
         return self._whole_array(position).shape
 
     def open(self, index: int | str) -> BinaryIO:
-        """The bytes at an `index` or id as a seekable file, which fetches and checks only what is read."""
+        """The bytes at an `index` or id as a seekable file, which fetches and checks only what is read.
+
+        It fetches 256 KiB at least.
+        """
         if not self._type.is_bytes and self._type != STR:
             raise SchemaError(
                 f"Only bytes and text open as a file, and field {self._field.name!r} is of kind "

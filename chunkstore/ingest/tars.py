@@ -78,10 +78,12 @@ def import_tars(
         workers, executor, part, progress: As in `copy`.
         chunk_size, compression, attrs, message, single_writer, storage_options: As in `create`.
         append: Add to a dataset that exists. Shards that it has already are passed over.
-        on_error: Whether a bad shard is an error, is left out, or gives the samples before its damage.
+        on_error: Whether a bad shard is an error, is left out, or gives the samples before its damage
+            but for the last, which may lack members.
         on_duplicate: Whether a repeated id is kept, is an error, or ids get the shard's name as a prefix.
         key_split: Which dot of a member's name ends its id. "first" by default, unless ids have dots.
         id_from: A field or a JSON key, such as "json.uid", that gives each id in place of the members' name.
+            `restore_tars` still gives the shards as they were.
         fields: Import only these.
         split: Import into this split. A folder of folders of shards gives a split for each.
         source_options: For the shards' store. By default `storage_options`, if those may go there.

@@ -51,12 +51,13 @@ def export_tars(
 ) -> ExportReport:
     """Write a dataset, a view or any samples as new WebDataset shards, the same on every run.
 
-    The same call again finishes an interrupted export of a dataset.
+    The same call again finishes an interrupted export of a dataset. Without `overwrite`, it replaces no shard
+    that it has not shown to be its own.
 
     Args:
         samples: A dataset or view, whose stored bytes go out unchanged; or dicts, each with a `__key__`.
         pattern: A path or URL with `%06d` for the number, one file, `pipe:COMMAND`, or `-` for standard
-            output. An ending such as `.gz` or `.zst` compresses.
+            output. An ending such as `.gz` or `.zst` compresses, except into a pipe.
         max_count, max_size: A shard is closed once it has so many samples, or bytes of values.
         shards: Instead, so many shards of equal count, and one more for what is left over.
         start_shard: The first shard's number.
@@ -64,11 +65,13 @@ def export_tars(
         renumber: Replaces the ids with running numbers.
         key_split: The dot at which readers end the id in a member's name: the "first", or the "last".
         on_error: With "skip", a sample that cannot be written is left out, and listed in the report.
+            A dataset's shards are then shorter.
         post: Called in this process with each finished shard's path.
         sidecars: Index files to write beside the shards: "wids", "open_clip", "composer".
         overwrite: Whether files that exist may be replaced.
         part: `(i, n)` writes only share `i` of `n` of a dataset's shards, from 0, as in a job array. The last
-            share to finish writes the sidecars.
+            share to finish writes the sidecars, and reports all the shards. If it is killed as it ends, or
+            races its own rerun, no report may have `committed`: go by an empty `parts_to_come`.
         workers: How many shards are written at once. By default, one for each core.
         executor: Writes the shards in place of local workers, as Dask's does.
         progress: Whether to show a bar. By default, only on a terminal.
