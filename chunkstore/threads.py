@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -87,3 +87,19 @@ def ordered_map(
                 pool.shutdown(wait=False, cancel_futures=True)
     yield from map(function, taken)
     yield from map(function, items)
+
+
+class lazy_property(Generic[T]):
+    """`functools.cached_property` with no lock, which a fork could copy while another thread holds it.
+
+    Threads that race may each compute the value. All of them get the one that was stored first.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return cast(T, self)
+        value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value

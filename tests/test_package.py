@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from functools import cache
 
 import pytest
 
@@ -26,6 +27,7 @@ BELOW_TAR = {"errors", "checks", "progress", "format", "storage"}
 """All that the code for tars may know: no dataset."""
 
 
+@cache
 def module_imports():
     """Each module, with those of the package that it imports anywhere, inside functions too."""
     paths = {

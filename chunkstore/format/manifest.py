@@ -13,6 +13,7 @@ from chunkstore.format.names import NO_ID, decode_text, manifest_name
 from chunkstore.format.progress import Progress
 from chunkstore.format.records import Blob, Count, Id, Record, damage, decode, encode, seal, unseal
 from chunkstore.format.segment import ChunkSize, Compression, Segment, Shape
+from chunkstore.threads import lazy_property
 
 FORMAT = 1
 TARS_IN_PLACE = "tars-in-place"
@@ -147,12 +148,9 @@ class Manifest(Header, frozen=True, kw_only=True):
     """The last few, oldest first."""
     progress: tuple[Progress, ...] = ()
 
-    @property
+    @lazy_property
     def fields(self) -> dict[str, Field]:
-        # Not a cached_property, whose lock a fork could copy while another thread holds it.
-        if "fields" not in self.__dict__:
-            self.__dict__["fields"] = {field.name: field for field in self.schema}
-        return self.__dict__["fields"]
+        return {field.name: field for field in self.schema}
 
     @property
     def samples(self) -> int:

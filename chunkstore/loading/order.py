@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from chunkstore.loading.sources import Sources, split_by_source
 from chunkstore.loading.stocks import Stock
 from chunkstore.loading.streams import MIN_PICKS, Standing, Stream
 from chunkstore.permutation import derive_key, keyed_hash, permute
+from chunkstore.threads import lazy_property
 
 # A window of single samples from a longer epoch would need nearly every index page of the cost's column.
 _RUNS_FROM = 1 << 21
@@ -210,7 +211,7 @@ class WeightedOrder(_SlotOrder):
     def _rows_of_slots(self, slots: Ints) -> Ints:
         return self._ends.searchsorted(slots, "right")
 
-    @cached_property
+    @lazy_property
     def _ends(self) -> Ints:
         keys = (derive_key(self._key, "rounding", number) for number in range(len(self._shares)))
         return np.cumsum(np.concatenate(list(map(_rounded, self._shares, keys))))

@@ -8,7 +8,7 @@ no list of what was given, and its cost follows the size of the changes, not tha
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from chunkstore.loading.runs import Runs
 from chunkstore.loading.stocks import Holding, Stock, listed
 from chunkstore.permutation import derive_key, keyed_hash, permute_each
 from chunkstore.read.plans import groups
+from chunkstore.threads import lazy_property
 
 Blocks = dict[Hashable, Callable[[], Ints]]
 """Blocks by a name of their own, each with a function that gives its rows."""
@@ -185,7 +186,7 @@ class Pass:
             due, turns = self._dues[-1].picked(due), turns[:-1]
         return replace(self.record, turns=(*turns, Turn(due.to_bytes())), forgets=forgets)
 
-    @cached_property
+    @lazy_property
     def _kept(self) -> Runs | None:
         """The places whose rows the source still has, unless that is all of them."""
         if all(stock is self._present for stock in self.stocks):

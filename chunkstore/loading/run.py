@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from chunkstore.loading.packing import Packed
 from chunkstore.loading.sources import MixSource, Sampling, Sources
 from chunkstore.loading.stocks import LiveStock, Stock
 from chunkstore.loading.streams import SourceRecord, Standing, Stream
+from chunkstore.threads import lazy_property
 
 
 class Phase(Record, frozen=True):
@@ -169,7 +169,7 @@ class TrainingRun:
             first_rows=self._first_rows,
         )
 
-    @cached_property
+    @lazy_property
     def _streams(self) -> list[Stream | None]:
         return self.streams_of(self.phase, self.stocks)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cached_property
 
 import numpy as np
 import xxhash
@@ -11,6 +10,7 @@ import zstandard
 
 from chunkstore.format.rows import Ints, expand
 from chunkstore.permutation import keyed_hash
+from chunkstore.threads import lazy_property
 
 _SKETCH_CELLS = 512
 _EDGE_BITS = 44
@@ -124,11 +124,11 @@ class Runs:
         starts, lengths, edge = self._cut(other._edges)
         return Runs(starts, lengths * (1 - edge % 2))
 
-    @cached_property
+    @lazy_property
     def _sorter(self) -> Ints:
         return np.argsort(self.starts, kind="stable")
 
-    @cached_property
+    @lazy_property
     def _edges(self) -> Ints:
         """The start and the end of each run, from the lowest run up."""
         return np.stack((self.starts, self.starts + self.lengths), axis=1)[self._sorter].ravel()

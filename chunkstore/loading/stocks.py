@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 import zstandard
 from msgspec.structs import replace
@@ -20,6 +18,7 @@ from chunkstore.read.passes import as_array
 from chunkstore.read.plans import together
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
+from chunkstore.threads import lazy_property
 
 MAX_LISTED_BYTES = 4096
 """A state lists a source's row numbers only if they compress to this."""
@@ -66,7 +65,7 @@ class Stock:
     def __len__(self) -> int:
         return len(self.members) if self.cut is None else len(self.cut.layout)
 
-    @cached_property
+    @lazy_property
     def holding(self) -> Holding:
         members = self.members
         lengths, sums = (self.cut.digest, self.cut.sums) if self.cut else (None, b"")
@@ -142,7 +141,7 @@ class LiveStock(Stock):
     def live(self) -> LiveStock:  # type: ignore[override]
         return self
 
-    @cached_property
+    @lazy_property
     def members(self) -> Runs:  # type: ignore[override]
         snapshot, rows = self.view.snapshot, self.view.rows
         if isinstance(rows, range) and rows.step == 1:
@@ -150,11 +149,11 @@ class LiveStock(Stock):
         parts = (as_array(rows[start : start + _AT_ONCE]) for start in range(0, len(rows), _AT_ONCE))
         return Runs.join(Runs.of(snapshot.numbers_of(part)) for part in parts)
 
-    @cached_property
+    @lazy_property
     def identity(self) -> dict[str, str]:
         return identity_of(self.dataset)
 
-    @cached_property
+    @lazy_property
     def holding(self) -> Holding:
         manifest = self.view.snapshot.manifest
         stamp = derive_key(manifest.next_row, manifest.samples, self.identity["view"])
@@ -287,7 +286,7 @@ class LiveStock(Stock):
     def _is_tracked(self) -> bool:
         return self.expects_changes or self._scatter <= _MAX_TRACKED_RUNS
 
-    @cached_property
+    @lazy_property
     def _scatter(self) -> int:
         """A bound on the gaps in its row numbers, for which no segment is read."""
         snapshot, rows = self.view.snapshot, self.view.rows

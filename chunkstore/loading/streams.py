@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from chunkstore.loading.sources import Sampling
 from chunkstore.loading.stocks import Holding, LiveStock, Stock
 from chunkstore.permutation import derive_key
 from chunkstore.read.plans import groups
+from chunkstore.threads import lazy_property
 
 MIN_PICKS = 64
 """A source that is picked from by blocks has at least this many picked, so that they are a fair sample."""
@@ -85,11 +85,11 @@ class Stream:
         self._block_rows = block_rows
         self._passes: dict[int, Pass] = {}
 
-    @cached_property
+    @lazy_property
     def present(self) -> Stock:
         return self._live if self.record.holding is None else self._live.restore(self.record.holding)
 
-    @cached_property
+    @lazy_property
     def carried(self) -> Pass | None:
         record = self.record.place.carried
         return None if record is None else Pass(record, self.present, self._live.restore)
@@ -136,15 +136,15 @@ class Stream:
             stock.holding, len(stock), length, shuffle, block_rows, key, cycle, _grain(block_rows, length)
         )
 
-    @cached_property
+    @lazy_property
     def _pass_length(self) -> int:
         return self.record.count if self._sampling.resampled else self._sampling.pool(len(self.present))
 
-    @cached_property
+    @lazy_property
     def _rest(self) -> int:
         return 0 if self.carried is None else len(self.carried)
 
-    @cached_property
+    @lazy_property
     def _wide(self) -> Stock | None:
         return self.present.widened() if self.record.is_wide else None
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, fields
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Literal
 
 from chunkstore.api.dataset import Dataset, identity_of, selection_of
@@ -29,6 +29,7 @@ from chunkstore.read.passes import Positions, as_array, cut_batches, read_ahead
 from chunkstore.read.selection import Selection
 from chunkstore.storage.confidential import dumps_for_worker
 from chunkstore.storage.resolve import Options, Url
+from chunkstore.threads import lazy_property
 from chunkstore.transfer.calling import Failures, call_on_batch, check_call
 from chunkstore.transfer.copying import copy_change
 from chunkstore.write import thresholds
@@ -201,7 +202,7 @@ class _Recipe:
     def __reduce__(self) -> tuple[Any, ...]:
         return _kept_recipe if self.is_kept else _load_recipe, (self._pickled,)
 
-    @cached_property
+    @lazy_property
     def _pickled(self) -> bytes:
         """Made once, before this process calls the function, which may then load a model."""
         return dumps_for_worker({own.name: getattr(self, own.name) for own in fields(self)})

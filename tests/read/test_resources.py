@@ -236,7 +236,6 @@ def test_no_child_hangs_that_is_forked_beside_reading_threads(segments, forks):
     assert (result.returncode, result.stdout.strip()) == (0, "0"), result.stderr
 
 
-def test_the_read_path_has_no_cached_property_whose_lock_a_fork_could_copy():
-    for folder in ("format", "read", "api", "codecs", "loading"):
-        for path in (ROOT / "chunkstore" / folder).glob("*.py"):
-            assert "@cached_property" not in path.read_text(), path
+def test_there_is_no_cached_property_whose_lock_a_fork_could_copy():
+    for path in (ROOT / "chunkstore").rglob("*.py"):
+        assert "@cached_property" not in path.read_text(), path

@@ -135,7 +135,7 @@ def test_an_exported_index_is_read_and_its_counts_are_checked():
         ("a.ds.yml", b"datasets: []", "mix file"),
         ("a.7z", b"7z\xbc\xaf\x27\x1c\0\4" + bytes(600), "7z archive"),
         ("a.rar", b"Rar!\x1a\x07\0", "RAR archive"),
-        ("a.parquet", b"PAR1\x15\0", "chunkstore join"),
+        ("a.parquet", b"PAR1\x15\0", "import_tables makes a sample of each row"),
         ("download", b"<html>", "HTML"),
     ],
 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any, Literal
 
 import xxhash
@@ -17,6 +16,7 @@ from chunkstore.storage.base import Files, Sink, Storage
 from chunkstore.storage.place import Place
 from chunkstore.storage.resolve import Options
 from chunkstore.storage.urls import redact, scheme_of
+from chunkstore.threads import lazy_property
 from chunkstore.transfer.exporting.sinks import Comparison, NewFile, Output, StandardOutput, taken
 
 STDOUT = "-"
@@ -74,7 +74,7 @@ class Targets:
         is_folder = not paths.name_of(self._pattern) or os.path.isdir(self.url(0))
         return not is_folder and not _OTHER_NUMBERING.search(self._pattern)
 
-    @cached_property
+    @lazy_property
     def files(self) -> Files:
         return self._place.files()
 
@@ -97,7 +97,7 @@ class Targets:
     def reported(self, number: int) -> str:
         return self.path(number) if self.is_piped else self.label(number)
 
-    @cached_property
+    @lazy_property
     def _folder(self) -> str:
         """The deepest that holds all the shards."""
         first = self.url(0)
