@@ -436,12 +436,12 @@ class Writer:
 
 
 def _columns_of(frame: Any, with_index: bool) -> dict[str, Any]:
-    """An index with no name is the ids if it is text. One with a name is one more column."""
     for name in frame.columns[frame.columns.duplicated()]:
         raise SchemaError(f"The frame has two columns named {name!r}. Rename one.")
     columns = dict(frame.items())
-    if with_index and (frame.index.name is not None or by_id.labels_of(frame) is not None):
-        columns.setdefault(frame.index.name or KEY, frame.index.to_series())
+    if with_index:
+        for name, values in by_id.index_columns(frame).items():
+            columns.setdefault(name, values)
     return columns
 
 

@@ -40,6 +40,27 @@ def labels_of(value: Any) -> list[str] | None:
     return labels
 
 
+def index_columns(frame: Any) -> dict[str, Any]:
+    """What a frame's index holds, as columns, unless it only numbers the rows. Text with no name is the ids."""
+    index = frame.index
+    if index.nlevels == 1 and index.name is None:
+        if labels_of(frame) is not None:
+            return {KEY: index.to_series()}
+        if index.inferred_type in ("integer", "empty"):
+            return {}
+    columns = {}
+    for level, name in enumerate(index.names):
+        values = index.get_level_values(level)
+        if name is not None:
+            columns[name] = values.to_series()
+        elif values.inferred_type != "integer":
+            raise UsageError(
+                f"The frame's index holds values such as {values[0]!r:.60}, but has no name to store them "
+                "under. Name it with rename_axis, or leave it out with reset_index(drop=True)."
+            )
+    return columns
+
+
 def not_an_id(where: str, value: Any) -> UsageError:
     return UsageError(
         f"An id is a str, but {where} has {value!r:.60}. Read ids as text, as in "

@@ -79,6 +79,7 @@ def test_the_cells_of_a_tsv(tmp_path, text, wanted):
          ["red, big, cat", "blue, small, dog"]),
         ('y\tx\na\t"""Hi"""\nb\t"Wait\nc\tnow"\n', "line 3.*quoted=", {"quoted": False},
          ['"""Hi"""', '"Wait', 'now"']),
+        ("# of,x\nten,a\n", "a comment", {"names": ["# of", "x"]}, ["a"]),
         ("cat,3\ndog,4\n", "names=", {"names": ["x", "n"]}, ["cat", "dog"]),
         ("x,2019\nFrance,3\n", "names=", {"names": ["x", "2019"]}, ["France"]),
         ("x;y\n1.200;a\n", "decimal=", {"decimal": ","}, [1200]),

@@ -171,3 +171,14 @@ def test_an_error_in_a_predicate_names_its_sample(url):
     with pytest.raises(ZeroDivisionError) as caught:
         cs.open(url).filter(lambda sample: 1 / (sample["score"] - 0.95))
     assert "sample 'c'" in caught.value.__notes__[0]
+
+
+def test_extend_stores_every_level_of_an_index_or_asks_for_its_name(tmp_path):
+    frame = pd.DataFrame({"site": ["a", "b"], "year": [2020, 2021], "count": [3, 4]})
+    dated = frame.set_index(pd.to_datetime(["2024-05-01", "2024-05-02"]))
+    with cs.create(tmp_path / "d") as writer:
+        with pytest.raises(cs.UsageError, match="rename_axis"):
+            writer.extend(dated)
+        writer.extend(frame.set_index(["site", "year"]))
+    stored = cs.open(tmp_path / "d").to_pandas(list(frame))
+    assert stored.to_dict("list") == frame.to_dict("list")
