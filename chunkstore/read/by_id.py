@@ -41,7 +41,7 @@ def labels_of(value: Any) -> list[str] | None:
 
 
 def index_columns(frame: Any) -> dict[str, Any]:
-    """What a frame's index holds, as columns, unless it only numbers the rows. Text with no name is the ids."""
+    """A frame's index as columns, unless it only numbers the rows. Text with no name is the ids."""
     index = frame.index
     if index.nlevels == 1 and index.name is None:
         if labels_of(frame) is not None:
@@ -52,7 +52,7 @@ def index_columns(frame: Any) -> dict[str, Any]:
     for level, name in enumerate(index.names):
         values = index.get_level_values(level)
         if name is not None:
-            columns[name] = values.to_series()
+            columns[name] = values.to_series(index=index)
         elif values.inferred_type != "integer":
             raise UsageError(
                 f"The frame's index holds values such as {values[0]!r:.60}, but has no name to store them "
