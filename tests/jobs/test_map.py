@@ -35,7 +35,7 @@ def by_hand(ds):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"workers": 3}, {"batch_size": 7}, {"executor": ThreadPoolExecutor(2)}], ids=str
+    "options", [{}, {"workers": 3}, {"batch_size": 7}, {"executor": ThreadPoolExecutor(2)}], ids="".join
 )
 def test_it_keeps_drops_and_splits_in_order(ds, options, tiny_thresholds):
     function = (lambda batch: map(reshape, batch)) if "batch_size" in options else reshape
