@@ -140,7 +140,7 @@ def test_an_index_that_holds_data_is_kept(tmp_path):
 
 
 def test_spark_s_times_do_not_wrap_around(tmp_path):
-    times = [datetime(9999, 12, 31), datetime(1600, 1, 1, microsecond=1)]
+    times = [datetime(9999, 12, 31, microsecond=1), datetime(1600, 1, 1)]
     path = parquet(tmp_path / "a.parquet", {"at": times}, use_deprecated_int96_timestamps=True)
     assert imported(path).field("at").values() == times
 

@@ -86,7 +86,8 @@ def test_each_member_has_the_extension_of_its_content(tmp_path, monkeypatch, str
 
 
 def test_real_files_are_told_by_their_content():
-    for extension in ("jpg", "png", "gif", "webp", "bmp", "tif", "ppm", "jp2", "ico", "avif"):
+    newer = ["avif"] if ".avif" in Image.registered_extensions() else []
+    for extension in ("jpg", "png", "gif", "webp", "bmp", "tif", "ppm", "jp2", "ico", *newer):
         assert sniff(picture(Image.registered_extensions()[f".{extension}"])).extension == extension
     for extension in ("wav", "flac", "ogg", "mp3", "aiff", "au", "caf", "rf64"):
         soundfile.write(file := io.BytesIO(), np.zeros(800), 8000, format=extension)

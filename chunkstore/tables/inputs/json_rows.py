@@ -101,7 +101,7 @@ def read_lines(
             records = list(map(_decode_object, block))  # type: ignore[arg-type]
             numbers = np.arange(row, row + len(block))
             row += len(block)
-        except (ValueError, TypeError, RecursionError):
+        except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
             filled = [place for place, text in enumerate(block) if not _is_blank(text)]
             parsed = [_parse(block[place], f"{label}, line {lines[place]:,}", faults) for place in filled]
             records = [record for record in parsed if record is not None]
@@ -129,7 +129,7 @@ def _parse(line: bytes | None, where: str, faults: list[str]) -> dict[str, Any] 
         return None
     try:
         return _decode_object(line)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         pass
     try:
         text = line.decode("utf-8-sig")
