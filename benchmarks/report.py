@@ -23,6 +23,7 @@ HEADLINES = {
     "cold": (r"cold (`take`|shuffled|`ds\[i\]`).*, (small|images): times the rate of (?!one pread)",),
     "warm": (r"(`ds|`take`|full scan).*, (small|images), first pass:", r"gather .*typed arrays, first pass"),
     "tables": (r"import .* GB of", r"export .* to Parquet", r"`where` on", r"map that"),
+    "page": (r"the page.*(a rare|a sort by a JSON|an overview)",),
     "tars": (
         r"import small",
         r"(import|export) images, durable",
