@@ -106,7 +106,7 @@ def whole_documents(bench: Bench) -> Iterator[Row]:
         real = sum(int((row["input_ids"] >= 0).sum()) for row in rows)
     check(real == lengths.sum(), "tokens are lost")
     work = "`whole=True`, on lengths like those of chats"
-    yield Row(work, "of the rows is filled", [real / (len(rows) * LENGTH)], "higher", 0.98, 0.995)
+    yield Row(work, "of the places hold tokens", [real / (len(rows) * LENGTH)], "higher", 0.98, 0.995)
 
 
 def _many_documents(bench: Bench, tens_of_millions: int) -> Path:

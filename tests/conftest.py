@@ -128,3 +128,8 @@ def datasets(monkeypatch, tmp_path_factory):
         {"HF_HOME": home, "HF_DATASETS_OFFLINE": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
     )
     return pytest.importorskip("datasets")
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes may hold the time, as gzip's do, and the workers must agree on each case's name."""
+    return argname if isinstance(val, bytes) else None

@@ -43,7 +43,7 @@ def labels_of(value: Any) -> list[str] | None:
 def index_columns(frame: Any) -> dict[str, Any]:
     """A frame's index as columns, unless it only numbers the rows. Text with no name is the ids."""
     index = frame.index
-    if index.nlevels == 1 and index.name is None:
+    if index.nlevels == 1 and not index.name:
         if labels_of(frame) is not None:
             return {KEY: index.to_series()}
         if index.inferred_type in ("integer", "empty"):
@@ -51,9 +51,15 @@ def index_columns(frame: Any) -> dict[str, Any]:
     columns = {}
     for level, name in enumerate(index.names):
         values = index.get_level_values(level)
-        if name is not None:
-            columns[name] = values.to_series(index=index)
-        elif values.inferred_type != "integer":
+        if name:
+            named = values.to_series(index=index)
+            other = frame[name] if name in frame.columns else columns.setdefault(name, named)
+            if not named.astype(object).equals(other.astype(object)):
+                raise UsageError(
+                    f"The frame has two columns or index levels named {name!r}, with different values. "
+                    "Rename one, or leave the index out with reset_index(drop=True)."
+                )
+        elif len(values) and values.inferred_type != "integer":
             raise UsageError(
                 f"The frame's index holds values such as {values[0]!r:.60}, but has no name to store them "
                 "under. Name it with rename_axis, or leave it out with reset_index(drop=True)."

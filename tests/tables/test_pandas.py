@@ -182,3 +182,15 @@ def test_extend_stores_every_level_of_an_index_or_asks_for_its_name(tmp_path):
         writer.extend(frame.set_index(["site", "year"]))
     stored = cs.open(tmp_path / "d").to_pandas(list(frame))
     assert stored.to_dict("list") == frame.to_dict("list")
+
+
+def test_extend_refuses_a_level_that_a_column_would_hide(tmp_path):
+    frame = pd.DataFrame({"site": ["a", "b"]})
+    with cs.create(tmp_path / "d") as writer:
+        with pytest.raises(cs.UsageError, match="named 'site'"):
+            writer.extend(frame.set_axis(pd.Index(["c", "d"], name="site")))
+        writer.extend(frame.set_axis(pd.date_range("2024", periods=2))[:0])
+        writer.extend(frame.set_index("site", drop=False))
+        writer.extend(frame.set_axis(pd.Index(["e", "f"], name=0)))
+    ds = cs.open(tmp_path / "d")
+    assert (ds.field("site").values(), list(ds.keys())[2:]) == (["a", "b", "a", "b"], ["e", "f"])

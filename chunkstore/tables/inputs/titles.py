@@ -22,10 +22,10 @@ def check_are_titles(titles: list[str], rows: list[list[str]], where: str) -> No
     """Refuse a first row that looks like data, which would be lost if it were taken for titles."""
     if KEY in map(str.lower, titles):
         return
-    if titles and titles[0].startswith("# ") and rows and not any(map(_VALUE.fullmatch, rows[0])):
+    if titles and re.match("#.", titles[0]) and rows and not any(map(_VALUE.fullmatch, rows[0])):
         raise SchemaError(
             f"{where} may be a comment or the columns' titles. If it is a comment, remove it. If these are "
-            "its titles, give them as names=."
+            f"its titles, pass names={titles!r:.200}."
         )
     # pandas numbers the columns that have no names.
     numbers = [title for title in titles if title.isdecimal()]
