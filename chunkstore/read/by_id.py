@@ -48,7 +48,7 @@ def index_columns(frame: Any) -> dict[str, Any]:
             return {KEY: index.to_series()}
         if index.inferred_type in ("integer", "empty"):
             return {}
-    columns = {}
+    columns: dict[str, Any] = {}
     for level, name in enumerate(index.names):
         values = index.get_level_values(level)
         if name:
