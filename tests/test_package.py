@@ -16,7 +16,7 @@ import chunkstore as cs
 from tests.support import ROOT
 
 LAYERS = [
-    {"errors", "checks", "threads", "progress", "permutation"}, {"format"}, {"storage"},
+    {"errors", "checks", "threads", "progress", "permutation", "compiled"}, {"format"}, {"storage"},
     {"tar"}, {"codecs"},
     {"read"}, {"write"}, {"commit"}, {"jobs"}, {"upkeep"}, {"tables"}, {"display"}, {"api"},
     {"ingest"}, {"transfer"}, {"repair"},

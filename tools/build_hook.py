@@ -13,17 +13,17 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class CompiledReaderHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compiler = runpy.run_path(str(Path(self.root, "tools", "compile_reader.py")))
-        extension = compiler["EXTENSION"]
         self._scratch = tempfile.TemporaryDirectory()
         is_editable = version == "editable"
-        target = Path(self.root, extension) if is_editable else Path(self._scratch.name, extension.name)
+        target = Path(self.root if is_editable else self._scratch.name)
         try:
             compiler["compile_reader"](target)
         except compiler["CompileError"] as error:
             self.app.display_warning(f"{error}\nchunkstore's local reader will run as plain Python.")
             return
         if not is_editable:
-            build_data["force_include"][str(target)] = extension.as_posix()
+            for extension in compiler["EXTENSIONS"]:
+                build_data["force_include"][str(target / extension)] = extension.as_posix()
             build_data["pure_python"] = False
             build_data["infer_tag"] = True
 

@@ -1,4 +1,4 @@
-"""Compiles the local reader with Cython. Run as a script, it puts the result in the checkout."""
+"""Compiles the local reader and its hashing with Cython. Run as a script, it puts them in the checkout."""
 
 from __future__ import annotations
 
@@ -12,9 +12,17 @@ import zlib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGE = Path("chunkstore", "read")
-EXTENSION = PACKAGE / f"_local{sysconfig.get_config_var('EXT_SUFFIX')}"
-SOURCES = ("local.py", "local.pxd", "primitives.pxd")
+SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
+SOURCES = {
+    "format/_hashing.pyx": "format/_hashing.pyx",
+    "format/_hashing.pxd": "format/_hashing.pxd",
+    "read/local.py": "read/_local.py",
+    "read/local.pxd": "read/_local.pxd",
+    "read/primitives.pxd": "read/primitives.pxd",
+}
+"""Each file of the package that Cython reads, and the name under which it is given to it."""
+MODULES = [Path("chunkstore", name) for name in SOURCES.values() if not name.endswith(".pxd")]
+EXTENSIONS = [module.with_suffix(SUFFIX) for module in MODULES]
 DIRECTIVES = "boundscheck=True,nonecheck=True,wraparound=False,annotation_typing=False,language_level=3"
 
 
@@ -23,36 +31,37 @@ class CompileError(Exception):
 
 
 def compile_reader(target: Path) -> None:
-    """Make the module `chunkstore.read._local` at `target`.
+    """Make the `EXTENSIONS` below `target`.
 
-    It has a name of its own, so that it never hides `local.py`, and it holds its sources' checksums, so
-    that the package passes over it once they change.
+    The reader gets a name of its own, so that it never hides `local.py`. Each module holds the sources'
+    checksums, so that the package passes over it once they change.
     """
-    sources = {name: (ROOT / PACKAGE / name).read_bytes() for name in SOURCES}
+    sources = {name: (ROOT / "chunkstore" / name).read_bytes() for name in SOURCES}
     digests = {name: zlib.crc32(text) for name, text in sources.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, PACKAGE)
-        folder.mkdir(parents=True)
-        (folder / "__init__.py").touch()
-        (folder.parent / "__init__.py").touch()
-        (folder / "_local.py").write_bytes(sources["local.py"] + f"\nSOURCES = {digests!r}\n".encode())
-        (folder / "_local.pxd").write_bytes(sources["local.pxd"])
-        (folder / "primitives.pxd").write_bytes(sources["primitives.pxd"])
+        for name, text in sources.items():
+            path = Path(scratch, "chunkstore", SOURCES[name])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (path.parent / "__init__.py").touch()
+            stamp = "" if path.suffix == ".pxd" else f"\nSOURCES = {digests!r}\n"
+            path.write_bytes(text + stamp.encode())
+        Path(scratch, "chunkstore", "__init__.py").touch()
         command = [sys.executable, "-m", "Cython.Build.Cythonize", "--inplace", "--directive", DIRECTIVES]
         result = subprocess.run(
-            [*command, str(PACKAGE / "_local.py")],
+            [*command, *map(str, MODULES)],
             cwd=scratch,
             env=_compiler_environment(),
             capture_output=True,
             text=True,
             errors="replace",
         )
-        built = Path(scratch, EXTENSION)
-        if result.returncode or not built.exists():
+        if result.returncode or not all(Path(scratch, extension).exists() for extension in EXTENSIONS):
             raise CompileError((result.stdout + result.stderr)[-4000:])
-        # Writing into the old file would crash a process that has it loaded.
-        target.unlink(missing_ok=True)
-        shutil.copy(built, target)
+        for extension in EXTENSIONS:
+            (target / extension).parent.mkdir(parents=True, exist_ok=True)
+            # Writing into the old file would crash a process that has it loaded.
+            (target / extension).unlink(missing_ok=True)
+            shutil.copy(Path(scratch, extension), target / extension)
 
 
 def _compiler_environment() -> dict[str, str]:
@@ -71,6 +80,6 @@ def is_current() -> bool:
 if __name__ == "__main__" and not is_current():
     print("Compiling the local reader", file=sys.stderr)
     try:
-        compile_reader(ROOT / EXTENSION)
+        compile_reader(ROOT)
     except CompileError as error:
         sys.exit(f"{error}\nThe local reader could not be compiled, so chunkstore runs it as plain Python.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -9,6 +10,7 @@ import numpy as np
 import zstandard
 
 from chunkstore.format.byte_ranges import Buffer
+from chunkstore.format.hashing import block_checksums
 from chunkstore.format.index_map import PAGE_ENTRIES, encode_page, shape_rows
 from chunkstore.format.limits import MAX_BLOCK
 from chunkstore.format.records import checksum
@@ -19,7 +21,7 @@ Shapes = Sequence[tuple[int, ...]]
 
 ZSTD_LEVEL = 3
 
-_BLOCK = 1 << 10
+_BLOCK = 512
 """Every read of a small value hashes its block, and a cold one fetches the pages that the block touches."""
 _COMPRESSED_BLOCK = 32 << 10
 _JOIN_BELOW = 16 << 10
@@ -88,16 +90,18 @@ class ColumnEncoder:
         return self._add_blocks(memoryview(data), [*range(0, len(data), MAX_BLOCK), len(data)])
 
     def _add_blocks(self, data: memoryview, bounds: list[int]) -> Sequence[Buffer]:
-        blocks: list[Buffer] = [data[start:end] for start, end in pairwise(bounds)]
-        self._block_sizes += map(len, blocks)
-        out: Sequence[Buffer] = [data]
+        sizes = list(map(operator.sub, bounds[1:], bounds))
+        self._block_sizes += sizes
+        self.nbytes += len(data)
+        out: list[Buffer] = [data]
         if self._compress:
             # A block that does not shrink is stored as it is, which its unchanged size tells a reader.
-            blocks = [min(block, self._compress(block), key=len) for block in blocks]
-            out = blocks
-            self._stored_sizes += map(len, blocks)
-        self._checksums += map(checksum, blocks)
-        self.nbytes += len(data)
+            blocks = (data[start:end] for start, end in pairwise(bounds))
+            out = [min(block, self._compress(block), key=len) for block in blocks]
+            self._stored_sizes += map(len, out)
+            self._checksums += map(checksum, out)
+        else:
+            self._checksums += block_checksums(data, sizes).tolist()
         self.stored += sum(map(len, out))
         return out
 

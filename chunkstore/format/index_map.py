@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from chunkstore.format.byte_ranges import Buffer
+from chunkstore.format.hashing import block_checksums
 from chunkstore.format.limits import MAX_BLOCK, MAX_RANK
 from chunkstore.format.names import index_name
 from chunkstore.format.records import Damage, checksum, damage, inflate
@@ -18,10 +18,10 @@ from chunkstore.format.segment import PAGE_BITS, Column
 
 PAGE_ENTRIES = 1 << PAGE_BITS
 
+_MANY_BLOCKS = 16
+
 # First byte of the page's values, before and after compression; blocks; sizes listed; shapes listed;
 # bytes in a size; bytes in an item of a shape; items in a shape.
-_MANY_BLOCKS = 16
-_SMALL_BLOCK = 8 << 10
 _HEADER = struct.Struct("<QQIHHBBB")
 
 
@@ -151,9 +151,9 @@ class IndexPage:
         """Check the stored bytes of these blocks, and return them as they were before compression."""
         stored = self.stored
         origin = stored[blocks.start]
-        if len(blocks) >= max(_MANY_BLOCKS, len(data) // _SMALL_BLOCK) and not self.column.compression:
-            sizes = np.diff(stored[blocks.start : blocks.stop + 1]).tolist()
-            if small_blocks_pass(data, sizes, self.checksums[blocks.start : blocks.stop].tolist()):
+        if len(blocks) >= _MANY_BLOCKS and not self.column.compression:
+            found = block_checksums(data, np.diff(stored[blocks.start : blocks.stop + 1]))
+            if np.array_equal(found, self.checksums[blocks.start : blocks.stop]):
                 return bytes(data)
         whole = memoryview(data)
         parts: list[Buffer] = []
@@ -185,32 +185,36 @@ class IndexPage:
         return Damage(f"{where} {cause} at byte {ranges[0][1]:,}", *chunks)
 
 
-def small_blocks_pass(data: Buffer, sizes: Iterable[int], checksums: list[int]) -> bool:
-    """Check consecutive blocks. A copy of a small one costs less than a view, and the loop is all in C."""
-    return list(map(checksum, map(io.BytesIO(data).read, sizes))) == checksums
+def plain_blocks(column: Column, numbers: range, pages: Sequence[Buffer]) -> tuple[Ints, np.ndarray] | None:
+    """The sizes and checksums of the blocks of full pages, in an uncompressed column of values of one size.
 
-
-def plain_blocks(column: Column, number: int, data: Buffer) -> tuple[Sequence[int], Sequence[int]] | None:
-    """The sizes and checksums of the blocks of a full page, in an uncompressed column of values of one size.
-
-    It is the quick way through a scan of numbers. `None` for any page that `IndexPage` must judge.
+    It is the quick way through a scan of numbers. `None` if there is a page that `IndexPage` must judge.
     """
-    if not column.size or len(data) < _HEADER.size:
+    page_bytes = PAGE_ENTRIES * (column.size or 0)
+    if not 0 < numbers.stop * page_bytes <= min(column.nbytes, column.stored):
         return None
-    start, _, blocks, listed, shaped, width, _, _ = _HEADER.unpack_from(data)
-    page_bytes = PAGE_ENTRIES * column.size
-    if start != number * page_bytes or start + page_bytes > min(column.nbytes, column.stored):
+    listed_sizes = []
+    listed_checksums = []
+    for number, data in zip(numbers, pages, strict=True):
+        if len(data) < _HEADER.size:
+            return None
+        start, _, blocks, listed, shaped, width, _, _ = _HEADER.unpack_from(data)
+        size_start = _HEADER.size + 12 * blocks
+        if start != number * page_bytes or not blocks or listed != 1 or shaped:
+            return None
+        if width not in (1, 2, 4, 8) or size_start + width > len(data):
+            return None
+        if int.from_bytes(data[size_start : size_start + width], "little") != column.size:
+            return None
+        listed_checksums.append(data[_HEADER.size : _HEADER.size + 8 * blocks])
+        listed_sizes.append(data[_HEADER.size + 8 * blocks : size_start])
+    sizes = np.frombuffer(b"".join(listed_sizes), "<u4").astype(np.int64)
+    last_blocks = np.cumsum([len(own) // 4 for own in listed_sizes]) - 1
+    if (np.diff(sizes.cumsum()[last_blocks], prepend=0) != page_bytes).any():
         return None
-    size_start = _HEADER.size + 12 * blocks
-    if listed != 1 or shaped or width not in (1, 2, 4, 8) or size_start + width > len(data):
+    if not 0 < sizes.min() <= sizes.max() <= MAX_BLOCK:
         return None
-    if int.from_bytes(data[size_start : size_start + width], "little") != column.size:
-        return None
-    numbers = struct.unpack_from(f"<{blocks}Q{blocks}I", data, _HEADER.size)
-    sizes = numbers[blocks:]
-    if sum(sizes) != page_bytes or not 0 < min(sizes) <= max(sizes) <= MAX_BLOCK:
-        return None
-    return sizes, numbers[:blocks]
+    return sizes, np.frombuffer(b"".join(listed_checksums), "<u8")
 
 
 def _require(condition: object) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import numpy as np
 
 from chunkstore.format.byte_ranges import Range
-from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage, plain_blocks, small_blocks_pass
+from chunkstore.format.hashing import block_checksums
+from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage, plain_blocks
 from chunkstore.format.names import index_name
 from chunkstore.format.records import damage
 from chunkstore.format.rows import Entry, Ints
@@ -28,8 +29,8 @@ _OWN_REQUEST = 64 << 10
 # What a column, a page, an entry and a block take in memory, the local reader's share included.
 _COLUMN_BYTES = 4096
 _PAGE_BYTES = 6144
-_ENTRY_BYTES = 8
-_BLOCK_BYTES = 32
+_ENTRY_BYTES = 12
+_BLOCK_BYTES = 16
 
 BlockRun = tuple[Ints, IndexPage, range]
 """Places among some entries, in the order of their values, and the consecutive blocks that hold those."""
@@ -163,14 +164,14 @@ class ColumnReader:
         if not column.size or column.compression or column.tar or not numbers:
             return None
         pages = yield from self._read_pages(numbers)
-        layouts = [plain_blocks(column, number, page) for number, page in zip(numbers, pages, strict=True)]
-        if None in layouts:
+        layout = plain_blocks(column, numbers, pages)
+        if layout is None:
             return None
+        sizes, checksums = layout
         page_bytes = PAGE_ENTRIES * column.size
         replies = yield self._requests(numbers.start * page_bytes, numbers.stop * page_bytes)
         data = b"".join(replies)
-        sizes, checksums = (chain.from_iterable(own) for own in zip(*filter(None, layouts), strict=True))
-        return data if small_blocks_pass(data, sizes, list(checksums)) else None
+        return data if np.array_equal(block_checksums(data, sizes), checksums) else None
 
     def _read_pages(self, numbers: range) -> Plan[list[memoryview]]:
         """Their slots are side by side, so one request brings them all."""

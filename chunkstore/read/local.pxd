@@ -1,16 +1,16 @@
 # The types with which Cython compiles local.py. Every index is still checked, and so is every None.
 
 cimport cython
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 cimport chunkstore.read.primitives as primitives
 
 ctypedef const int64_t[::1] Numbers
 ctypedef uint8_t[::1] Bytes
 
-cdef int _PAGE_BITS, _CELL_BITS, _CELL_SHIFT, _PREFETCHED_AHEAD
+cdef int _PAGE_BITS, _CELL_BITS, _CELL_SHIFT, _PREFETCHED_AHEAD, _PLACE, _BLOCK, _STEPS
 cdef bint _PREFETCHES
-cdef int64_t _PAGE_MASK, _CELL_MASK, _LOOK_EVERY, _BATCH_WEIGHT, _KEYS_AT_ONCE, _VIEWED_FROM
+cdef int64_t _PAGE_MASK, _CELL_MASK, _LOOK_EVERY, _BATCH_WEIGHT, _KEYS_AT_ONCE, _NEAR, _VIEWED_FROM
 
 
 @cython.final
@@ -25,6 +25,7 @@ cdef class LocalField:
 cdef class LocalPage:
     cdef Numbers bounds
     cdef const uint64_t[::1] checksums
+    cdef const int32_t[::1] first_blocks
 
 
 @cython.final
@@ -52,7 +53,7 @@ cdef class MappedColumn:
     cdef bint check(self, int64_t entry) except -1
 
     @cython.locals(page=LocalPage, block=Py_ssize_t)
-    cdef object prefetch(self, int64_t entry)
+    cdef object prefetch(self, int64_t entry, int step)
 
     cdef bint cover(self, int64_t start, int64_t end) except -1
 
@@ -143,14 +144,8 @@ cdef class LocalSegment:
     )
     cdef dict sample(self, int64_t row, tuple fields, list holds)
 
-    @cython.locals(field=LocalField, mapped=MappedColumn)
-    cdef object prefetch(self, int64_t row, tuple fields)
-
-    @cython.locals(field=LocalField, mapped=MappedColumn)
-    cdef object prefetch_places(self, int64_t row, tuple fields)
-
-    @cython.locals(stack=LocalStack)
-    cdef MappedColumn mapped_base(self, LocalField field)
+    @cython.locals(field=LocalField, stack=LocalStack)
+    cdef object prefetch(self, int64_t row, tuple fields, int step)
 
 
 @cython.final
@@ -190,7 +185,7 @@ cdef class LocalReader:
 
     cpdef dict sample(self, int64_t position, tuple fields)
 
-    @cython.locals(row=int64_t)
+    @cython.locals(row=int64_t, step=int)
     cdef dict sample_of(self, LocalSegment segment, int64_t position, tuple fields)
 
     @cython.locals(
@@ -215,7 +210,7 @@ cdef class LocalReader:
     )
     cpdef bint gather(self, object positions, LocalField field, object layout, object out) except -1
 
-    @cython.locals(position=int64_t, segment=LocalSegment)
+    @cython.locals(step=int, later=Py_ssize_t, segment=LocalSegment)
     cdef object prefetch_after(self, Numbers positions, Py_ssize_t place, tuple fields)
 
     @cython.locals(count=Py_ssize_t, goes_on=bint)
@@ -268,6 +263,9 @@ cdef class SampleIterator:
     cdef tuple fields
     cdef list holds
 
+
+@cython.locals(count=Py_ssize_t)
+cdef list _holds_for(Numbers positions, tuple fields)
 
 cdef object _view(object numbers)
 

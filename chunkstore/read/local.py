@@ -47,11 +47,16 @@ _CELL_SHIFT = 32 - _CELL_BITS
 _BUCKET_OVERHEAD = 2048
 _PREFETCHES = primitives.can_prefetch()
 _PREFETCHED_AHEAD = 2
+_PLACE = 0
+_BLOCK = 1
+_STEPS = 3
+"""A prefetch brings a value's place, then the bounds and checksum of its block, and then the block."""
 _MAX_ASKED_AHEAD = 1 << 15
 _LOOK_EVERY = 128
 """Samples between looks at whether reads are cold."""
 _BATCH_WEIGHT = 4
 _KEYS_AT_ONCE = 1024
+_NEAR = 16
 _VIEWED_FROM = 2048
 """Below this size, a copy of a value costs less than a view of it."""
 
@@ -71,11 +76,14 @@ class LocalField:
 
 
 class LocalPage:
-    """One page's blocks: their `bounds` in the column, and their checksums."""
+    """One page's blocks: their `bounds` in the column, their checksums, and the first of each value."""
 
-    def __init__(self, index: IndexPage) -> None:
+    def __init__(self, index: IndexPage, offsets: Any) -> None:
         self.bounds = index.bounds
         self.checksums = index.checksums
+        # A search of the bounds at each read would wait for memory several times in a row.
+        starts = np.asarray(offsets[index.first : index.last])
+        self.first_blocks = (np.asarray(index.bounds).searchsorted(starts, "right") - 1).astype(np.int32).data
 
 
 class HeldBlock:
@@ -109,7 +117,7 @@ class MappedColumn:
         number = entry >> _PAGE_BITS
         page = self.pages[number]
         if page is None:
-            page = LocalPage(self.fetcher.run(self.reader.page, number))
+            page = LocalPage(self.fetcher.run(self.reader.page, number), self.reader.offsets)
             self.pages[number] = page
         return page
 
@@ -124,23 +132,22 @@ class MappedColumn:
             return b""
         if held is not None and held.column is self and held.start <= start and end <= held.end:
             return primitives.part(held.data, start - held.start, end - held.start)
-        block = primitives.count_up_to(page.bounds, start) - 1
+        block = page.first_blocks[entry & _PAGE_MASK]
         first = page.bounds[block]
         stop = page.bounds[block + 1]
         if stop < end:
             return primitives.cut(self.data, start, end) if self.check(entry) else None
         if not self.is_covered and not self.cover(first, stop):
             return None
-        data = primitives.cut(self.data, first, stop)
-        if checksum(data) != page.checksums[block]:
+        if held is None or stop - first == end - start:
+            return primitives.checked_part(self.data, first, stop, page.checksums[block], start, end)
+        data = primitives.checked_part(self.data, first, stop, page.checksums[block], first, stop)
+        if data is None:
             return None
-        if first == start and stop == end:
-            return data
-        if held is not None:
-            held.column = self
-            held.start = first
-            held.end = stop
-            held.data = data
+        held.column = self
+        held.start = first
+        held.end = stop
+        held.data = data
         return primitives.part(data, start - first, end - first)
 
     def check(self, entry: int) -> bool:
@@ -150,25 +157,32 @@ class MappedColumn:
         end = self.offsets[entry + 1]
         if start == end:
             return True
-        block = primitives.count_up_to(page.bounds, start) - 1
+        block = page.first_blocks[entry & _PAGE_MASK]
         start = page.bounds[block]
         while start < end:
             stop = page.bounds[block + 1]
             if not self.is_covered and not self.cover(start, stop):
                 return False
-            if checksum(primitives.window(self.source, start, stop)) != page.checksums[block]:
+            if primitives.checksum_of(self.source, start, stop) != page.checksums[block]:
                 return False
             start = stop
             block += 1
         return True
 
-    def prefetch(self, entry: int) -> None:
-        """Have the processor start on a value's first block."""
+    def prefetch(self, entry: int, step: int) -> None:
+        """Have the processor start on what a read needs. Each step looks at what the one before has fetched."""
         page = self.pages[entry >> _PAGE_BITS]
         if page is None:
             return
-        block = primitives.count_up_to(page.bounds, self.offsets[entry]) - 1
-        if 0 <= block < len(page.checksums):
+        if step == _PLACE:
+            primitives.prefetch_item(self.offsets, entry)
+            primitives.prefetch_item(page.first_blocks, entry & _PAGE_MASK)
+            return
+        block = page.first_blocks[entry & _PAGE_MASK]
+        if step == _BLOCK:
+            primitives.prefetch_item(page.bounds, block)
+            primitives.prefetch_item(page.checksums, block)
+        elif block < len(page.checksums):
             primitives.prefetch(self.data, page.bounds[block], page.bounds[block + 1])
 
     def cover(self, start: int, end: int) -> bool:
@@ -186,7 +200,7 @@ class MappedColumn:
         end = self.offsets[entry + 1]
         if start == end:
             return True
-        start = page.bounds[primitives.count_up_to(page.bounds, start) - 1]
+        start = page.bounds[page.first_blocks[entry & _PAGE_MASK]]
         end = page.bounds[primitives.count_up_to(page.bounds, end - 1)]
         if not self.cover(start, end):
             return False
@@ -424,26 +438,15 @@ class LocalSegment:
                 sample[field.name] = column.convert(data, row, field)
         return sample
 
-    def prefetch(self, row: int, fields: tuple[LocalField, ...]) -> None:
-        """Have the processor fetch a sample's values side by side, where `sample` would wait for each."""
-        for field in fields:
-            mapped = self.mapped_base(field)
-            if mapped is not None:
-                mapped.prefetch(row)
+    def prefetch(self, row: int, fields: tuple[LocalField, ...], step: int) -> None:
+        """Have the processor fetch for all of a sample's values at once, where `sample` would wait for each.
 
-    def prefetch_places(self, row: int, fields: tuple[LocalField, ...]) -> None:
-        """The same for the places of its values, which `prefetch` needs first."""
+        It looks where the values are unless they have been changed, which is good enough for a prefetch.
+        """
         for field in fields:
-            mapped = self.mapped_base(field)
-            if mapped is not None:
-                primitives.prefetch_item(mapped.offsets, row)
-
-    def mapped_base(self, field: LocalField) -> MappedColumn | None:
-        """Where a row's value is, unless it has been changed. That is good enough for a prefetch."""
-        stack = self.stacks[field.slot]
-        if stack is None or stack.base is None:
-            return None
-        return stack.base.mapped
+            stack = self.stacks[field.slot]
+            if stack is not None and stack.base is not None and stack.base.mapped is not None:
+                stack.base.mapped.prefetch(row, step)
 
 
 class LocalBucket:
@@ -572,15 +575,15 @@ class LocalReader:
         self.next_in_order = position + 1
         row = segment.row_at(position)
         if _PREFETCHES:
-            segment.prefetch_places(row, fields)
-            segment.prefetch(row, fields)
+            for step in range(_STEPS):
+                segment.prefetch(row, fields, step)
         return segment.sample(row, fields, None)
 
     def take(self, positions: Ints, fields: tuple[LocalField, ...]) -> list[dict[str, Any]]:
         wanted = _view(positions)
         self.announce(wanted, fields)
         samples = []
-        holds = _holds_for(fields)
+        holds = _holds_for(wanted, fields)
         for place in range(len(wanted)):
             if _PREFETCHES:
                 self.prefetch_after(wanted, place, fields)
@@ -654,13 +657,11 @@ class LocalReader:
 
     def prefetch_after(self, positions: Any, place: int, fields: tuple[LocalField, ...]) -> None:
         """Have the processor start on the samples that come a little later in a batch."""
-        if place + 2 * _PREFETCHED_AHEAD < len(positions):
-            position = positions[place + 2 * _PREFETCHED_AHEAD]
-            segment = self.segment_at(position)
-            segment.prefetch_places(segment.row_at(position), fields)
-            position = positions[place + _PREFETCHED_AHEAD]
-            segment = self.segment_at(position)
-            segment.prefetch(segment.row_at(position), fields)
+        for step in range(_STEPS):
+            later = place + (_STEPS - step) * _PREFETCHED_AHEAD
+            if later < len(positions):
+                segment = self.segment_at(positions[later])
+                segment.prefetch(segment.row_at(positions[later]), fields, step)
 
     def candidates(self, keys: Sequence[bytes]) -> list[list[int]]:
         """For each id, the positions of the samples whose ids have its hash."""
@@ -836,7 +837,7 @@ class SampleIterator:
         self.reader = reader
         self.positions = positions
         self.fields = fields
-        self.holds = _holds_for(fields)
+        self.holds = _holds_for(positions, fields)
         self.place = 0
 
     def __iter__(self) -> SampleIterator:
@@ -851,7 +852,11 @@ class SampleIterator:
         return segment.sample(segment.row_at(position), self.fields, self.holds)
 
 
-def _holds_for(fields: tuple[LocalField, ...]) -> list[HeldBlock]:
+def _holds_for(positions: Any, fields: tuple[LocalField, ...]) -> list[HeldBlock] | None:
+    """`None` for samples that are too far apart to share blocks."""
+    count = len(positions)
+    if count < 2 or abs(positions[count - 1] - positions[0]) > _NEAR * count:
+        return None
     return [HeldBlock() for _ in fields]
 
 

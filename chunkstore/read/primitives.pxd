@@ -1,10 +1,10 @@
 # The twins of primitives.py. These are the only lines of the compiled reader that use a pointer.
 
-from cpython.buffer cimport PyBUF_READ
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.memoryview cimport PyMemoryView_FromMemory
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp, memcpy
+
+from chunkstore.format._hashing cimport hash_of
 
 cdef extern from *:
     """
@@ -15,6 +15,14 @@ cdef extern from *:
     #endif
     """
     void prefetch_line(const void* address) noexcept
+
+cdef enum:
+    SCRATCH_SIZE = 8192
+
+ctypedef fused Item:
+    int32_t
+    int64_t
+    uint64_t
 
 
 cdef inline Py_ssize_t count_up_to(const int64_t[::1] numbers, int64_t value) noexcept:
@@ -44,10 +52,30 @@ cdef inline bytes part(bytes data, int64_t start, int64_t end):
     return PyBytes_FromStringAndSize(<const char*> data + start, end - start)
 
 
-cdef inline object window(const uint8_t[::1] view, int64_t start, int64_t end):
+cdef inline bytes checked_part(
+    const uint8_t[::1] data, int64_t first, int64_t stop, uint64_t expected, int64_t start, int64_t end
+):
+    cdef char scratch[SCRATCH_SIZE]
+    cdef const char* source = <const char*> data._data + first
+    cdef Py_ssize_t size = stop - first
+    cdef bytes block
+    if not 0 <= first <= start <= end <= stop <= data.shape[0]:
+        raise IndexError("a value lies outside its block")
+    if end - start < size <= SCRATCH_SIZE:
+        memcpy(scratch, source, size)
+        if hash_of(scratch, size) != expected:
+            return None
+        return PyBytes_FromStringAndSize(scratch + start - first, end - start)
+    block = PyBytes_FromStringAndSize(source, size)
+    if hash_of(block, size) != expected:
+        return None
+    return block if end - start == size else part(block, start - first, end - first)
+
+
+cdef inline uint64_t checksum_of(const uint8_t[::1] view, int64_t start, int64_t end) except? 0:
     if not 0 <= start <= end <= view.shape[0]:
         raise IndexError("a block lies outside its mapping")
-    return PyMemoryView_FromMemory(<char*> view._data + start, end - start, PyBUF_READ)
+    return hash_of(<const char*> view._data + start, end - start)
 
 
 cdef inline bint holds_at(const uint8_t[::1] data, int64_t start, bytes expected) except -1:
@@ -81,6 +109,6 @@ cdef inline void prefetch(const uint8_t[::1] data, int64_t start, int64_t end) n
         start += 64
 
 
-cdef inline void prefetch_item(const int64_t[::1] numbers, Py_ssize_t at) noexcept:
+cdef inline void prefetch_item(const Item[::1] numbers, Py_ssize_t at) noexcept:
     if 0 <= at < numbers.shape[0]:
-        prefetch_line(<const int64_t*> numbers._data + at)
+        prefetch_line(<const Item*> numbers._data + at)

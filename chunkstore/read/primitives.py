@@ -9,8 +9,12 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import Any
 
+from chunkstore.format.records import checksum
+
 __all__ = [
     "can_prefetch",
+    "checked_part",
+    "checksum_of",
     "copy",
     "count_up_to",
     "cut",
@@ -18,7 +22,6 @@ __all__ = [
     "part",
     "prefetch",
     "prefetch_item",
-    "window",
 ]
 
 count_up_to = bisect_right
@@ -34,9 +37,15 @@ def part(data: bytes, start: int, end: int) -> bytes:
     return data[start:end]
 
 
-def window(view: Any, start: int, end: int) -> Any:
-    """Some bytes of a mapping, with no copy, for use at once: it need not keep them mapped."""
-    return view[start:end]
+def checked_part(data: Any, first: int, stop: int, expected: int, start: int, end: int) -> bytes | None:
+    """Some bytes of a mapping, out of a copy of their block, if that has the expected checksum."""
+    block = data[first:stop]
+    return block[start - first : end - first] if checksum(block) == expected else None
+
+
+def checksum_of(view: Any, start: int, end: int) -> int:
+    """Hash some bytes of a mapping where they are."""
+    return checksum(view[start:end])
 
 
 def holds_at(data: Any, start: int, expected: bytes) -> bool:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
+from chunkstore.compiled import load
 from chunkstore.format.manifest import KEY_FIELD
 from chunkstore.read import compiled, local, snapshot
 from chunkstore.read.gathering import gather
@@ -216,11 +217,14 @@ def test_a_gather_follows_a_change_of_layout(form, tmp_path):
     assert ds.field("n")[3:].tolist() == [*range(3, 5000), *range(5000)]
 
 
-def test_a_build_of_other_sources_is_passed_over(monkeypatch):
+@pytest.mark.parametrize("path", ["read/local.py", "gone.py"])
+def test_a_build_of_other_sources_is_passed_over(monkeypatch, path):
     if importlib.util.find_spec("chunkstore.read._local") is None:
         pytest.skip("the reader is not compiled")
     built = importlib.import_module("chunkstore.read._local")
-    folder = Path(local.__file__).parent
-    assert {path.name for path in folder.glob("*.pxd")} | {"local.py"} == built.SOURCES.keys()
-    monkeypatch.setitem(built.SOURCES, "local.py", 0)
-    assert compiled._choose() == (local, "not compiled, since local.py has changed; run tools/compile")
+    package = Path(cs.__file__).parent
+    sources = {path.relative_to(package).as_posix() for path in package.rglob("*.p[xy][dx]")}
+    assert sources | {"read/local.py"} == built.SOURCES.keys()
+    monkeypatch.delenv("CHUNKSTORE_PURE_PYTHON", raising=False)
+    monkeypatch.setattr(built, "SOURCES", {path: 0})
+    assert load(built.__name__) == (None, f"not compiled, since {path} has changed; run tools/compile")
