@@ -20,7 +20,7 @@ from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.read.tar_locations import TarAccess
 from chunkstore.storage.base import Storage
-from chunkstore.storage.cache import DEFAULT_CACHE_SIZE, DiskCache, default_cache_dir
+from chunkstore.storage.cache import DEFAULT_CACHE_SIZE, DiskCache
 from chunkstore.storage.resolve import Options, Url, resolve
 
 
@@ -66,9 +66,9 @@ def open(
     access = TarAccess.of(source_root, source_options)
     root = resolve(url, storage_options)
     storage = versions.split_storage(root, split)
-    if isinstance(cache_dir, Default):
-        cache_dir = default_cache_dir()
-    cache = None if cache_dir is None else DiskCache(cache_dir, cache_size)
+    cache = None
+    if cache_dir is not None:
+        cache = DiskCache(None if isinstance(cache_dir, Default) else cache_dir, cache_size)
     try:
         saved = None if view is None else stored_views.load(storage, view)
         found = _find_manifest(storage, version, saved, cache)

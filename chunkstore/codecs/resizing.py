@@ -18,6 +18,7 @@ import numpy as np
 
 from chunkstore.codecs import images
 from chunkstore.codecs.jpeg import FrameHeader, plain_frame
+from chunkstore.storage.mapping import keep_freed_memory
 
 _SPARE_DETAIL = 1.2
 """A JPEG is decoded at a half, a quarter or an eighth only if that leaves this much more than is wanted."""
@@ -46,6 +47,7 @@ def decode_box(data: bytes, choose: Callable[[Size], Box], size: Size, upright: 
     """The box that `choose` picks from the picture's size, as `uint8[height, width, 3]` of `size`."""
     from PIL import Image
 
+    keep_freed_memory()
     frame = plain_frame(data)
     if frame and frame.width * frame.height <= (Image.MAX_IMAGE_PIXELS or math.inf):
         orientation = images.orientation_of(images.open_image(data)) if upright else None
@@ -114,14 +116,29 @@ def _resized(pixels: np.ndarray, box: Box, size: Size) -> np.ndarray:
         return np.array(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR, bounds))
     import cykooz_resizer as fast
 
-    # The resizer copies its input twice, so it gets only the rows that the filter reaches.
-    first = max(int(top - box.height / size.height) - 1, 0)
-    source = fast.ImageData(width, height - first, fast.PixelType.U8x3, pixels[first:].tobytes())
+    # The resizer copies its input, so it gets only the pixels that the filter reaches.
+    rows = _reached(top, bottom, size.height)
+    columns = _reached(left, right, size.width)
+    part = pixels[rows, columns]
+    source = fast.ImageData(part.shape[1], part.shape[0], fast.PixelType.U8x3, _bytes_of(part))
     target = fast.ImageData(size.width, size.height, fast.PixelType.U8x3)
-    inside = fast.CropBox(left, top - first, (right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12))
+    sides = ((right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12))
+    inside = fast.CropBox(left - columns.start, top - rows.start, *sides)
     options = fast.ResizeOptions(fast.ResizeAlg.convolution(fast.FilterType.bilinear), crop_box=inside)
     fast.Resizer().resize(source, target, options)
     return np.frombuffer(bytearray(target.get_buffer()), np.uint8).reshape(*size, 3)
+
+
+def _reached(start: float, end: float, wanted: int) -> slice:
+    """The pixels along one axis that the filter reads, to make `wanted` of those from `start` up to `end`."""
+    reach = (end - start) / wanted + 1
+    return slice(max(int(start - reach), 0), math.ceil(end + reach))
+
+
+def _bytes_of(pixels: np.ndarray) -> bytes:
+    """`tobytes` copies a part of an array item by item, so each row is made one item."""
+    rows = pixels.reshape(len(pixels), -1)
+    return rows.view(f"V{rows.shape[1]}").tobytes()
 
 
 def mirrored(pixels: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Runs of the key index: (hash of an id, row number) pairs, sorted by hash and cut into buckets."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Annotated

@@ -1,8 +1,6 @@
 """The manifest, which names all that one version is made of."""
 
-from __future__ import annotations
-
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
@@ -69,7 +67,7 @@ class Listed(Record, frozen=True):
     segment: bytes
 
     @classmethod
-    def of(cls, segment: Segment) -> Listed:
+    def of(cls, segment: Segment) -> Self:
         return cls(segment.base, segment.base + segment.span, segment.live, encode(segment))
 
     def parse(self, name: str) -> Segment:

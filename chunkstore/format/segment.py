@@ -1,7 +1,5 @@
 """What a manifest says about a segment: its rows, and the layers of columns that hold their values."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Annotated, Literal
 

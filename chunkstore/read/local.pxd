@@ -25,7 +25,7 @@ cdef class LocalField:
 cdef class LocalPage:
     cdef Numbers bounds
     cdef const uint64_t[::1] checksums
-    cdef const int32_t[::1] first_blocks
+    cdef int32_t[::1] first_blocks
 
 
 @cython.final
@@ -57,7 +57,7 @@ cdef class MappedColumn:
 
     cdef bint cover(self, int64_t start, int64_t end) except -1
 
-    @cython.locals(page=LocalPage, start=int64_t, end=int64_t)
+    @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t)
     cdef bint ask(self, int64_t entry) except -1
 
 
@@ -211,7 +211,7 @@ cdef class LocalReader:
     cpdef bint gather(self, object positions, LocalField field, object layout, object out) except -1
 
     @cython.locals(step=int, later=Py_ssize_t, segment=LocalSegment)
-    cdef object prefetch_after(self, Numbers positions, Py_ssize_t place, tuple fields)
+    cdef object prefetch_after(self, Numbers positions, Py_ssize_t place, tuple fields, int steps)
 
     @cython.locals(count=Py_ssize_t, goes_on=bint)
     cdef object announce(self, Numbers positions, tuple fields)

@@ -36,7 +36,7 @@ from chunkstore.read.segments import SegmentReader
 from chunkstore.read.stacks import Stack
 from chunkstore.read.tar_column import TarColumn
 from chunkstore.read.typed import converter
-from chunkstore.storage.hints import will_need, will_read
+from chunkstore.storage.hints import will_read
 
 _PAGE_BITS = PAGE_BITS
 _PAGE_MASK = PAGE_ENTRIES - 1
@@ -82,8 +82,8 @@ class LocalPage:
         self.bounds = index.bounds
         self.checksums = index.checksums
         # A search of the bounds at each read would wait for memory several times in a row.
-        starts = np.asarray(offsets[index.first : index.last])
-        self.first_blocks = (np.asarray(index.bounds).searchsorted(starts, "right") - 1).astype(np.int32).data
+        self.first_blocks = np.empty(index.last - index.first, np.int32).data
+        primitives.find_blocks(self.bounds, offsets[index.first : index.last], self.first_blocks)
 
 
 class HeldBlock:
@@ -170,7 +170,7 @@ class MappedColumn:
         return True
 
     def prefetch(self, entry: int, step: int) -> None:
-        """Have the processor start on what a read needs. Each step looks at what the one before has fetched."""
+        """Have the processor start on what a read needs. Each step uses what the one before has fetched."""
         page = self.pages[entry >> _PAGE_BITS]
         if page is None:
             return
@@ -200,11 +200,14 @@ class MappedColumn:
         end = self.offsets[entry + 1]
         if start == end:
             return True
-        start = page.bounds[page.first_blocks[entry & _PAGE_MASK]]
-        end = page.bounds[primitives.count_up_to(page.bounds, end - 1)]
-        if not self.cover(start, end):
+        block = page.first_blocks[entry & _PAGE_MASK]
+        start = page.bounds[block]
+        if page.bounds[block + 1] < end:
+            block = primitives.count_up_to(page.bounds, end - 1) - 1
+        end = page.bounds[block + 1]
+        if not self.is_covered and not self.cover(start, end):
             return False
-        will_need(self.files.buffer, start, end)
+        self.files.ask(start, end)
         return True
 
 
@@ -586,7 +589,7 @@ class LocalReader:
         holds = _holds_for(wanted, fields)
         for place in range(len(wanted)):
             if _PREFETCHES:
-                self.prefetch_after(wanted, place, fields)
+                self.prefetch_after(wanted, place, fields, _STEPS)
             segment = self.segment_at(wanted[place])
             samples.append(segment.sample(segment.row_at(wanted[place]), fields, holds))
         return samples
@@ -633,7 +636,7 @@ class LocalReader:
         size = layout.size - header_size
         for place in range(len(wanted)):
             if _PREFETCHES:
-                self.prefetch_after(wanted, place, fields)
+                self.prefetch_after(wanted, place, fields, _STEPS)
             segment = self.segment_at(wanted[place])
             row = segment.row_at(wanted[place])
             stack = segment.stack(field)
@@ -655,10 +658,10 @@ class LocalReader:
             primitives.copy(target, place * size, mapped.source, start + header_size, size)
         return True
 
-    def prefetch_after(self, positions: Any, place: int, fields: tuple[LocalField, ...]) -> None:
+    def prefetch_after(self, positions: Any, place: int, fields: tuple[LocalField, ...], steps: int) -> None:
         """Have the processor start on the samples that come a little later in a batch."""
-        for step in range(_STEPS):
-            later = place + (_STEPS - step) * _PREFETCHED_AHEAD
+        for step in range(steps):
+            later = place + (steps - step) * _PREFETCHED_AHEAD
             if later < len(positions):
                 segment = self.segment_at(positions[later])
                 segment.prefetch(segment.row_at(positions[later]), fields, step)
@@ -715,6 +718,8 @@ class LocalReader:
         unmapped: list[Range] = []
         unindexed = []
         for place in range(len(positions)):
+            if _PREFETCHES:
+                self.prefetch_after(positions, place, fields, _BLOCK + 1)
             if fields is self.fields_asked_ahead and positions[place] in self.asked_ahead:
                 self.asked_ahead.discard(positions[place])
                 continue

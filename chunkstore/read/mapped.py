@@ -12,6 +12,7 @@ from chunkstore.format.names import LATEST
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import Fetcher
 from chunkstore.storage import mapping
+from chunkstore.storage.hints import DenseReads, will_need
 
 
 class MappedFiles:
@@ -29,6 +30,7 @@ class MappedFiles:
         self.file_size = reader.column.chunk_size
         self._map = mapping.FileMap(self.size)
         self._attached: set[int] = set()
+        self._dense = DenseReads()
         self.buffer = self._map.buffer
         self.is_complete = False
         """Whether every file is there, so that `cover` has nothing left to do."""
@@ -42,6 +44,12 @@ class MappedFiles:
             if number not in self._attached and not self._attach(number):
                 return False
         return True
+
+    def ask(self, start: int, end: int) -> None:
+        """Have the kernel start to read these bytes, which must be covered, and perhaps their neighbours."""
+        start, end = self._dense.to_ask_for(start, end)
+        if start < end:
+            will_need(self.buffer, start, min(end, self.size))
 
     def _attach(self, number: int) -> bool:
         _make_room()

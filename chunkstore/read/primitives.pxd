@@ -40,6 +40,16 @@ cdef inline Py_ssize_t count_up_to(const int64_t[::1] numbers, int64_t value) no
     return low + (items[low] <= value)
 
 
+cdef inline int find_blocks(const int64_t[::1] bounds, const int64_t[::1] starts, int32_t[::1] out) except -1:
+    cdef Py_ssize_t block = 0
+    cdef Py_ssize_t place
+    for place in range(starts.shape[0]):
+        while block + 1 < bounds.shape[0] and bounds[block + 1] <= starts[place]:
+            block += 1
+        out[place] = block
+    return 0
+
+
 cdef inline bytes cut(const uint8_t[::1] data, int64_t start, int64_t end):
     if not 0 <= start <= end <= data.shape[0]:
         raise IndexError("a value lies outside its mapping")

@@ -9,6 +9,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import Any
 
+import numpy as np
+
 from chunkstore.format.records import checksum
 
 __all__ = [
@@ -18,6 +20,7 @@ __all__ = [
     "copy",
     "count_up_to",
     "cut",
+    "find_blocks",
     "holds_at",
     "part",
     "prefetch",
@@ -26,6 +29,11 @@ __all__ = [
 
 count_up_to = bisect_right
 """How many of some sorted numbers are no greater than a given one."""
+
+
+def find_blocks(bounds: Any, starts: Any, out: Any) -> None:
+    """For each of some sorted `starts`, put the place of the last bound that is no greater in `out`."""
+    np.asarray(out)[:] = np.searchsorted(bounds, starts, "right") - 1
 
 
 def cut(data: Any, start: int, end: int) -> bytes:

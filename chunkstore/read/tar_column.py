@@ -10,7 +10,7 @@ from chunkstore.format.records import checksum
 from chunkstore.format.segment import PAGE_BITS
 from chunkstore.read.columns import ColumnReader
 from chunkstore.read.fetching import Fetcher
-from chunkstore.read.tar_files import OpenTar
+from chunkstore.storage import platform
 from chunkstore.storage.hints import will_read_file
 
 
@@ -23,6 +23,7 @@ class TarColumn:
         self._reader = reader
         self._offsets = reader.offsets
         self._fetcher = fetcher
+        self._local_file = fetcher.tars.local_file if fetcher.tars else lambda tar: None
         self._pages: list[IndexPage | None] = [None] * reader.page_count
 
     def read(self, entry: int) -> bytes | None:
@@ -31,14 +32,19 @@ class TarColumn:
         start = self._offsets[entry]
         end = self._offsets[entry + 1]
         bounds = page.bounds
-        block = bisect_right(bounds, start) - 1
+        # Each value before it in the page has one block, unless one is empty or huge.
+        block = entry - page.first
+        if block >= len(bounds) or bounds[block] != start:
+            block = bisect_right(bounds, start) - 1
         if start == end or bounds[block] != start or bounds[block + 1] != end:
             return None
-        file = self._file()
-        if file is None:
+        try:
+            file = self._local_file(self._tar)
+            if file is None:
+                return None
+            data = platform.read_some(file.descriptor, end - start, page.places[block])
+        except (ChunkstoreError, OSError):
             return None
-        place = page.places[block]
-        data = file.read(place, place + end - start)
         if len(data) != end - start or checksum(data) != page.checksums[block]:
             return None
         return data
@@ -47,7 +53,10 @@ class TarColumn:
         """Have the kernel start to read a value."""
         page = self._pages[entry >> PAGE_BITS] or self._load_page(entry)
         size = self._offsets[entry + 1] - self._offsets[entry]
-        file = self._file()
+        try:
+            file = self._local_file(self._tar)
+        except ChunkstoreError:
+            return
         if file and size:
             place = page.places[bisect_right(page.bounds, self._offsets[entry]) - 1]
             will_read_file(file.descriptor, place, place + size)
@@ -56,9 +65,3 @@ class TarColumn:
         page = self._fetcher.run(self._reader.page, entry >> PAGE_BITS)
         self._pages[entry >> PAGE_BITS] = page
         return page
-
-    def _file(self) -> OpenTar | None:
-        try:
-            return self._fetcher.tars.local_file(self._tar) if self._fetcher.tars else None
-        except ChunkstoreError:
-            return None

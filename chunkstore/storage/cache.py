@@ -25,6 +25,7 @@ from chunkstore.format.byte_ranges import Range
 from chunkstore.storage import disk, platform
 from chunkstore.storage.base import Storage, has_location
 from chunkstore.storage.locks import Locks
+from chunkstore.threads import lazy_property
 
 Fetch = Callable[[Sequence[Range]], Sequence[bytes | None]]
 Found = dict[Range, bytes | None]
@@ -52,6 +53,10 @@ def default_cache_dir() -> str:
     return platformdirs.user_cache_dir("chunkstore")
 
 
+def _pieces_in(folder: str | os.PathLike[str]) -> str:
+    return os.path.join(os.path.abspath(os.path.expanduser(folder)), "pieces-1")
+
+
 class _CacheFile(NamedTuple):
     used_at: float
     size: int
@@ -61,13 +66,18 @@ class _CacheFile(NamedTuple):
 class DiskCache:
     """A folder of pieces, within `size` bytes. It holds nothing open. A failure of the disk is a miss."""
 
-    def __init__(self, folder: str | os.PathLike[str], size: Any) -> None:
+    def __init__(self, folder: str | os.PathLike[str] | None, size: Any) -> None:
+        """With no `folder`, it is in the default one, which a local dataset never needs to look up."""
         if isinstance(size, bool) or not isinstance(size, Real) or not 0 <= float(size) < 1 << 63:
             raise UsageError(f"cache_size must be a number of bytes, not {size!r}.")
-        if not isinstance(folder, str | os.PathLike):
+        if not isinstance(folder, str | os.PathLike | None):
             raise UsageError(f"cache_dir must be a path, or None for no cache; not {folder!r}.")
-        self.folder: str = os.path.join(os.path.abspath(os.path.expanduser(folder)), "pieces-1")
+        self._given = None if folder is None else _pieces_in(folder)
         self.size: int = int(float(size))
+
+    @lazy_property
+    def folder(self) -> str:
+        return self._given or _pieces_in(default_cache_dir())
 
     def read(self, storage: Storage, ranges: Sequence[Range], fetch: Fetch) -> list[bytes | None]:
         """The ranges. Of processes that miss the same one together, one fetches it and the others wait."""

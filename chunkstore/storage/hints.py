@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 
 from chunkstore.format.byte_ranges import Range
 from chunkstore.storage.base import Storage
@@ -18,6 +19,41 @@ from chunkstore.storage.prefixed import PrefixedStorage
 
 _ASKED_AT_ONCE = 128 << 10
 """Linux reads no more for one hint than the disk's read-ahead, which is often only this."""
+
+_SMALL_READ = 2 << 10
+_DENSE_FROM = 3
+_SPELL_BITS = 16
+"""A spell is two to this power of reads."""
+_read_numbers = count()
+
+
+class DenseReads:
+    """Finds the stretches of a file in which small reads fall so close together that it pays to read all.
+
+    One request for a stretch costs about as much as five for a page each. Reads are counted only within a
+    spell of the process's reads, which is short enough for the kernel to keep all that it brings. So data
+    that is far larger than memory is never dense, and is read page by page.
+    """
+
+    def __init__(self) -> None:
+        self._spell = 0
+        self._reads: dict[int, int] = {}
+
+    def to_ask_for(self, start: int, end: int) -> tuple[int, int]:
+        """The bytes of a read; or their whole stretch; or none, if that has been asked for."""
+        spell = next(_read_numbers) >> _SPELL_BITS
+        stretch = start // _ASKED_AT_ONCE
+        if end - start > _SMALL_READ or (end - 1) // _ASKED_AT_ONCE != stretch:
+            return start, end
+        if spell != self._spell:
+            self._spell = spell
+            self._reads = {}
+        reads = self._reads[stretch] = self._reads.get(stretch, 0) + 1
+        if reads < _DENSE_FROM:
+            return start, end
+        if reads == _DENSE_FROM:
+            return stretch * _ASKED_AT_ONCE, (stretch + 1) * _ASKED_AT_ONCE
+        return start, start
 
 
 def will_need(buffer: mmap.mmap, start: int, end: int) -> None:

@@ -1,6 +1,7 @@
 """What a reader holds and gives back, what it asks of the disk, and how it lives with forks."""
 
 import gc
+import itertools
 import os
 import random
 import sys
@@ -11,11 +12,11 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
-from chunkstore.read import coldness, compiled, fetching
+from chunkstore.read import coldness, fetching, mapped
 from chunkstore.read.options import ReadOptions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
-from chunkstore.storage import mapping
+from chunkstore.storage import hints, mapping
 from tests.support import ROOT, Watched, build, make_samples, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")
@@ -161,9 +162,7 @@ def test_cold_reads_fetch_little_but_their_values_in_later_epochs_too(large, rou
 
 def test_hints_come_ahead_of_a_cold_loader_and_spare_warm_reads_and_scans(large, monkeypatch):
     asked = []
-    monkeypatch.setattr(
-        sys.modules[compiled.LocalReader.__module__], "will_need", lambda *span: asked.append(span)
-    )
+    monkeypatch.setattr(mapped.MappedFiles, "ask", lambda _, *span: asked.append(span))
     monkeypatch.setattr(coldness, "disk_reads", lambda: len(asked))
     ds = cs.open(large)
     assert len(list(ds)) == len([ds[n] for n in range(len(ds))]) == len(ds.take(range(len(ds))))
@@ -181,6 +180,31 @@ def test_hints_come_ahead_of_a_cold_loader_and_spare_warm_reads_and_scans(large,
         asked.clear()
         assert all(ds[n] for n in order)
     assert len(asked) < len(order) / 50
+
+
+def test_small_reads_bring_their_whole_stretch_only_where_they_are_dense(monkeypatch):
+    stretch = 128 << 10
+    monkeypatch.setattr(hints, "_read_numbers", itertools.count())
+    dense = hints.DenseReads()
+    reads = [(stretch + at, stretch + at + 500) for at in (9000, 100, 70_000, 30_000)]
+    asked = [dense.to_ask_for(*read) for read in reads]
+    assert asked[:3] == [*reads[:2], (stretch, 2 * stretch)]
+    assert asked[3][0] == asked[3][1]
+    # A larger value, and one that reaches into the next stretch, are asked for as they are.
+    for read in [(stretch, stretch + 3000), (2 * stretch - 1, 2 * stretch + 1)] * 3:
+        assert dense.to_ask_for(*read) == read
+
+    # By the next spell the kernel may have dropped the stretch.
+    monkeypatch.setattr(hints, "_read_numbers", itertools.count(1 << 16))
+    assert dense.to_ask_for(*reads[0]) == reads[0]
+
+
+def test_an_epoch_of_data_that_is_far_larger_than_memory_asks_for_little_but_its_pages():
+    files = [hints.DenseReads() for _ in range(2000)]
+    chance = random.Random(0)
+    starts = [chance.randrange(50_000_000) for _ in range(200_000)]
+    asked = [chance.choice(files).to_ask_for(start, start + 500) for start in starts]
+    assert sum(max(end - start, 4096) for start, end in asked) < 1.2 * 4096 * len(starts)
 
 
 def test_files_that_are_not_mapped_are_asked_for_before_they_are_read(large, monkeypatch):
