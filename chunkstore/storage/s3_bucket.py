@@ -22,7 +22,8 @@ from botocore.session import Session
 from chunkstore.errors import StorageError, UsageError
 from chunkstore.storage import cloud, web
 from chunkstore.storage.retries import Throttled, Transient, Unreachable, asked_wait, is_transient, refusal
-from chunkstore.storage.s3_client import Client, Presigner, check_options, client_for
+from chunkstore.storage.s3_client import Client, check_options, client_for
+from chunkstore.storage.s3_presigning import Presigner
 from chunkstore.storage.urls import redact
 
 _ARN = re.compile(

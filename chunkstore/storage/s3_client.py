@@ -20,13 +20,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import aiohttp
 import fsspec.config
 from aiobotocore.session import AioSession
 from botocore import handlers
-from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError
 from botocore.httpsession import get_cert_path
@@ -36,7 +34,10 @@ from yarl import URL
 
 from chunkstore.errors import UsageError
 from chunkstore.storage import event_loop, web
-from chunkstore.storage.s3_redirects import DirectSession, guide_redirector
+from chunkstore.storage.s3_models import quick_session
+from chunkstore.storage.s3_pools import Pools
+from chunkstore.storage.s3_presigning import Presigner, quote_key
+from chunkstore.storage.s3_redirects import guide_redirector
 from chunkstore.storage.urls import redact
 
 _OWN_OPTIONS = ("retry_seconds", "region_name")
@@ -64,12 +65,6 @@ _PLAIN_HEADERS = frozenset(
     | {"x-amz-date", "x-amz-content-sha256", "x-amz-security-token"}
 )
 _SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/,]+)/s3/aws4_request,")
-_SIGNED_SECONDS = 3600
-_RESIGN_SECONDS = 300
-_FRESH_SECONDS = 30
-_MAX_URLS = 8192
-_MAX_REFUSALS = 3
-_REST_SECONDS = 600
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,7 +95,7 @@ def _arguments_for_s3fs(options: Mapping[str, Any]) -> dict[str, Any]:
         "connect_timeout": web.CONNECT_SECONDS,
         "read_timeout": web.READ_SECONDS,
         "max_pool_connections": web.connection_limit(),
-        "http_session_cls": DirectSession,
+        "http_session_cls": Pools,
     }
     if "request_checksum_calculation" in Config.OPTION_DEFAULTS:
         # Many S3-compatible stores refuse the newer trailing checksums. The signature covers the body.
@@ -206,6 +201,27 @@ async def _unless_stalled(request: Awaitable[dict[str, Any]], body: _Body, secon
         task.cancel()
 
 
+class _System(S3FileSystem):
+    """A file system that keeps its botocore client, and so our handlers on it, until it is closed.
+
+    Some releases of s3fs take a client whose main pool is unused for a closed one, and make another.
+    """
+
+    session: AioSession | None
+    _kept: Any = None
+
+    async def set_session(self, *arguments: Any, **options: Any) -> Any:
+        if self._kept is None:
+            self.session = self.session or quick_session(**self.kwargs)
+            self._kept = await super().set_session(*arguments, **options)
+        return self._kept
+
+    async def close_client(self) -> None:
+        client = self._kept
+        self._kept = None
+        await client.close()
+
+
 class Client:
     """One s3fs file system, which makes one try for each call. It belongs to its process's event loop."""
 
@@ -225,7 +241,7 @@ class Client:
     @classmethod
     async def connect(cls, options: Mapping[str, Any]) -> Client:
         try:
-            system = S3FileSystem(**_arguments_for_s3fs(options))
+            system = _System(**_arguments_for_s3fs(options))
             botocore_client = await system.set_session()
         except (BotoCoreError, ValueError, TypeError, KeyError) as error:
             raise UsageError(f"The S3 settings are wrong: {redact(str(error))}") from None
@@ -241,8 +257,8 @@ class Client:
         events.register_first("needs-retry.s3", guide_redirector)
         client = cls(system, botocore_client, options)
         loop = event_loop.current()
-        loop.keep(botocore_client.close)
-        weakref.finalize(client, loop.release, botocore_client.close).atexit = False
+        loop.keep(system.close_client)
+        weakref.finalize(client, loop.release, system.close_client).atexit = False
         return client
 
     async def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
@@ -265,17 +281,25 @@ class Client:
     async def get_object(self, bucket: str, key: str, **arguments: Any) -> dict[str, Any]:
         sent = _SentRead()
         _sent_read.set(sent)
+        if bucket not in self.presigners and self._connects_plainly:
+            # This runs while the request waits for its answer.
+            asyncio.get_running_loop().call_soon(self._load_certificates)
         answer = await self.call("get_object", Bucket=bucket, Key=key, **arguments)
         if bucket not in self.presigners and "VersionId" not in arguments:
             self.presigners[bucket] = self._presigner_like(sent, key)
         return answer
+
+    def _load_certificates(self) -> None:
+        """Have them ready for presigned reads. If they cannot be loaded, the first read says why."""
+        with suppress(UsageError):
+            self._connection_settings(self.meta.endpoint_url)
 
     def _presigner_like(self, sent: _SentRead, key: str) -> Presigner | None:
         if not self._connects_plainly or sent.request is None:
             return None
         url = sent.request.url
         headers = {name.lower(): value for name, value in sent.request.headers.items()}
-        if "?" in url or not url.endswith("/" + _quote_key(key)) or not _PLAIN_HEADERS.issuperset(headers):
+        if "?" in url or not url.endswith("/" + quote_key(key)) or not _PLAIN_HEADERS.issuperset(headers):
             return None
         if URL(url).scheme in get_environ_proxies(url):
             return None
@@ -286,7 +310,7 @@ class Client:
                 return None
             region = match[1]
         return Presigner(
-            url.removesuffix(_quote_key(key)), sent.signer, region, self._connection_settings(url)
+            url.removesuffix(quote_key(key)), sent.signer, region, self._connection_settings(url)
         )
 
     def _connection_settings(self, url: str) -> dict[str, Any]:
@@ -305,56 +329,3 @@ class Client:
         if not verify:
             return {"timeout": timeout, "ssl": False}
         return {"timeout": timeout, "ssl": web.tls_context(get_cert_path(verify))}
-
-
-def _quote_key(key: str) -> str:
-    return quote(key, safe="/~")
-
-
-class Presigner:
-    """Reads the keys under one address. A `region` of `None` means that requests are not signed."""
-
-    def __init__(self, address: str, signer: Any, region: str | None, settings: dict[str, Any]) -> None:
-        self._address = address
-        self._signer = signer
-        self._region = region
-        self._settings = settings
-        self._urls: dict[str, tuple[URL, float]] = {}
-        self._refusals = 0
-        self._refused_at = 0.0
-
-    def is_resting(self) -> bool:
-        """Whether presigned reads were lately refused where s3fs was not, as by a bucket's policy."""
-        return self._refusals >= _MAX_REFUSALS and time.monotonic() - self._refused_at < _REST_SECONDS
-
-    async def get(self, key: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
-        url = await self._url_of(key)
-        response = await web.session().get(url, headers=headers, allow_redirects=False, **self._settings)
-        if response.status in web.ANSWERED:
-            self._refusals = 0
-        return response
-
-    def note_refusal(self, key: str) -> None:
-        """s3fs has read a key that this could not. An old URL may only have outlived its credentials."""
-        _, signed_at = self._urls.pop(key, (None, 0.0))
-        if time.time() - signed_at < _FRESH_SECONDS:
-            self._refusals += 1
-            self._refused_at = time.monotonic()
-        else:
-            self._urls.clear()
-
-    async def _url_of(self, key: str) -> URL:
-        url, signed_at = self._urls.get(key, (None, 0.0))
-        if url is not None and 0 <= time.time() - signed_at < _RESIGN_SECONDS:
-            return url
-        request = AWSRequest("GET", self._address + _quote_key(key))
-        if self._region is not None:
-            auth = await self._signer.get_auth_instance(
-                "s3", self._region, "s3v4-query", expires=_SIGNED_SECONDS
-            )
-            auth.add_auth(request)
-        if len(self._urls) >= _MAX_URLS:
-            self._urls.clear()
-        url = URL(request.url, encoded=True)
-        self._urls[key] = url, time.time()
-        return url

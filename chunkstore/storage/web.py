@@ -7,6 +7,7 @@ import os
 import re
 import ssl
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import lru_cache
@@ -28,6 +29,7 @@ READ_SECONDS = 30
 ANSWERED = (200, 206, 416)
 """The whole object, a part of it, or word that the range starts past its end."""
 
+_STARTED_AT_ONCE = 4
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
 
@@ -195,16 +197,23 @@ class Site(ABC):
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | None]:
         results: list[bytes | None] = [None] * len(ranges)
-        waiting = enumerate(ranges)
+        waiting = deque(enumerate(ranges))
 
         async def work() -> None:
-            for index, wanted in waiting:
+            while waiting:
+                index, wanted = waiting.popleft()
                 with suppress(FileNotFoundError):
                     results[index] = await self._read(*wanted)
 
         async def work_side_by_side() -> None:
-            tasks = [asyncio.ensure_future(work()) for _ in range(min(len(ranges), IN_FLIGHT))]
+            tasks: list[asyncio.Future[None]] = []
             try:
+                while waiting and len(tasks) < IN_FLIGHT:
+                    count = min(_STARTED_AT_ONCE, len(waiting), IN_FLIGHT - len(tasks))
+                    tasks += [asyncio.ensure_future(work()) for _ in range(count)]
+                    # A new connection takes several turns of the loop. If all started in one turn, no
+                    # request would leave until the last had been signed and connected.
+                    await asyncio.sleep(0)
                 await asyncio.gather(*tasks)
             finally:
                 for task in tasks:

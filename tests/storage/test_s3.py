@@ -1,24 +1,35 @@
 """What s3fs can read and write with some options and environment, chunkstore can."""
 
+import asyncio
 import base64
+import gc
 import hashlib
 import json
 import re
 import secrets
 import shutil
 import socket
+import ssl
 import sys
 import time
+from urllib.parse import parse_qs, urlsplit
 
 import aiohttp
 import pytest
+from aiobotocore.session import AioSession
+from botocore.auth import S3SigV4QueryAuth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import ReadOnlyCredentials
+from botocore.exceptions import DataNotFoundError
+from s3fs import S3FileSystem
 
 import chunkstore as cs
-from chunkstore.storage import cloud, s3, s3_bucket
+from chunkstore.storage import cloud, s3, s3_bucket, s3_presigning, web
 from chunkstore.storage.base import publishing
 from chunkstore.storage.resolve import resolve
+from chunkstore.storage.s3_models import quick_session
 from tests.conftest import set_environment
-from tests.storage.mocks import SAMPLES, s3_error, serving
+from tests.storage.mocks import ODD_NAMES, SAMPLES, s3_error, serving
 from tests.support import NOW, build, files_at
 from tools import s3_server
 
@@ -45,6 +56,104 @@ def reads_of(server):
 def test_plain_reads_are_presigned(fake_s3):
     write_and_read(URL)
     assert all(request.is_presigned for request in reads_of(fake_s3.server)[1:])
+
+
+@pytest.mark.parametrize("token", [None, "a+b/c=&d"])
+@pytest.mark.parametrize(
+    "address", ["https://bucket.example/", "https://example:443/tenant%3Abucket/", "http://[::1]:9000/a/b/"]
+)
+def test_a_presigned_url_is_the_one_that_botocore_makes(address, token):
+    credentials = ReadOnlyCredentials("key", "secret", token)
+    form = s3_presigning._Form(address, credentials, "eu-west-1")
+    for key in [*ODD_NAMES, "a//b/../c", "line\nbreak", "&X-Amz-Signature="]:
+        url = form.url_of(key)
+        request = AWSRequest("GET", address + s3_presigning.quote_key(key))
+        (date,) = parse_qs(urlsplit(url).query)["X-Amz-Date"]
+        request.context = SameTime(timestamp=date)
+        S3SigV4QueryAuth(credentials, "s3", "eu-west-1", 3600).add_auth(request)
+        assert url == request.url
+
+
+class SameTime(dict):
+    def __setitem__(self, name, value):
+        self.setdefault(name, value)
+
+
+def test_new_urls_are_signed_with_the_credentials_of_the_moment(fake_s3, monkeypatch):
+    storage = resolve(URL, {"key": "first", "secret": "x"})
+    for name in "abc":
+        storage.put(name, b"x")
+    storage.read("a")
+    storage.read("b")
+    credentials = storage._bucket._client.presigners["bucket"]._signer._credentials
+    monkeypatch.setattr(s3_presigning, "_FORM_SECONDS", 0)
+    monkeypatch.setattr(credentials, "access_key", "second")
+    storage.read("c")
+    assert fake_s3.server.requests[-1].query["X-Amz-Credential"].startswith("second/")
+
+
+def test_a_refusal_has_the_next_url_signed_anew(fake_s3, monkeypatch):
+    monkeypatch.setattr(s3_presigning, "_FORM_SECONDS", 600)
+    storage = resolve(URL, {"key": "refused", "secret": "x"})
+    storage.put("a", b"x")
+    storage.read("a")
+    storage.read("a")
+    credentials = storage._bucket._client.presigners["bucket"]._signer._credentials
+    monkeypatch.setattr(credentials, "access_key", "renewed")
+    fake_s3.rule = lambda request: s3_error(400, "ExpiredToken") if "refused" in request.target else None
+    assert storage.read("a") == storage.read("a") == b"x"
+    assert fake_s3.server.requests[-1].query["X-Amz-Credential"].startswith("renewed/")
+
+
+@pytest.mark.parametrize("limit", [1, 6, 128])
+def test_ranges_are_read_side_by_side_up_to_the_limit(monkeypatch, limit):
+    monkeypatch.setattr(web, "IN_FLIGHT", limit)
+    in_flight = set()
+    counts = []
+    is_full = asyncio.Event()
+
+    async def read(site, name, start, end):
+        in_flight.add(start)
+        counts.append(len(in_flight))
+        if len(in_flight) == limit:
+            asyncio.get_running_loop().call_later(0.01, is_full.set)
+        await asyncio.wait_for(is_full.wait(), 30)
+        in_flight.remove(start)
+        return b"%d" % start
+
+    monkeypatch.setattr(web.Site, "_read", read)
+    found = resolve(URL).read_ranges([("a", start, start + 1) for start in range(300)])
+    assert found == [b"%d" % start for start in range(300)]
+    assert max(counts) == limit
+
+
+def test_plain_http_loads_no_certificates(fake_s3, monkeypatch):
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", None)
+    write_and_read(URL, key="of a new client", secret="x", retry_seconds=0)
+
+
+def test_s3fs_is_asked_for_a_client_only_once(fake_s3, monkeypatch):
+    """s3fs 2026.2 would make a new one each time."""
+    asked = []
+    set_session = S3FileSystem.set_session
+    monkeypatch.setattr(S3FileSystem, "set_session", lambda system: asked.append(1) or set_session(system))
+    write_and_read(URL, key="of one client", secret="x")
+    assert len(asked) == 1
+
+
+def test_services_are_described_as_botocore_describes_them(monkeypatch, tmp_path):
+    (tmp_path / "sts/2999-01-01").mkdir(parents=True)
+    (tmp_path / "sts/2999-01-01/service-2.json").write_text('{"the user": "has another"}')
+    monkeypatch.setenv("AWS_DATA_PATH", str(tmp_path))
+    ours = quick_session().get_component("data_loader")
+    theirs = AioSession().get_component("data_loader")
+    assert ours.load_data_with_path("endpoints") == theirs.load_data_with_path("endpoints")
+    for wanted in [("s3", "service-2"), ("s3", "endpoint-rule-set-1"), ("sso", "service-2")]:
+        assert ours.load_service_model(*wanted) == theirs.load_service_model(*wanted)
+    assert ours.load_service_model("sts", "service-2") == {"the user": "has another"}
+    with pytest.raises(DataNotFoundError):
+        ours.load_service_model("no-such-service", "service-2")
+    assert gc.isenabled()
 
 
 @pytest.fixture
