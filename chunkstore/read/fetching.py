@@ -164,18 +164,17 @@ class Fetcher:
     def _fetch_remote(self, requests: Sequence[Request], cache: DiskCache | None) -> Sequence[bytes | None]:
         found: dict[Range, bytes | None] = {}
         exact: dict[Range, None] = {}
-        pieces_of = [request.pieces() if isinstance(request, Wide) else None for request in requests]
-        for request, pieces in zip(requests, pieces_of, strict=True):
-            if pieces is None:
-                exact[request[:3]] = None
-            else:
-                for piece in pieces:
+        for request in requests:
+            if isinstance(request, Wide):
+                for piece in request.pieces():
                     found[piece] = self._pieces.get(piece)
+            else:
+                exact[request[:3]] = None
         new_pieces = [piece for piece, data in found.items() if data is None]
         wanted = [*new_pieces, *exact]
         found.update(zip(wanted, self._read_remote(wanted, cache), strict=True))
         self._keep(new_pieces, found)
-        return [_reply(request, pieces, found) for request, pieces in zip(requests, pieces_of, strict=True)]
+        return [_reply(request, found) for request in requests]
 
     def _read_remote(self, ranges: list[Range], cache: DiskCache | None) -> Sequence[bytes | None]:
         if cache and ranges:
@@ -193,14 +192,12 @@ class Fetcher:
                 self._pieces.popitem(last=False)
 
 
-def _reply(request: Request, pieces: list[Range] | None, found: Mapping[Range, bytes | None]) -> bytes | None:
-    """`pieces` are those of a `Wide` request."""
-    if pieces is None:
+def _reply(request: Request, found: Mapping[Range, bytes | None]) -> bytes | None:
+    if not isinstance(request, Wide):
         return found[request[:3]]
-    data = found[pieces[0]]
-    if data is None:
+    pieces = request.pieces()
+    if found[pieces[0]] is None:
         return None
-    if len(pieces) > 1:
-        data = b"".join(found[piece] or b"" for piece in pieces)
+    joined = b"".join(found[piece] or b"" for piece in pieces)
     _, origin, _ = pieces[0]
-    return data[request[1] - origin : request[2] - origin]
+    return joined[request.start - origin : request.end - origin]

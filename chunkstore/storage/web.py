@@ -206,14 +206,19 @@ class Site(ABC):
                     results[index] = await self._read(*wanted)
 
         async def work_side_by_side() -> None:
+            # A new connection takes several turns of the loop. If all started in one turn, no request
+            # would leave until the last was connected. Those of earlier reads are probably still open.
+            connections = event_loop.current().shared.setdefault("connections", {})
+            opened = connections.get(self.policy.place, 0)
+            count = max(opened, _STARTED_AT_ONCE)
             tasks: list[asyncio.Future[None]] = []
             try:
                 while waiting and len(tasks) < IN_FLIGHT:
-                    count = min(_STARTED_AT_ONCE, len(waiting), IN_FLIGHT - len(tasks))
+                    count = min(count, len(waiting), IN_FLIGHT - len(tasks))
                     tasks += [asyncio.ensure_future(work()) for _ in range(count)]
-                    # A new connection takes several turns of the loop. If all started in one turn, no
-                    # request would leave until the last had been signed and connected.
+                    count = _STARTED_AT_ONCE
                     await asyncio.sleep(0)
+                connections[self.policy.place] = max(opened, len(tasks))
                 await asyncio.gather(*tasks)
             finally:
                 for task in tasks:

@@ -105,7 +105,7 @@ def test_a_refusal_has_the_next_url_signed_anew(fake_s3, monkeypatch):
     assert fake_s3.server.requests[-1].query["X-Amz-Credential"].startswith("renewed/")
 
 
-@pytest.mark.parametrize("limit", [1, 6, 128])
+@pytest.mark.parametrize("limit", [128, 6, 1])
 def test_ranges_are_read_side_by_side_up_to_the_limit(monkeypatch, limit):
     monkeypatch.setattr(web, "IN_FLIGHT", limit)
     in_flight = set()
