@@ -75,7 +75,7 @@ def import_(
     columns: flags.Columns = None,
     on_error: Annotated[
         Literal["raise", "skip", "salvage"] | None,
-        Option(help="What to do with a bad shard or row. [default: raise]"),
+        Option(help="What to do with a bad shard or row, or an image outside --layout. [default: raise]"),
     ] = None,
     on_duplicate: Annotated[
         Literal["keep", "error", "prefix"] | None,

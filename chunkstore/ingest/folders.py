@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from chunkstore.checks import check_seed
+from chunkstore.checks import check_choice, check_seed
 from chunkstore.codecs.kinds import INT
 from chunkstore.errors import ShardError
 from chunkstore.format.names import encode_text
@@ -53,6 +53,7 @@ def import_folder(
     delimiter: str | None = None,
     decimal: Literal[".", ","] | None = None,
     quoted: bool | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
     shuffle_seed: int | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
@@ -80,6 +81,7 @@ def import_folder(
             tree; `False` reads none.
         file_column: Its column that names the files, with or without their folders and extensions.
         names, delimiter, decimal, quoted: For that table, as in `import_tables`.
+        on_error: With "skip", files that `layout` has no place for are left out, and counted in `skipped`.
         shuffle_seed: Store the samples in a shuffled order, and not class by class.
         workers, executor, part, progress: As in `copy`.
         chunk_size, compression, attrs, message, single_writer, storage_options: As in `create`.
@@ -97,11 +99,12 @@ def import_folder(
     store = runner.root_at(url, storage_options)
     change = import_change(message, chunk_size, compression, attrs)
     change = replace(change, mode="create", layout=change.layout.for_dataset(None))
+    check_choice("on_error", on_error, ("raise", "skip"))
     seed = check_seed(shuffle_seed)
     text = TextOptions.of(names, delimiter, decimal, quoted)
     grant = Grant.beside(store, storage_options, source_options)
     folder = grant.place(root)
-    tree = read_tree(folder, layout, finds_tables=table is None)
+    tree = read_tree(folder, layout, finds_tables=table is None, skips=on_error == "skip")
     if table or tree.tables:
         change.attrs |= describe(tree, folder, table or None, file_column, text, grant)
     tree.note_unused()

@@ -84,9 +84,10 @@ class Tree:
             )
 
 
-def read_tree(folder: Place, layout: TreeLayout | None, finds_tables: bool) -> Tree:
+def read_tree(folder: Place, layout: TreeLayout | None, finds_tables: bool, skips: bool) -> Tree:
     """With no `layout`, one is chosen; a tree that another would fit too is refused.
 
+    So is an image that the layout has no place for, unless it `skips` those.
     Below, an "image" is any file that makes a sample, so also a sound or a video.
     """
     if layout is not None:
@@ -121,12 +122,20 @@ def read_tree(folder: Place, layout: TreeLayout | None, finds_tables: bool) -> T
     if is_chosen:
         doubt = _doubt(tree, places, unplaced, is_certain)
         if doubt:
-            raise _ambiguous(root, wrapper, layout, doubt)
+            raise _ambiguous(root, wrapper, layout, doubt, must_skip=bool(unplaced) and not skips)
+    if unplaced:
+        misfits = f"{redact(root)} has images that do not lie as in {_EXAMPLES[layout]}: {_some(unplaced)}."
+        if not skips:
+            raise ShardError(
+                f"{misfits} Move them; pass layout='flat', which takes every image, with no label; or "
+                "leave them out with on_error='skip'."
+            )
+        tree.losses.append(f"{misfits} They were left out.")
     tree.unused = set(others) - _add_samples(tree, root, places, others)
     if finds_tables:
         tree.tables = sorted(path for path in tree.unused if path[-1].lower() in METADATA)
     tree.skipped = len(unplaced)
-    _note_gaps(tree, places, unplaced)
+    _note_gaps(tree, places)
     return tree
 
 
@@ -242,13 +251,14 @@ def _doubt(tree: Tree, places: dict[Steps, _Place], unplaced: list[Steps], is_ce
     return None if is_certain else "another layout fits too"
 
 
-def _ambiguous(root: str, wrapper: Steps, layout: TreeLayout, doubt: str) -> UsageError:
+def _ambiguous(root: str, wrapper: Steps, layout: TreeLayout, doubt: str, must_skip: bool) -> UsageError:
     example = "/".join([*wrapper, _EXAMPLES[layout]])
     others = ", ".join(repr(other) for other in TREE_LAYOUTS if other != layout)
     start = f"import {redact(paths.join(root, *wrapper))} itself and " if wrapper else ""
+    end = " and on_error='skip'" if must_skip else ""
     return UsageError(
         f"{redact(root)} can be read in more than one way. It looks like {example}, but {doubt}. If that is "
-        f"meant, {start}pass layout={layout!r}. The other layouts are {others}."
+        f"meant, {start}pass layout={layout!r}{end}. The other layouts are {others}."
     )
 
 
@@ -362,12 +372,7 @@ def _add_samples(tree: Tree, root: str, places: dict[Steps, _Place], others: lis
     return used
 
 
-def _note_gaps(tree: Tree, places: dict[Steps, _Place], unplaced: list[Steps]) -> None:
-    if unplaced:
-        tree.losses.append(
-            f"Images that do not lie as in {_EXAMPLES[tree.layout]} were left out: {_some(unplaced)}. "
-            "layout='flat' takes every image, with no label."
-        )
+def _note_gaps(tree: Tree, places: dict[Steps, _Place]) -> None:
     if not tree.classes:
         return
     unlabelled = {place.split for place in places.values() if place.split and not place.class_folder}

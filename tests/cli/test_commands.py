@@ -157,6 +157,10 @@ def test_the_layout_of_images_is_told_and_can_be_chosen(run, tmp_path):
     assert result.exit_code == 2 and "pass --layout classes" in result.stderr
     assert run("import pets chosen --layout splits --json")["splits"] == {"cat": 1, "dog": 1}
     assert "--layout flat" in run("import pets/cat/manx flat")
+    (tmp_path / "pets/stray.jpg").write_bytes(b"image")
+    result = CliRunner().invoke(app, ["import", "pets", "some", "--layout", "classes"])
+    assert result.exit_code == 1 and "stray.jpg" in result.stderr and "--on-error skip" in result.stderr
+    assert run("import pets some --layout classes --on-error skip --json")["skipped"] == 1
 
 
 def test_errors_name_commands(run):

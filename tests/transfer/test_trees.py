@@ -104,11 +104,22 @@ def test_a_layout_that_does_not_fit_is_refused(load, tmp_path):
     assert not (tmp_path / "data").exists()
 
 
+@pytest.mark.parametrize("layout", ["classes", "splits", "splits/classes", "classes/splits"])
+def test_an_image_that_the_layout_leaves_out_is_refused_unless_skipped(load, tmp_path, layout):
+    names = "a/b/1.jpg a/c/2.jpg stray.jpg"
+    with pytest.raises(cs.ShardError, match=r"'stray\.jpg'.*on_error='skip'"):
+        load(names, layout=layout)
+    assert not (tmp_path / "data").exists()
+    report, told, found = load(names, layout=layout, on_error="skip")
+    assert (report.skipped, len(found), "stray.jpg" in told) == (1, 2, True)
+
+
 def test_files_named_after_an_image_are_its_fields_and_others_are_named(load, tmp_path):
     report, told, _ = load(
         "cat/a.jpg cat/a.TXT cat/a.jpg.json cat/a.cls dog/b.jfif dog/Thumbs.db dog/desktop.ini "
         "dog/b.jfif:Zone.Identifier $RECYCLE.BIN/x.jpg dog/._b.jpg labels.csv cover.png",
         layout="classes",
+        on_error="skip",
     )
     assert list(cs.open(tmp_path / "data")) == [
         {"__key__": "cat/a", "cls": 0, "jpg": b"cat/a.jpg", "txt": b"cat/a.TXT", "json": b"cat/a.jpg.json"},
