@@ -45,8 +45,10 @@ def index_columns(frame: Any) -> dict[str, Any]:
     index = frame.index
     if index.nlevels == 1 and not index.name:
         if labels_of(frame) is not None:
-            return {KEY: index.to_series()}
-        if index.inferred_type in ("integer", "empty"):
+            if KEY not in frame.columns:
+                return {KEY: index.to_series()}
+            index = index.rename(KEY)
+        elif index.inferred_type in ("integer", "empty"):
             return {}
     columns: dict[str, Any] = {}
     for level, name in enumerate(index.names):

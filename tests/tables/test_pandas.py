@@ -194,3 +194,24 @@ def test_extend_refuses_a_level_that_a_column_would_hide(tmp_path):
         writer.extend(frame.set_axis(pd.Index(["e", "f"], name=0)))
     ds = cs.open(tmp_path / "d")
     assert (ds.field("site").values(), list(ds.keys())[2:]) == (["a", "b", "a", "b"], ["e", "f"])
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"),
+    [
+        (pd.date_range("2024", periods=2), "rename_axis"),
+        (pd.MultiIndex.from_tuples([("x", 1), ("y", 2)]), "rename_axis"),
+        (pd.Index([3, 4], name="n"), "named 'n'"),
+        (pd.Index(["c", "d"]), "named '__key__'"),
+    ],
+    ids=range(4),
+)
+def test_neither_join_nor_extend_loses_an_index(url, index, cause):
+    frame = pd.DataFrame({"__key__": ["b", "a"], "n": [1, 2]}, index)
+    with cs.edit(url) as writer:
+        for use in (writer.join, writer.extend):
+            with pytest.raises(cs.UsageError, match=cause):
+                use(frame)
+        writer.join(frame.assign(site=["x", "y"]).set_index(["site", "__key__"]))
+        writer.join(frame.set_axis(["b", "a"]))
+    assert by_key(url, "site") == {"a": "y", "b": "x", "c": None, "d": None}

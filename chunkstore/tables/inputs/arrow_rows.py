@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from chunkstore.errors import ChunkstoreError, SchemaError
-from chunkstore.format.manifest import KEY
-from chunkstore.read.by_id import is_frame, is_pandas, labels_of
+from chunkstore.read.by_id import index_columns, is_frame, is_pandas
 from chunkstore.storage.listing import InputFile
 from chunkstore.tables.inputs import streams
 from chunkstore.tables.inputs.arrow_cells import Features, features_of, names_in, row_batches
@@ -180,7 +179,9 @@ def read_held(table: Any, wants: Wants) -> Iterator[RowBatch]:
     if hasattr(table, "with_format") and hasattr(table, "features"):
         return read_dataset(table, _HELD, None, wants)
     if is_pandas(table):
-        table = _columns_of_frame(table if is_frame(table) else table.to_frame())
+        frame = table if is_frame(table) else table.to_frame()
+        check_unique_names(frame.columns, _HELD)
+        table = index_columns(frame) | dict(frame.items())
     if isinstance(table, dict):
         return _read_columns(table, wants)
     reader = _reader_of(table)
@@ -207,17 +208,6 @@ def _reader_of(table: Any) -> pa.RecordBatchReader:
         "A table is an Arrow stream, a frame, a datasets.Dataset, or a path to Parquet, CSV or JSON Lines; "
         f"not a {type(table).__name__}."
     )
-
-
-def _columns_of_frame(frame: Any) -> dict[str, Any]:
-    columns = dict(frame.items())
-    check_unique_names(frame.columns, _HELD)
-    for name in frame.index.names:
-        if name is not None:
-            columns.setdefault(name, frame.index.get_level_values(name))
-    if frame.index.name is None and labels_of(frame) is not None:
-        columns.setdefault(KEY, frame.index)
-    return columns
 
 
 def _read_columns(columns: dict[str, Any], wants: Wants) -> Iterator[RowBatch]:
