@@ -11,16 +11,17 @@ from typing import Any, Literal
 
 from chunkstore.api.dataset import ViewKeys
 from chunkstore.checks import check_choice
+from chunkstore.codecs.labels import lacking_class_attrs
 from chunkstore.codecs.values import pack_plain
 from chunkstore.commit.change import Change, Mode, Read, check_message
 from chunkstore.commit.conflicts import check_read, conflict
 from chunkstore.commit.transaction import State, Transaction, check_base_is_kept
-from chunkstore.errors import CorruptionError, SchemaError, UsageError
+from chunkstore.errors import ConflictError, CorruptionError, SchemaError, UsageError
 from chunkstore.format.manifest import KEY, Manifest
 from chunkstore.format.names import NO_ID
 from chunkstore.format.rows import Ints
 from chunkstore.read import by_id, lookup
-from chunkstore.read.matching import carry_over
+from chunkstore.read.matching import carry_over, same_samples
 from chunkstore.read.options import ReadOptions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
@@ -349,6 +350,8 @@ class Writer:
         """
         with self._call() as staging:
             attrs = check_attrs(self.attrs)
+            if staging.classes:
+                attrs |= lacking_class_attrs(attrs, staging.classes, staging.successors, staging.field_names)
             # Until the next commit's work has begun, so that whatever stops this one ends the writer.
             self._ended = _FAILED
             try:
@@ -460,7 +463,21 @@ def state_progress(writer: Writer, job: bytes, numbers: Ints) -> None:
     writer._progress = job, numbers
 
 
+def positions_in(view: Selection, later: Snapshot) -> Ints:
+    """Where a later version has the very samples of a view. It must have them all."""
+    if later.manifest.commit == view.snapshot.manifest.commit:
+        return view.positions()
+    positions = same_samples(view.snapshot, view.positions(), later)
+    if gone := int((positions < 0).sum()):
+        raise ConflictError(
+            f"Version {later.manifest.version} no longer has {gone:,} of these samples, and their ids may "
+            "have passed to others. Choose them again there."
+        )
+    return positions
+
+
 def delete_chosen(writer: Writer, view: Selection) -> None:
-    """Delete the samples of a view of the writer's first version, even where ids repeat."""
+    """Delete the samples of a view of the writer's first version or an earlier one, even where ids repeat."""
+    positions = positions_in(view, writer._staging.origin.snapshot)
     writer._reads += writer._reads_of(view)
-    writer.delete(view.positions())
+    writer.delete(positions)

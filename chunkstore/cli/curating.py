@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
-from chunkstore.api.writer import delete_chosen
+from chunkstore.api.writer import delete_chosen, positions_in
 from chunkstore.cli import options as flags
 from chunkstore.cli.bundles import Delimited, Opened, Reached
 from chunkstore.cli.choosing import IdsFile, Where, chosen
@@ -152,6 +152,10 @@ def delete(
     dataset: Reached,
     where: Where = None,
     ids: IdsFile = None,
+    version: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Choose them in this version. The newest must still have them all."),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count what would be deleted.")] = False,
     message: Message = None,
     single_writer: flags.SingleWriter = False,
@@ -160,15 +164,17 @@ def delete(
     """Remove samples, in a new version."""
     if where is None and ids is None:
         raise cs.UsageError("Say which samples to delete, with --where or --ids.")
+    older = None if version is None else cs.open(**dataset.place, version=version, **dataset.tars)
     if dry_run:
         ds = cs.open(**dataset.place, **dataset.tars)
-        doomed = chosen(ds, where, ids)
-        version: int | None = ds.version
+        doomed = chosen(ds if older is None else older, where, ids)
+        positions_in(selection_of(doomed), selection_of(ds).snapshot)
+        version = ds.version
     else:
         message = "delete" if message is None else message
         with cs.edit(**dataset.place, message=message, single_writer=single_writer) as writer:
             ds = cs.open(**dataset.place, version=writer.version, **dataset.tars)
-            doomed = chosen(ds, where, ids)
+            doomed = chosen(ds if older is None else older, where, ids)
             delete_chosen(writer, selection_of(doomed))
         version = writer.version
     if json:

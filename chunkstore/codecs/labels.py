@@ -1,20 +1,74 @@
-"""Where a dataset's attrs keep the names of its labels."""
+"""Where a dataset's attrs keep the names of its labels.
+
+`FIELD.classes` is that field's. A bare `classes` is that of `cls`, or else of `label`, so it must move when
+a change of the fields would hand it to another.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-_CLASSES = "classes"
+from chunkstore.codecs.values import pack_plain
+
+CLASSES = "classes"
 _LABEL_FIELDS = ("cls", "label")
+
+Attrs = Mapping[str, Any]
+Successors = Mapping[str, str]
+"""Each field from before a change, and its name after it. One that is dropped keeps its name."""
+
+
+def _main_field(fields: Collection[str]) -> str | None:
+    return next((name for name in _LABEL_FIELDS if name in fields), None)
 
 
 def class_attrs(names: Mapping[str, Sequence[str]], fields: Collection[str]) -> dict[str, list[str]]:
     """The attrs that give some of a dataset's `fields` these class names."""
     main = [field for field in _LABEL_FIELDS if field in fields]
-    return {_CLASSES if [field] == main else f"{field}.{_CLASSES}": list(own) for field, own in names.items()}
+    return {CLASSES if [field] == main else f"{field}.{CLASSES}": list(own) for field, own in names.items()}
 
 
-def class_names(attrs: Mapping[str, Any], field: str, fields: Collection[str]) -> list[Any] | None:
+def class_key(attrs: Attrs, field: str, fields: Collection[str]) -> str:
+    """The key that has the class names of one of a dataset's `fields`, if any does."""
+    own = f"{field}.{CLASSES}"
+    return CLASSES if own not in attrs and field == _main_field(fields) else own
+
+
+def class_names(attrs: Attrs, field: str, fields: Collection[str]) -> list[Any] | None:
     """The name of each label of one of a dataset's `fields`, if the attrs have them."""
-    main = next((name for name in _LABEL_FIELDS if name in fields), None)
-    names = attrs.get(f"{field}.{_CLASSES}", attrs.get(_CLASSES) if field == main else None)
+    names = attrs.get(class_key(attrs, field, fields))
     return names if isinstance(names, list) else None
+
+
+def successors(fields: Collection[str], renamed: Mapping[str, str] | None = None) -> Successors:
+    return {field: (renamed or {}).get(field, field) for field in fields}
+
+
+def following(attrs: Attrs, before: Successors, fields: Collection[str]) -> dict[str, Any]:
+    """The attrs in which each field of `before` still has its class names, once there are these `fields`."""
+    named = [field for field in before if class_names(attrs, field, before) is not None]
+    # A field that takes the name of a dropped one comes later, and so prevails.
+    named.sort(key=lambda field: before[field] != field)
+    keys = {field: class_key(attrs, field, before) for field in named}
+    moved = {key: value for key, value in attrs.items() if key not in keys.values()}
+    for name, key in {before[field]: key for field, key in keys.items()}.items():
+        is_nobodys = name not in fields and _main_field(fields) is None
+        stays = key == CLASSES and (is_nobodys or class_key(moved, name, fields) == CLASSES)
+        moved[CLASSES if stays else f"{name}.{CLASSES}"] = attrs[key]
+    return moved
+
+
+def following_edited(old: Attrs, new: Attrs, before: Successors, fields: Collection[str]) -> dict[str, Any]:
+    """As `following`, where the change also edits the attrs. Names that it gives to its `fields` hold."""
+    keys = {class_key(new, field, fields) for field in fields} & new.keys()
+    given = {key: new[key] for key in keys if pack_plain([new[key]]) != pack_plain([old.get(key)])}
+    rest = {key: (old if key in given else new)[key] for key in new if key in old or key not in given}
+    return following(rest, before, fields) | given
+
+
+def lacking_class_attrs(
+    attrs: Attrs, names: Mapping[str, Sequence[str]], before: Successors, fields: Collection[str]
+) -> dict[str, list[str]]:
+    """The attrs to add, so that those of the `fields` which would have no class names have these."""
+    moved = following(attrs, before, fields)
+    lacking = {field: own for field, own in names.items() if not class_names(moved, field, fields)}
+    return class_attrs(lacking, () if CLASSES in attrs else fields)

@@ -90,6 +90,8 @@ class Change:
     old_attrs: dict[str, Any] = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)
     """Of these, only what differs from `old_attrs` is set or removed."""
+    described: Collection[str] = ()
+    """The fields that `attrs` were made for, if the change may turn out to have others."""
     fills: bool = False
     """Whether it counts on the samples being those of the base."""
     duplicates: Duplicates = "refuse"

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from chunkstore.checks import check_choice
 from chunkstore.codecs.kinds import STR, type_of_field
-from chunkstore.codecs.labels import class_attrs
+from chunkstore.codecs.labels import class_attrs, successors
 from chunkstore.commit.change import Change
 from chunkstore.errors import DatasetExistsError, SchemaError, UsageError
 from chunkstore.format.imported import Source
@@ -290,9 +290,11 @@ def _settle(imports: list[_SplitImport], rules: TableRules, runner: Runner, proc
         change = one.job.change
         kept = {name: own for name, own in classes.items() if not rules.columns or name in rules.columns}
         fields = [*one.stored, *whole]
-        change.attrs |= new_class_attrs(change.attrs, kept, fields, one.files[0].label)
+        change.attrs |= new_class_attrs(
+            change.attrs, kept, successors(one.stored), fields, one.files[0].label
+        )
         # The new labels fit only while their names stay.
-        change.read_attrs = {*class_attrs(kept, fields), *class_attrs(kept, ())}
+        change.read_attrs = {key for own in (fields, one.stored, ()) for key in class_attrs(kept, own)}
     runner.redo([one.job for one in imports_left], processes)
     _check_samples(imports)
 

@@ -10,6 +10,7 @@ from os import PathLike, fsdecode
 from typing import Any
 
 from chunkstore.codecs.kinds import JSON, FieldType
+from chunkstore.codecs.labels import class_attrs
 from chunkstore.codecs.values import pack_plain
 from chunkstore.errors import SchemaError
 from chunkstore.format.manifest import KEY
@@ -73,7 +74,7 @@ def describe(
             f"Left out: {counted(lacking, 'file')} with no row in the table. To take every file, import the "
             "folder without the table, and join that."
         )
-    return rows.class_attrs({}, [LABEL] if tree.classes else [])
+    return class_attrs(rows.classes, [LABEL, *rows.forms] if tree.classes else rows.forms)
 
 
 def _keep_only(tree: Tree, slots: Container[_Slot]) -> None:

@@ -76,9 +76,13 @@ class IncomingTable:
                     ):
                         break
 
-    def class_attrs(self, attrs: Mapping[str, Any], fields: list[str]) -> dict[str, list[str]]:
-        label = self.files[0].label if self.files else "the table"
-        return new_class_attrs(attrs, self.classes, [*fields, *self.forms], label)
+    def check_classes(self, attrs: Mapping[str, Any], staging: Staging) -> None:
+        """Refuse class names that differ from those which the same fields have."""
+        if self.classes:
+            label = self.files[0].label if self.files else "the table"
+            merge_classes(dict(staging.classes), self.classes, label)
+            fields = [*staging.field_names, *self.forms]
+            new_class_attrs(attrs, self.classes, staging.successors, fields, label)
 
     def type_of(self, name: str, staging: Staging) -> FieldType:
         field = staging.field_named(name)
@@ -126,9 +130,9 @@ def extend_from(staging: Staging, table: IncomingTable, attrs: dict[str, Any]) -
         for batch in table.batches(ColumnChoice(None)):
             table.note(batch)
             if len(batch):
-                class_names = table.class_attrs(attrs, staging.field_names)
+                table.check_classes(attrs, staging)
                 staging.extend(_columns_of(batch, table, staging))
-                attrs.update(class_names)
+                staging.classes |= table.classes
     except BaseException:
         staging.is_torn |= staging.pending.appended > appended
         raise

@@ -81,9 +81,9 @@ def join(
             f"No row matches a sample: {on} is like {shown(samples.first)}, and column {rows.key!r} like "
             f"{shown(rows.side.first)}. Check on= and table_on=."
         )
-    class_names = table.class_attrs(attrs, staging.field_names)
+    table.check_classes(attrs, staging)
     _write(staging, table, matches.in_stretches(), rows.titles)
-    attrs.update(class_names)
+    staging.classes |= table.classes
 
     key_field = base.stored_field(name)
     read = Read(

@@ -2,54 +2,74 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from chunkstore.api.dataset import Dataset, title_of
+from chunkstore.api.dataset import Dataset, selection_of, title_of
+from chunkstore.codecs.labels import CLASSES, class_key, class_names, following, successors
 from chunkstore.codecs.values import pack_plain
 from chunkstore.errors import SchemaError
+from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
-
-_CLASSES = "classes"
-_LABEL = "cls"
 
 
 class _Part(NamedTuple):
     title: str
+    samples: Selection
     attrs: dict[str, Any]
-    has_labels: bool
+    """With its class names under the keys that they have in the whole."""
+
+
+def fields_of_all(existing: Snapshot | None, views: list[Dataset]) -> set[str]:
+    own = {field.name for view in views for field in selection_of(view).fields}
+    return own if existing is None else own | existing.manifest.fields.keys()
 
 
 def merged_attrs(existing: Snapshot | None, views: list[Dataset], given: dict[str, Any]) -> dict[str, Any]:
     """The attrs of them all. A key on which they differ is refused, unless the caller has `given` it."""
+    fields = fields_of_all(existing, views)
+    sources = [] if existing is None else [(format(existing.storage), Selection.whole(existing))]
+    sources += [(title_of(view), selection_of(view)) for view in views]
     parts = [
-        _Part(title_of(view), view.attrs, _LABEL in view.field_names and len(view) > 0) for view in views
+        _Part(title, own, following(own.snapshot.attrs, successors(own.snapshot.manifest.fields), fields))
+        for title, own in sources
     ]
-    if existing is not None:
-        has_labels = _LABEL in existing.manifest.fields and len(existing) > 0
-        parts.insert(0, _Part(format(existing.storage), existing.attrs, has_labels))
     merged: dict[str, Any] = {}
     for part in parts:
         for key, value in part.attrs.items():
             merged[key] = given[key] if key in given else _agreed(key, merged.get(key, value), value, part)
-    unnamed = [part for part in parts if part.has_labels and _CLASSES not in part.attrs]
-    is_named = any(part.has_labels and _CLASSES in part.attrs for part in parts)
-    if unnamed and is_named and _CLASSES not in given:
-        raise SchemaError(
-            f"The labels of {unnamed[0].title} have no attrs['classes'], and would take the names of the "
-            "others. If those are right for them, give them in attrs=."
-        )
-    return merged | given
+    merged |= given
+    for part in parts:
+        _check_labels(part, merged, fields, given)
+    return merged
+
+
+def _check_labels(part: _Part, merged: dict[str, Any], fields: set[str], given: Collection[str]) -> None:
+    """Refuse to give a part's labels names that they did not have."""
+    for field in part.samples.fields if len(part.samples) else ():
+        key = class_key(merged, field.name, fields)
+        names = class_names(merged, field.name, fields)
+        if names is None or key in given:
+            continue
+        own = class_names(part.attrs, field.name, fields)
+        if own is None or names[: len(own)] != own:
+            raise SchemaError(
+                f"The labels of {part.title} have {'no' if own is None else 'other names than'} "
+                f"attrs[{key!r}], and would take the names of the others. If those are right for them, give "
+                "them in attrs=."
+            )
 
 
 def _agreed(key: str, earlier: Any, value: Any, part: _Part) -> Any:
     if pack_plain(earlier) == pack_plain(value):
         return earlier
-    if key == _CLASSES and isinstance(earlier, list) and isinstance(value, list):
+    has_classes = str(key).rpartition(".")[2] == CLASSES
+    if has_classes and isinstance(earlier, list) and isinstance(value, list):
         # Classes that were only added at the end leave every label its meaning.
         shorter, longer = sorted((earlier, value), key=len)
         if longer[: len(shorter)] == shorter:
             return longer
-    risk = ", so one label would mean two things. Renumber the labels of one" if key == _CLASSES else ""
+    risk = ", so one label would mean two things. Renumber the labels of one" if has_classes else ""
     raise SchemaError(
         f"attrs[{key!r}] of {part.title} differs from that of the samples before it{risk}. "
         "Give the value that is to hold for all in attrs=."

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from chunkstore.api.dataset import Dataset, identity_of, selection_of, title_of
 from chunkstore.checks import check_choice
 from chunkstore.codecs.kinds import type_of_field
+from chunkstore.codecs.labels import CLASSES
 from chunkstore.commit.change import Change, check_message
 from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.imported import Source
@@ -31,7 +32,7 @@ from chunkstore.read.plans import read_blob
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.storage.resolve import Options, Url
-from chunkstore.transfer.attrs import merged_attrs
+from chunkstore.transfer.attrs import fields_of_all, merged_attrs
 from chunkstore.write import thresholds
 from chunkstore.write.layout import CompressionOption, Layout
 from chunkstore.write.schema import blank, check_attrs
@@ -126,6 +127,7 @@ def copy_change(
         # The new samples fit only while these stay, as labels fit their classes.
         read_attrs=[key for key in old_attrs if any(key in view.attrs for view in views)],
         attrs=merged_attrs(existing, views, check_attrs(attrs or {})),
+        described=() if CLASSES in (attrs or {}) else fields_of_all(existing, views),
         duplicates="refuse" if on_duplicate == "error" else "count",
     )
 

@@ -12,9 +12,7 @@ from chunkstore.errors import UsageError
 from chunkstore.format.manifest import KEY
 from chunkstore.format.names import encode_text
 from chunkstore.read import lookup
-from chunkstore.read.matching import same_samples
 from chunkstore.read.selection import Selection
-from chunkstore.read.snapshot import Snapshot
 
 MOST_LISTED = 10_000_000
 _AT_ONCE = 1 << 16
@@ -81,25 +79,11 @@ def _as_lines(view: Selection, keys: Sequence[str]) -> list[str]:
     return lines
 
 
-def check_deletable(view: Selection, newest: Snapshot) -> None:
-    """Refuse if the view's ids stand for other samples in the newest version, where a delete looks."""
-    if newest.manifest.commit == view.snapshot.manifest.commit:
-        return
-    positions = same_samples(view.snapshot, view.positions(), newest)
-    version = newest.manifest.version
-    if (positions < 0).any():
-        gone = int((positions < 0).sum())
-        raise UsageError(f"Version {version} no longer has {gone:,} of these samples.")
-    try:
-        id_file(Selection.whole(newest).but(rows=positions))
-    except UsageError as error:
-        raise UsageError(f"In version {version}, these ids would delete other samples too. {error}") from None
-
-
 def commands(url: str, split: str | None, version: int) -> dict[str, str]:
     """Each lacks only the name of the file, at its end."""
     place = [url] if split is None else [url, f"--split={split}"]
+    choice = [f"--version={version}", "--ids"]
     return {
-        "delete": shlex.join(["chunkstore", "delete", *place, "--ids"]),
-        "save": shlex.join(["chunkstore", "save-view", *place, "chosen", f"--version={version}", "--ids"]),
+        "delete": shlex.join(["chunkstore", "delete", *place, *choice]),
+        "save": shlex.join(["chunkstore", "save-view", *place, "chosen", *choice]),
     }

@@ -16,19 +16,20 @@ import msgspec
 import numpy as np
 
 from chunkstore.api.dataset import Dataset, selection_of
+from chunkstore.api.writer import positions_in
 from chunkstore.codecs.kinds import type_of_field
 from chunkstore.codecs.media import SIGNATURE_BYTES, sniff
 from chunkstore.display import previews
 from chunkstore.display.text import printable
 from chunkstore.display.thumbnails import Picture, render, render_large
-from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
+from chunkstore.errors import ConflictError, DecodeError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import Field
 from chunkstore.progress import size_text
 from chunkstore.viewer import details, filters
 from chunkstore.viewer.attachments import Attachment, attachment_of
 from chunkstore.viewer.cards import Chosen, cards
 from chunkstore.viewer.columns import PageColumn, column_named
-from chunkstore.viewer.id_lists import check_deletable, id_file, with_marked
+from chunkstore.viewer.id_lists import id_file, with_marked
 from chunkstore.viewer.listings import Narrowing, in_order, narrowed
 from chunkstore.viewer.messages import for_page
 from chunkstore.viewer.overviews import Wording, overviews
@@ -186,8 +187,8 @@ def _deletable(query: Query) -> Answer:
     ds = query.dataset()
     newest = selection_of(ds.latest()).snapshot
     try:
-        check_deletable(selection_of(ds), newest)
-    except UsageError as error:
+        positions_in(selection_of(ds), newest)
+    except ConflictError as error:
         return json_answer({"obstacle": for_page(str(error)), "newest": newest.manifest.version})
     return json_answer({})
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from chunkstore.codecs import labels
 from chunkstore.errors import SchemaError, UnknownKeyError, UsageError
 from chunkstore.format.limits import RESERVED_FIELDS
 from chunkstore.format.manifest import KEY, Field
@@ -59,6 +60,8 @@ class Staging:
         self.dropped: list[str] = []
         self.renamed: dict[str, str] = {}
         """Both by the names that the fields have in the base."""
+        self.classes: dict[str, list[str]] = {}
+        """The class names that tables have brought, by field. Their keys wait for the commit's fields."""
         self._intake = Intake(base.snapshot.manifest.schema, layout, encoders)
         self._unique = unique
         self._new_keys = new_keys
@@ -72,6 +75,10 @@ class Staging:
     def field_names(self) -> list[str]:
         """Stored or new."""
         return self._intake.known_names()
+
+    @property
+    def successors(self) -> labels.Successors:
+        return labels.successors(self.base.snapshot.manifest.fields, self.renamed)
 
     def field_named(self, name: str) -> Field | None:
         """With the type that it has now, whether it is stored or new."""
@@ -244,6 +251,7 @@ class Staging:
         stored_name = self._name_in_base(name)
         self.is_torn = True
         self._intake.drop(name)
+        self.classes.pop(name, None)
         if stored_name is not None:
             self.renamed.pop(stored_name, None)
             self.dropped.append(stored_name)
@@ -258,6 +266,7 @@ class Staging:
             raise SchemaError(f"There is a field {new!r} already. Use another name, or drop_field first.")
         self.is_torn = True
         self._intake.rename(old, new)
+        self.classes = {new if name == old else name: own for name, own in self.classes.items()}
         if stored_name == new:
             del self.renamed[new]
         elif stored_name is not None:

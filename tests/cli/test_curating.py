@@ -126,3 +126,10 @@ def test_a_wrong_choice_deletes_nothing():
 def test_ids_may_come_from_a_field():
     run("import shards named --id-from json.uid")
     assert run("ls named -n 1") == "0" * 32 + "\n"
+
+
+def test_a_condition_on_an_older_version_must_still_hold():
+    with cs.edit("data") as writer:
+        writer.update(3, {"txt": "mended"})
+    assert "changed field 'txt'" in run("""delete data --version 1 --where "txt = 'photo 3'" """, 1)
+    assert run("""delete data --version 1 --where "txt = 'photo 4'" --json""")["deleted"] == 1

@@ -146,3 +146,30 @@ def test_ids_are_taken_as_they_are_written(tmp_path):
         imported(path)
     ds = imported(path, names=["id", "labels"], delimiter=" ", id_from="id")
     assert ds[0] == {"__key__": "1.50", "id": "1.50", "labels": "3,4"}
+
+
+@pytest.mark.parametrize("mark", "\t|,")
+@pytest.mark.parametrize("sign", ["0,5", "1.234,56", "1.000.000", "0,125", "12,50 €"])
+def test_a_point_is_in_doubt_in_a_file_that_has_decimal_commas(tmp_path, mark, sign):
+    path = put(tmp_path / "a.csv", f'x{mark}y\n1.200{mark}\n950{mark}"{sign}"\n'.encode())
+    for read in (imported, extended, lambda path, **options: imported(path, columns=["x"], **options)):
+        with pytest.raises(cs.SchemaError, match=r"'x'.*decimal="):
+            read(path)
+        assert exact(read(path, decimal=",").field("x").values()) == exact([1200, 950])
+        assert read(path, decimal=".").field("x").values() == [1.2, 950]
+
+
+@pytest.mark.parametrize("rows", [["1.200\t", "\t0,5"], ["\t0,5", "1.200\ta"], ["1.200\ta", "1,200\tb"]])
+def test_a_decimal_comma_counts_in_any_batch(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr("chunkstore.tables.inputs.delimited.BATCH_ROWS", 1)
+    for read in (imported, extended):
+        with pytest.raises(cs.SchemaError, match="decimal="):
+            read(put(tmp_path / "a.tsv", "\n".join(["x\ty", *rows]).encode()))
+
+
+@pytest.mark.parametrize(
+    ("last", "other"), [("3.450", "a, b"), ("7", "1,234.5"), ("7", "from 1,5 on"), ("0.125", "3,4")]
+)
+def test_ordinary_decimals_need_no_option(tmp_path, last, other):
+    ds = imported(put(tmp_path / "a.tsv", f"x\ty\tnone\n1.200\t{other}\t\n{last}\tb\t\n".encode()))
+    assert rows_of(ds) == [{"x": 1.2, "y": other}, {"x": float(last), "y": "b"}]

@@ -340,3 +340,28 @@ def test_a_repository_on_the_hub_is_read_at_one_commit(tmp_path, monkeypatch):
         assert by_split(tmp_path / "out") == {"train": [1, 2], "test": [3]}
         commit = "b" * 40
         assert cs.import_tables("hf://datasets/me/pets", tmp_path / "out", **options).unchanged
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet", "tsv"])
+@pytest.mark.parametrize("text", ["[music] plays", '{"cut": ', "[1] [2]", "plain"])
+def test_text_in_a_column_named_json_always_decodes(tmp_path, ending, text):
+    def table(stem, texts, name="json"):
+        path = tmp_path / f"{stem}.{ending}"
+        if ending == "parquet":
+            return parquet(path, {name: texts, "n": [1] * len(texts)})
+        if ending == "tsv":
+            return put(path, "".join(f"{own}\tn{own == name or ''}\n" for own in (name, *texts)).encode())
+        return put(path, "".join(json.dumps({name: own}) + "\n" for own in texts).encode())
+
+    def decoded(ds, name="json"):
+        return [sample[name] for sample in ds.decode()]
+
+    mixed = table("mixed", ["[1]", text])
+    for read in (imported, extended):
+        assert decoded(read(mixed)) == ["[1]", text]
+        assert decoded(read(table("packed", ["[1]"], "json.gz")), "json.gz") == ["[1]"]
+    cs.import_tables(table("sound", ['{"a": Infinity}']), tmp_path / "data")
+    cs.import_tables(mixed, tmp_path / "data", append=True)
+    with cs.edit(tmp_path / "data") as writer:
+        writer.extend(mixed)
+    assert decoded(cs.open(tmp_path / "data")) == [{"a": float("inf")}, [1], text, [1], text]

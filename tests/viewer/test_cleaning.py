@@ -9,8 +9,10 @@ from urllib.parse import urlencode, urlsplit
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import chunkstore as cs
+from chunkstore.cli.app import app
 from chunkstore.cli.choosing import chosen
 from chunkstore.viewer import overviews
 from chunkstore.viewer.messages import for_page
@@ -159,7 +161,7 @@ def test_a_list_never_takes_a_sample_whose_id_lacks_its_spaces_or_quotes(tmp_pat
         chosen(cs.open(tmp_path / "ds"), None, str(tmp_path / "ids"))
 
 
-def test_no_delete_is_offered_if_the_ids_mean_other_samples_in_the_newest_version():
+def test_no_delete_is_offered_if_the_newest_version_lacks_some_of_the_samples():
     store = stored(*({"__key__": key, "n": 1} for key in "abc"))
     with serving(store) as server:
         kept, replaced, shared = (ask(server, "marked", rows=f"[{row}]")["token"] for row in range(3))
@@ -168,9 +170,33 @@ def test_no_delete_is_offered_if_the_ids_mean_other_samples_in_the_newest_versio
             writer.extend({"__key__": ["b", "c"], "n": [2, 2]})
         assert ask(server, "deletable", dataset=kept) == {}
         assert "no longer has 1 of" in ask(server, "deletable", dataset=replaced)["obstacle"]
-        assert "other samples too" in ask(server, "deletable", dataset=shared)["obstacle"]
+        assert ask(server, "deletable", dataset=shared) == {}
         build(store, [{"__key__": "a", "n": 3}], overwrite=True)
         assert "Version 3 no longer has" in ask(server, "deletable", dataset=kept)["obstacle"]
+
+
+@pytest.mark.parametrize("commit", ["namesake", "replacement", "overwrite"])
+def test_the_pages_command_deletes_no_other_sample_after_a_later_commit(tmp_path, commit):
+    url = tmp_path / "ds"
+    build(url, [{"__key__": key, "n": n} for n, key in enumerate("abc")])
+    with serving(url) as server:
+        token = ask(server, "marked", rows="[1]")["token"]
+        (tmp_path / "ids").write_bytes(fetch(server, f"/api/ids?dataset={token}")[1])
+        command = shlex.split(ask(server, "dataset")["commands"]["delete"])
+    if commit == "overwrite":
+        build(url, [{"__key__": "b", "n": 9}], overwrite=True)
+    else:
+        with cs.edit(url, on_duplicate="keep") as writer:
+            writer.delete("b" if commit == "replacement" else "a")
+            writer.append({"__key__": "b", "n": 9})
+    for more in (["--dry-run"], []):
+        result = CliRunner().invoke(app, [*command[1:], str(tmp_path / "ids"), *more])
+        if commit == "namesake":
+            assert result.exit_code == 0 and "1 of 3" in result.stdout
+        else:
+            assert result.exit_code and "Version 2 no longer has 1 of" in result.stderr
+    left = {"namesake": [2, 9], "replacement": [0, 2, 9], "overwrite": [9]}
+    assert cs.open(url).field("n").values() == left[commit]
 
 
 @pytest.mark.parametrize("others", [[], [b"{"]])
@@ -189,7 +215,14 @@ def test_a_command_keeps_odd_names_as_they_are(tmp_path):
     build(url, [{"x": 1}], split="-a `b`")
     with serving(url) as server:
         command = ask(server, "dataset")["commands"]["delete"]
-    assert shlex.split(command) == ["chunkstore", "delete", str(url), "--split=-a `b`", "--ids"]
+    assert shlex.split(command) == [
+        "chunkstore",
+        "delete",
+        str(url),
+        "--split=-a `b`",
+        "--version=1",
+        "--ids",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,9 @@ from chunkstore.tables.inputs.cells import (
     EncodedCells,
     PlainCells,
     RowBatch,
+    are_json_files,
     check_unique_names,
+    holds_json,
 )
 from chunkstore.tables.inputs.forms import Form
 from chunkstore.tables.inputs.json_rows import Wants
@@ -93,7 +95,7 @@ def _classes_of(feature: Any) -> list[str] | None:
 
 def _cells_of(name: str, array: pa.Array, feature: Any) -> Cells:
     described_as = str(feature.get("_type")).lower() if isinstance(feature, dict) else ""
-    if isinstance(array.type, pa.JsonType) and format_of_name(name) != "json":
+    if isinstance(array.type, pa.JsonType) and not holds_json(name):
         return PlainCells([None if text is None else json.loads(text) for text in array.storage.to_pylist()])
     if isinstance(array.type, pa.FixedShapeTensorType):
         return ArrowCells(array)
@@ -189,13 +191,13 @@ class ArrowCells(Cells):
     def form(self, name: str) -> Form:
         if self.array.null_count == len(self.array):
             return forms.NO_VALUE
-        is_named_json = _is_text(self.array.type) and format_of_name(name) == "json"
-        if is_named_json and pc.all(pc.match_substring_regex(self.array, forms.JSON_START)).as_py():
+        is_named_json = _is_text(self.array.type) and holds_json(name)
+        if is_named_json and are_json_files(self.array.drop_null().to_pylist()):
             return frozenset({forms.JSON_TEXT})
         return frozenset({forms.word_for(self._own_type(name))})
 
     def is_typical(self, name: str) -> bool:
-        return bool(self.form(name)) and not self._array_type(name) and format_of_name(name) != "json"
+        return bool(self.form(name)) and not self._array_type(name) and not holds_json(name)
 
     def _own_type(self, name: str) -> FieldType:
         kind = self.array.type
@@ -247,7 +249,8 @@ class ArrowCells(Cells):
 
     def encoded(self, form: Form, own: FieldType, name: str) -> EncodedCells:
         kind = self.array.type
-        if (_is_text(kind) and own == STR) or ((_is_text(kind) or _is_binary(kind)) and own.is_bytes):
+        is_content = _is_text(kind) and (form == {forms.JSON_TEXT} or not holds_json(name))
+        if (_is_text(kind) and own == STR) or ((is_content or _is_binary(kind)) and own.is_bytes):
             if _is_text(kind):
                 self.array.validate(full=True)
             return joined_bytes(self.array)

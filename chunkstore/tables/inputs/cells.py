@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from types import NoneType
@@ -14,16 +14,16 @@ import msgspec
 import numpy as np
 
 from chunkstore.checks import suggest
-from chunkstore.codecs.extensions import DOCUMENTS, format_of_name
+from chunkstore.codecs.extensions import DOCUMENTS, FORMATS, format_of_name, split_extension
 from chunkstore.codecs.kinds import JSON, STR, FieldType
-from chunkstore.codecs.labels import class_attrs, class_names
+from chunkstore.codecs.labels import Successors, class_names, following, lacking_class_attrs
 from chunkstore.codecs.values import array_of_list, cast_exactly, pack_plain
 from chunkstore.errors import SchemaError, UnknownKeyError
 from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.limits import MAX_NESTING
 from chunkstore.format.rows import Ints
 from chunkstore.format.segment import Shape
-from chunkstore.tables.inputs.forms import EMPTY_LIST, EXACT, JSON_START, JSON_TEXT, NO_VALUE, Form, type_for
+from chunkstore.tables.inputs.forms import EMPTY_LIST, EXACT, JSON_TEXT, NO_VALUE, Form, type_for
 
 BATCH_BYTES = 8 << 20
 BATCH_ROWS = 1 << 16
@@ -34,7 +34,7 @@ REFUSALS = (TypeError, ValueError, OverflowError, RecursionError)
 _WORDS = {str: "str", bool: "bool", int: "int", float: "float", bytes: "bytes", dict: "json"}
 _ARRAY_WORDS = {int: "array int64", float: "array float64", bool: "array bool"}
 _OPENS_NO_CONTAINER = bytes(set(range(256)) - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
-_JSON_FILE = re.compile(JSON_START)
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 _INT64 = range(-(1 << 63), 1 << 63)
 
 
@@ -91,13 +91,44 @@ class Cells(ABC):
 
     def values_for(self, form: Form, own: FieldType, name: str) -> Any:
         """As `values`; but a field of bytes that exists takes typed values, and encodes them by its name."""
-        return self.values(form, type_for(name, form) if own.is_bytes else own)
+        values = self.values(form, type_for(name, form) if own.is_bytes else own)
+        if own.is_bytes and holds_json(name) and isinstance(values, list):
+            return [as_json_file(value) if type(value) is str else value for value in values]
+        return values
 
     def without_gaps(self, form: Form, own: FieldType) -> tuple[Ints, Cells]:
         places = self.present(form, own)
         if places is None:
             return np.arange(len(self)), self
         return places, self.take(places)
+
+
+def holds_json(name: str) -> bool:
+    """Whether bytes under this name are decoded as JSON, just as they are."""
+    return FORMATS.get(split_extension(name)[1]) == "json"
+
+
+def _is_json(text: str, any_value: bool = False) -> bool:
+    if not any_value and not text.lstrip().startswith(("[", "{")):
+        return False
+    # The first is several times faster. The second is what decodes the field, and also takes NaN.
+    for parse in (_check_json, json.loads):
+        try:
+            parse(text)
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            continue
+        return True
+    return False
+
+
+def are_json_files(texts: Iterable[str]) -> bool:
+    """Whether each is a whole object or list."""
+    return all(map(_is_json, texts))
+
+
+def as_json_file(text: str, any_value: bool = False) -> bytes:
+    """An object or a list, or else `any_value` of JSON, as it is. Other text becomes a string of JSON."""
+    return (text if _is_json(text, any_value) else json.dumps(text)).encode()
 
 
 def encode_cells(values: Any, own: FieldType, name: str) -> EncodedCells:
@@ -134,11 +165,7 @@ class PlainCells(Cells):
         words = {_WORDS[own] for own in self._types - {NoneType, list}}
         if int in self._types and not _fit_in_int64(self._those_of(int)):
             words.add("json")
-        if (
-            words == {"str"}
-            and format_of_name(name) == "json"
-            and all(map(_JSON_FILE.match, self._those_of(str)))
-        ):
+        if words == {"str"} and holds_json(name) and are_json_files(self._those_of(str)):
             words = {JSON_TEXT}
         if list in self._types:
             is_document = format_of_name(name) in DOCUMENTS
@@ -254,12 +281,13 @@ def check_unique_names(names: Sequence[str], label: str) -> None:
 
 
 def new_class_attrs(
-    attrs: Mapping[str, Any], classes: dict[str, list[str]], fields: list[str], label: str
+    attrs: Mapping[str, Any], classes: dict[str, list[str]], before: Successors, fields: list[str], label: str
 ) -> dict[str, list[str]]:
     """The attrs that keep these class names. Any that the dataset has for those fields must agree."""
-    known = {name: own for name in classes if (own := class_names(attrs, name, fields))}
-    merge_classes(dict(known), classes, label)
-    return class_attrs({name: own for name, own in classes.items() if name not in known}, fields)
+    moved = following(attrs, before, fields)
+    known = {name: own for name in classes if (own := class_names(moved, name, fields))}
+    merge_classes(known, classes, label)
+    return lacking_class_attrs(attrs, classes, before, fields)
 
 
 def no_column(name: str, names: list[str], remedy: str = "") -> UnknownKeyError:

@@ -28,7 +28,7 @@ from chunkstore.tables.inputs.cells import (
 )
 from chunkstore.tables.inputs.json_rows import Wants
 from chunkstore.tables.inputs.options import TextOptions
-from chunkstore.tables.inputs.text_cells import EITHER_MARK, USUAL_MARK, TextCells
+from chunkstore.tables.inputs.text_cells import EITHER_MARK, USUAL_MARK, TextCells, show_decimal_commas
 from chunkstore.tables.inputs.titles import ROW_NUMBER, check_are_titles, names_of_columns
 
 _DELIMITERS = ",\t;|"
@@ -265,6 +265,8 @@ class _Table:
         self._wanted = [(place, name) for place, name in enumerate(names) if name and name != ROW_NUMBER]
         self._wanted = [(place, name) for place, name in self._wanted if wants(name)]
         self._row = 0
+        self._shows_commas = False
+        self._with_values: set[str] = set()
         self._start_batch()
         check_unique_names([name for _, name in self._wanted], label)
 
@@ -332,10 +334,15 @@ class _Table:
         return None
 
     def _finish_batch(self) -> RowBatch:
-        columns: dict[str, Cells] = {
-            name: TextCells.of((row[place] for row in self._rows), self._decimal)
-            for place, name in self._wanted
-        }
+        if self._decimal == USUAL_MARK and not self._shows_commas:
+            self._shows_commas = show_decimal_commas(chain.from_iterable(self._rows))
+        columns: dict[str, Cells] = {}
+        for place, name in self._wanted:
+            cells = columns[name] = TextCells.of((row[place] for row in self._rows), self._decimal)
+            if cells.has_values:
+                self._with_values.add(name)
+            # A column that has any form becomes a field.
+            cells.is_beside_commas = self._shows_commas and name in self._with_values
         numbers = np.array(self._numbers, np.int64)
         batch = RowBatch(
             self._label, columns, numbers, np.array(self._lines), self._faults, nbytes=self._size

@@ -17,7 +17,6 @@ EXACT = "as written"
 EMPTY_LIST = "empty list"
 JSON_TEXT = "JSON text"
 """In a column named `json`, that is a file's content. Taken for a string, it would be encoded twice."""
-JSON_START = r"^\s*[\[{]"
 
 CELL = "cell"
 """Stands before each word for a cell of delimited text."""
@@ -32,6 +31,10 @@ CELL_UNCLEAR = "cell unclear"
 """A number under either decimal mark, as `1,234` is, but perhaps not the same one."""
 CELL_IF_POINT = "cell grouped by commas"
 CELL_IF_COMMA = "cell grouped by points"
+CELL_LIKELY_POINT = "cell likely point"
+"""Such as `1.200` where a point is usual. It is a fraction, unless other cells put that in doubt."""
+BESIDE_COMMAS = "beside decimal commas"
+"""Some cell of the same file is a number only if commas begin fractions."""
 _UNCLEAR = {CELL_UNCLEAR, CELL_IF_POINT, CELL_IF_COMMA}
 CELL_NO_VALUE = "cell no value"
 """Such as NA, which is text among text."""
@@ -56,14 +59,15 @@ def are_cells(form: Form) -> bool:
 
 def is_unclear(form: Form) -> bool:
     """Whether it has numbers whose meaning only other cells can tell."""
-    return not form.isdisjoint(_UNCLEAR) and form <= {*_UNCLEAR, CELL_WHOLE, CELL_NO_VALUE}
+    has_doubt = not form.isdisjoint(_UNCLEAR) or form >= {CELL_LIKELY_POINT, BESIDE_COMMAS}
+    return has_doubt and form <= {*_UNCLEAR, CELL_LIKELY_POINT, BESIDE_COMMAS, CELL_WHOLE, CELL_NO_VALUE}
 
 
 def type_for(name: str, form: Form) -> FieldType:
     """The type of a new field for a column that has values."""
     if are_cells(form):
         return _type_of_cells(name, form)
-    types = set(map(_type_named, form - {EXACT, EMPTY_LIST, JSON_TEXT}))
+    types = set(map(_type_named, form - {EXACT, EMPTY_LIST, JSON_TEXT, BESIDE_COMMAS}))
     if JSON_TEXT in form:
         types.add(BYTES if types <= {BYTES} and EMPTY_LIST not in form else STR)
     if EMPTY_LIST in form and not (types and all(own.has_shapes for own in types)):
@@ -106,11 +110,13 @@ def number_type(dtype: str) -> FieldType:
 def _type_of_cells(name: str, form: Form) -> FieldType:
     """Numbers or booleans if all the cells plainly are that, and else text."""
     if is_unclear(form):
+        beside = ", in a file that also has the likes of 0,5 or 1.000.000" if BESIDE_COMMAS in form else ""
         raise SchemaError(
             f"Column {name!r} has numbers such as 1,234 or 1.234, and none that shows which mark begins "
-            "a fraction. Pass decimal=',' or decimal='.'."
+            f"a fraction{beside}. Pass decimal=',' or decimal='.'."
         )
-    words = form - {CELL_NO_VALUE}
+    words = {CELL_POINT if word == CELL_LIKELY_POINT else word for word in form}
+    words -= {CELL_NO_VALUE, BESIDE_COMMAS}
     if words == {CELL_BOOL}:
         return BOOL
     if words and words <= {CELL_WHOLE, CELL_LONG}:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from chunkstore.codecs.kinds import BOOL, INT, STR, FieldType
 from chunkstore.format.rows import Ints
 from chunkstore.tables.inputs import forms
 from chunkstore.tables.inputs.arrow_cells import joined_bytes
-from chunkstore.tables.inputs.cells import Cells, EncodedCells
+from chunkstore.tables.inputs.cells import Cells, EncodedCells, are_json_files, as_json_file, holds_json
 from chunkstore.tables.inputs.forms import Form
 
 _NO_VALUE = pa.array(["", "NA", "N/A", "#N/A", "n/a", "NULL", "null", "None"], pa.large_string())
@@ -34,6 +35,10 @@ _POINT = (
     rf"[+-]?(({_WHOLE}(\.[0-9]*)?|\.[0-9]+){_EXPONENT}|inf|infinity|nan)|({_BY_COMMAS}|{_BY_SPACES})\.[0-9]+",
 )
 _COMMA = (forms.CELL_COMMA, f"([+-]?{_WHOLE}|{_BY_POINTS}|{_BY_SPACES}),[0-9]+{_EXPONENT}")
+_ONLY_BY_COMMA = (
+    f"[+-]?({_WHOLE},([0-9]{{1,2}}|[0-9]{{4,}})|(0|[1-9][0-9]{{3,}}),[0-9]{{3}})"
+    rf"|({_BY_POINTS}|{_BY_SPACES}),[0-9]+|{_LEAD}(\.[0-9]{{3}}){{2,4}}"
+)
 EITHER_MARK = "either"
 USUAL_MARK = "usual"
 _SORTS = {
@@ -44,7 +49,12 @@ _SORTS = {
         _COMMA,
         (forms.CELL_COMMA, f"[+-]?({_WHOLE}{_EXPONENT}|inf|nan)"),
     ],
-    USUAL_MARK: [*_PLAIN, (forms.CELL_IF_POINT, _BY_COMMAS), _POINT],
+    USUAL_MARK: [
+        *_PLAIN,
+        (forms.CELL_IF_POINT, _BY_COMMAS),
+        (forms.CELL_LIKELY_POINT, rf"{_LEAD}\.[0-9]{{3}}"),
+        _POINT,
+    ],
     EITHER_MARK: [
         *_PLAIN,
         (forms.CELL_UNCLEAR, f"{_LEAD}[.,][0-9]{{3}}|{_BY_SPACES}"),
@@ -57,12 +67,20 @@ _SORTS = {
 """By what is known of the decimal mark: the patterns for each sort of cell, which are tried in turn."""
 
 
+def show_decimal_commas(texts: Iterable[str]) -> bool:
+    """Whether any of these cells is a number, or a price or share, only if commas begin fractions."""
+    joined = pa.array(["\0".join(("", *texts, ""))], pa.large_string())
+    pattern = rf"\x00 *({_ONLY_BY_COMMA})({_SPACE}?[%\p{{Sc}}])? *\x00"
+    return pc.match_substring_regex(joined, pattern)[0].as_py()
+
+
 class TextCells(Cells):
     """An empty cell is a gap."""
 
-    def __init__(self, texts: pa.Array, decimal: str) -> None:
+    def __init__(self, texts: pa.Array, decimal: str, is_beside_commas: bool = False) -> None:
         self._texts = texts
         self._decimal = decimal
+        self.is_beside_commas = is_beside_commas
 
     @classmethod
     def of(cls, texts: Any, decimal: str = USUAL_MARK) -> TextCells:
@@ -72,7 +90,11 @@ class TextCells(Cells):
         return len(self._texts)
 
     def take(self, places: Ints) -> Cells:
-        return TextCells(self._texts.take(places), self._decimal)
+        return TextCells(self._texts.take(places), self._decimal, self.is_beside_commas)
+
+    @property
+    def has_values(self) -> bool:
+        return self._texts.null_count < len(self)
 
     def _trimmed(self) -> pa.Array:
         """With a null for each word that stands for no value."""
@@ -80,15 +102,17 @@ class TextCells(Cells):
         return pc.if_else(pc.is_in(trimmed, _NO_VALUE), None, trimmed)
 
     def form(self, name: str) -> Form:
-        if self._texts.null_count == len(self):
-            return forms.NO_VALUE
+        words = {forms.BESIDE_COMMAS} if self.is_beside_commas else set()
+        if not self.has_values:
+            return frozenset(words)
         text = frozenset({forms.CELL_TEXT})
         if format_of_name(name) == "text":
             return text
-        if format_of_name(name) == "json" and _matches(self._texts.drop_null(), r"\s*[\[{](?s:.*)").all():
+        if holds_json(name) and are_json_files(self._texts.drop_null().to_pylist()):
             return frozenset({forms.JSON_TEXT})
         left = self._trimmed().drop_null()
-        words = {forms.CELL_NO_VALUE} if len(left) + self._texts.null_count < len(self) else set()
+        if len(left) + self._texts.null_count < len(self):
+            words.add(forms.CELL_NO_VALUE)
         for word, pattern in _SORTS[self._decimal]:
             if not len(left):
                 break
@@ -114,13 +138,16 @@ class TextCells(Cells):
         return self._texts.cast(pa.large_binary() if own.is_bytes else pa.large_string()).to_pylist()
 
     def values_for(self, form: Form, own: FieldType, name: str) -> Any:
+        if own.is_bytes and holds_json(name) and form != {forms.JSON_TEXT}:
+            # A cell such as 12 has no other way to be a number.
+            return [as_json_file(text, any_value=True) for text in self.as_written()]
         return self.values(form, own)
 
     def as_written(self) -> list[Any]:
         return self._texts.to_pylist()
 
     def encoded(self, form: Form, own: FieldType, name: str) -> EncodedCells:
-        if own == STR or own.is_bytes:
+        if own == STR or (own.is_bytes and (form == {forms.JSON_TEXT} or not holds_json(name))):
             return joined_bytes(self._texts)
         return super().encoded(form, own, name)
 
