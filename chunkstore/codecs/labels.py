@@ -1,7 +1,7 @@
 """Where a dataset's attrs keep the names of its labels.
 
 `FIELD.classes` is that field's. A bare `classes` is that of `cls`, or else of `label`, so it must move when
-a change of the fields would hand it to another.
+a change of the fields would hand it to another. `FIELD.KEY.classes` is for labels inside documents.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -39,12 +39,27 @@ def class_names(attrs: Attrs, field: str, fields: Collection[str]) -> list[Any] 
     return names if isinstance(names, list) else None
 
 
+def is_within(path: str, field: str) -> bool:
+    return f"{path}.".startswith(f"{field}.")
+
+
+def label_paths(attrs: Attrs, field: str, fields: Collection[str]) -> list[str]:
+    """The field, and each `FIELD.KEY` that the attrs have class names for."""
+    paths = (key.removesuffix(f".{CLASSES}") for key in map(str, attrs) if key.endswith(f".{CLASSES}"))
+    return [field, *(path for path in paths if is_within(path, field) and path not in fields)]
+
+
 def successors(fields: Collection[str], renamed: Mapping[str, str] | None = None) -> Successors:
     return {field: (renamed or {}).get(field, field) for field in fields}
 
 
 def following(attrs: Attrs, before: Successors, fields: Collection[str]) -> dict[str, Any]:
     """The attrs in which each field of `before` still has its class names, once there are these `fields`."""
+    before = {
+        path: name + path.removeprefix(field)
+        for field, name in before.items()
+        for path in (label_paths(attrs, field, before) if name != field else [field])
+    }
     named = [field for field in before if class_names(attrs, field, before) is not None]
     # A field that takes the name of a dropped one comes later, and so prevails.
     named.sort(key=lambda field: before[field] != field)
@@ -59,7 +74,8 @@ def following(attrs: Attrs, before: Successors, fields: Collection[str]) -> dict
 
 def following_edited(old: Attrs, new: Attrs, before: Successors, fields: Collection[str]) -> dict[str, Any]:
     """As `following`, where the change also edits the attrs. Names that it gives to its `fields` hold."""
-    keys = {class_key(new, field, fields) for field in fields} & new.keys()
+    keys = {class_key(new, path, fields) for field in fields for path in label_paths(new, field, fields)}
+    keys &= new.keys()
     given = {key: new[key] for key in keys if pack_plain([new[key]]) != pack_plain([old.get(key)])}
     rest = {key: (old if key in given else new)[key] for key in new if key in old or key not in given}
     return following(rest, before, fields) | given

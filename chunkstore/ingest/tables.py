@@ -31,7 +31,7 @@ from chunkstore.storage.listing import Sources
 from chunkstore.storage.place import Place
 from chunkstore.storage.resolve import Options, Url
 from chunkstore.tables.inputs import forms, pieces
-from chunkstore.tables.inputs.cells import merge_classes, new_class_attrs, no_column
+from chunkstore.tables.inputs.cells import classes_among, merge_classes, new_class_attrs, no_column
 from chunkstore.tables.inputs.files import TableFile, find_tables, with_splits_by_name
 from chunkstore.tables.inputs.forms import Form
 from chunkstore.tables.inputs.options import TextOptions, check_names
@@ -288,7 +288,7 @@ def _settle(imports: list[_SplitImport], rules: TableRules, runner: Runner, proc
         one.job.units = [replace(unit, forms=dict(whole)) for unit in one.units]
         one.job.forget(partial(_disagrees, words))
         change = one.job.change
-        kept = {name: own for name, own in classes.items() if not rules.columns or name in rules.columns}
+        kept = classes_among(classes, rules.columns) if rules.columns else classes
         fields = [*one.stored, *whole]
         change.attrs |= new_class_attrs(
             change.attrs, kept, successors(one.stored), fields, one.files[0].label

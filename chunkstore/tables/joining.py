@@ -24,7 +24,7 @@ from chunkstore.read.selection import Selection, unknown_field
 from chunkstore.tables import join_keys
 from chunkstore.tables.incoming import IncomingTable, for_writer
 from chunkstore.tables.inputs.arrow_cells import ArrowCells
-from chunkstore.tables.inputs.cells import RowBatch, no_column
+from chunkstore.tables.inputs.cells import RowBatch, classes_among, no_column
 from chunkstore.tables.inputs.options import check_names
 from chunkstore.tables.inputs.pieces import ColumnChoice
 from chunkstore.tables.join_keys import KeyHeaps, KeySide, accented, match, shown
@@ -135,7 +135,7 @@ class _TableRows:
             for name, own in batch.columns.items()
             if name != KEY and (not columns or name in columns)
         }
-        batch.classes = {name: own for name, own in batch.classes.items() if name in batch.columns}
+        batch.classes = classes_among(batch.classes, batch.columns)
         table.note(batch)
         if cells is not None and len(batch):
             keys = self.side.comparable(cells.array if isinstance(cells, ArrowCells) else cells.as_written())

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from chunkstore.api.dataset import Dataset, selection_of, title_of
-from chunkstore.codecs.labels import CLASSES, class_key, class_names, following, successors
+from chunkstore.codecs.labels import CLASSES, class_key, class_names, following, label_paths, successors
 from chunkstore.codecs.values import pack_plain
 from chunkstore.errors import SchemaError
 from chunkstore.read.selection import Selection
@@ -46,12 +46,13 @@ def merged_attrs(existing: Snapshot | None, views: list[Dataset], given: dict[st
 
 def _check_labels(part: _Part, merged: dict[str, Any], fields: set[str], given: Collection[str]) -> None:
     """Refuse to give a part's labels names that they did not have."""
-    for field in part.samples.fields if len(part.samples) else ():
-        key = class_key(merged, field.name, fields)
-        names = class_names(merged, field.name, fields)
+    filled = part.samples.fields if len(part.samples) else ()
+    for path in (path for field in filled for path in label_paths(merged, field.name, fields)):
+        key = class_key(merged, path, fields)
+        names = class_names(merged, path, fields)
         if names is None or key in given:
             continue
-        own = class_names(part.attrs, field.name, fields)
+        own = class_names(part.attrs, path, fields)
         if own is None or names[: len(own)] != own:
             raise SchemaError(
                 f"The labels of {part.title} have {'no' if own is None else 'other names than'} "

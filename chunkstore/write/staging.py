@@ -251,7 +251,7 @@ class Staging:
         stored_name = self._name_in_base(name)
         self.is_torn = True
         self._intake.drop(name)
-        self.classes.pop(name, None)
+        self._move_classes(name, None)
         if stored_name is not None:
             self.renamed.pop(stored_name, None)
             self.dropped.append(stored_name)
@@ -266,12 +266,19 @@ class Staging:
             raise SchemaError(f"There is a field {new!r} already. Use another name, or drop_field first.")
         self.is_torn = True
         self._intake.rename(old, new)
-        self.classes = {new if name == old else name: own for name, own in self.classes.items()}
+        self._move_classes(old, new)
         if stored_name == new:
             del self.renamed[new]
         elif stored_name is not None:
             self.renamed[stored_name] = new
         self.is_torn = False
+
+    def _move_classes(self, old: str, new: str | None) -> None:
+        for path in [path for path in self.classes if labels.is_within(path, old)]:
+            if path == old or not self._intake.knows(path):
+                names = self.classes.pop(path)
+                if new is not None:
+                    self.classes[new + path.removeprefix(old)] = names
 
     def _name_in_base(self, name: str) -> str | None:
         """What a field that the writer knows is called in the base, if it is from there."""

@@ -132,3 +132,35 @@ def test_a_hugging_face_dataset_loads_there_again_with_its_features(datasets, tm
     assert back.features == features
     assert back.data.table.to_pydict() == columns
     assert np.asarray(back.select_columns("image")[1]["image"]).tolist() == [[200] * 3] * 2
+
+
+@pytest.mark.slow
+def test_nested_media_and_labels_keep_their_features(datasets, tmp_path):
+    label = datasets.ClassLabel(names=["cat", "dog"])
+    score = datasets.Value("float64")
+    features = datasets.Features(
+        images=datasets.List(datasets.Image()),
+        objects={"category": datasets.List(label), "score": datasets.List(score)},
+        turns=datasets.List({"who": label, "text": datasets.Value("string"), "voice": datasets.Audio()}),
+        grid=datasets.List(datasets.List(label)),
+    )
+    columns = {
+        "images": [[], [{"bytes": png(0), "path": None}, None]],
+        "objects": [{"category": [1, -1], "score": [0.5, 1.0]}, None],
+        "turns": [[{"who": 0, "text": "a", "voice": {"bytes": silence(), "path": "a.wav"}}], []],
+        "grid": [[[0], [1, 1]], []],
+    }
+    cs.import_tables(datasets.Dataset(pa.table(columns, features.arrow_schema)), "data")
+
+    def exported(folder):
+        cs.export_tables(cs.open("data"), f"{folder}/train-%05d.parquet", shards=2)
+        return datasets.load_dataset(folder, split="train", cache_dir=tmp_path / "cache")
+
+    back = exported("out").remove_columns("__key__")
+    assert (back.features, back.data.table.to_pydict()) == (features, columns)
+    with cs.edit("data") as writer:
+        writer.update(0, {"grid": [[2]], "images": [{"bytes": silence(), "path": None}]})
+        writer.rename_field("objects", "things")
+    edited = exported("edited").features
+    assert edited["things"] == features["objects"]
+    assert "ClassLabel" not in repr(edited["grid"]) and "Value('binary')" in repr(edited["images"])

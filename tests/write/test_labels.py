@@ -105,3 +105,22 @@ def test_a_copy_gives_no_label_another_name():
     for attrs in ({}, {"label.classes": SIZES}):
         with pytest.raises(cs.SchemaError, match="attrs="):
             cs.copy([named, cs.open(labelled("label", key="b", **attrs))], cs.MemoryStorage())
+
+
+def test_labels_inside_a_struct_keep_their_names_by_the_same_rules():
+    def nested(names, key):
+        features = {"box": {"kind": {"_type": "ClassLabel", "names": names}}}
+        metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+        return pa.table({"__key__": [key], "box": [{"kind": 0}]}, metadata=metadata)
+
+    with cs.create(url := cs.MemoryStorage()) as writer:
+        writer.extend(nested(PETS, "a"))
+        writer.commit()
+        with pytest.raises(cs.SchemaError, match="other class names"):
+            writer.extend(nested(SIZES, "b"))
+        writer.rename_field("box", "old")
+        writer.join(nested(SIZES, "a"))
+    assert cs.open(url).attrs == {"old.kind.classes": PETS, "box.kind.classes": SIZES}
+    unnamed = build(cs.MemoryStorage(), [{"__key__": "b", "box": {"kind": 1}}])
+    with pytest.raises(cs.SchemaError, match=r"box\.kind\.classes"):
+        cs.copy([cs.open(url), unnamed], cs.MemoryStorage())

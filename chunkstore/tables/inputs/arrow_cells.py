@@ -67,7 +67,9 @@ def row_batches(
     with suppress(pa.ArrowTypeError):  # Older pyarrow cannot measure the string views that Polars gives.
         size = batch.nbytes
     step = min(max(2 * BATCH_BYTES * len(batch) // (size + 1), 1), BATCH_ROWS)
-    classes = {name: own for stored, name in names.items() if (own := _classes_of(features.get(stored)))}
+    classes = {
+        path: own for stored, name in names.items() for path, own in _classes_in(features.get(stored), name)
+    }
     for start in range(0, max(len(batch), 1), step):
         part = batch.slice(start, step)
         columns = {}
@@ -82,15 +84,19 @@ def row_batches(
         )
 
 
-def _classes_of(feature: Any) -> list[str] | None:
-    """The names of a `ClassLabel`, or of a list of them."""
+def _classes_in(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
+    """The names of each `ClassLabel`, by the column and the keys that lead to it. Lists add no key."""
     if isinstance(feature, list) and feature:
-        feature = feature[0]
-    if not isinstance(feature, dict):
-        return None
-    if feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
-        return list(map(str, feature["names"]))
-    return _classes_of(feature.get("feature"))
+        yield from _classes_in(feature[0], path)
+    elif not isinstance(feature, dict):
+        return
+    elif not isinstance(feature.get("_type"), str):
+        for key, inner in feature.items():
+            yield from _classes_in(inner, f"{path}.{key}")
+    elif feature["_type"] != "ClassLabel":
+        yield from _classes_in(feature.get("feature"), path)
+    elif isinstance(feature.get("names"), list) and feature["names"]:
+        yield path, list(map(str, feature["names"]))
 
 
 def _cells_of(name: str, array: pa.Array, feature: Any) -> Cells:

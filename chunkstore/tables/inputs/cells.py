@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from types import NoneType
@@ -16,7 +16,7 @@ import numpy as np
 from chunkstore.checks import suggest
 from chunkstore.codecs.extensions import DOCUMENTS, FORMATS, format_of_name, split_extension
 from chunkstore.codecs.kinds import JSON, STR, FieldType
-from chunkstore.codecs.labels import Successors, class_names, following, lacking_class_attrs
+from chunkstore.codecs.labels import Successors, class_names, following, is_within, lacking_class_attrs
 from chunkstore.codecs.values import array_of_list, cast_exactly, pack_plain
 from chunkstore.errors import SchemaError, UnknownKeyError
 from chunkstore.format.byte_ranges import Buffer
@@ -233,7 +233,7 @@ class RowBatch:
         lines: The line of each, in a text file.
         faults: A sentence for each row that could not be read. Such rows are not among the others.
         nulls: Marks the rows in which a column of JSON has a null, and not just no key.
-        classes: The names that a column's numbers stand for.
+        classes: The names that the numbers of a column, or of `COLUMN.KEY`, stand for.
     """
 
     label: str
@@ -261,6 +261,10 @@ class RowBatch:
         if self.lines is None:
             return f"{self.label}, row {self.numbers[place] + 1:,}"
         return f"{self.label}, line {self.lines[place]:,}"
+
+
+def classes_among(classes: dict[str, list[str]], columns: Collection[str]) -> dict[str, list[str]]:
+    return {path: own for path, own in classes.items() if any(is_within(path, name) for name in columns)}
 
 
 def merge_classes(known: dict[str, list[str]], more: dict[str, list[str]], label: str) -> None:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from chunkstore.codecs.extensions import DOCUMENTS
 from chunkstore.codecs.kinds import format_of, is_document, medium_of, type_of_field
-from chunkstore.codecs.labels import class_names
+from chunkstore.codecs.labels import class_names, label_paths
 from chunkstore.errors import SchemaError
 from chunkstore.format.manifest import KEY_FIELD, Field
 from chunkstore.format.rows import Ints
@@ -31,6 +31,7 @@ from chunkstore.tables.exact import ExactDocuments, common_type
 from chunkstore.tables.files import write_row_groups
 from chunkstore.tables.references import SOURCE
 from chunkstore.tables.streams import is_left_as_bytes
+from chunkstore.transfer.exporting import nested
 from chunkstore.transfer.exporting.sinks import Output, Written
 from chunkstore.transfer.exporting.tasks import ExportTask, Form, Portion
 
@@ -38,7 +39,6 @@ _PORTION_BYTES = 4 << 20
 _ROW_GROUP_BYTES = 32 << 20
 """Readers hold a row group whole, and share out a file by them."""
 _LONG_VALUE = 1024
-_MEDIA_TYPE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 Types = dict[str, pa.DataType | None]
 """By a field's name, the type that holds some of its values; `None` if there is none."""
@@ -52,6 +52,7 @@ class Parquet(Form):
         with_source: Whether a column names the shard that each sample came from.
         raw: The fields that the view leaves as bytes.
         classes: The names of each field's labels.
+        inner_classes: Those of the labels inside documents, by their paths.
     """
 
     most_threads = 2
@@ -59,21 +60,27 @@ class Parquet(Form):
     with_source: bool
     raw: tuple[str, ...]
     classes: dict[str, list[str]]
+    inner_classes: dict[str, list[str]]
 
     @classmethod
     def of(cls, selection: Selection) -> Parquet:
         snapshot = selection.snapshot
         raw = tuple(field.name for field in selection.fields if is_left_as_bytes(selection, field))
         classes = {}
+        inner_classes = {}
+        attrs = snapshot.attrs
         for field in selection.fields:
-            names = class_names(snapshot.attrs, field.name, snapshot.manifest.fields) or []
-            # `datasets` takes no name twice.
-            is_usable = (
-                names and all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
-            )
-            if is_usable and field.name not in raw and _holds_labels(field):
-                classes[field.name] = names
-        return cls(selection.with_source, raw, classes)
+            for path in label_paths(attrs, field.name, snapshot.manifest.fields):
+                names = class_names(attrs, path, snapshot.manifest.fields) or []
+                # `datasets` takes no name twice.
+                is_usable = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+                if not names or not is_usable or field.name in raw:
+                    continue
+                if is_document(field):
+                    inner_classes[path] = names
+                elif path == field.name and _holds_labels(field):
+                    classes[path] = names
+        return cls(selection.with_source, raw, classes, inner_classes)
 
     def _column(self, snapshot: Snapshot, field: Field) -> ArrowColumn:
         if field.name in self.raw:
@@ -97,32 +104,44 @@ class Parquet(Form):
             sorted(workers.run("types", self._survey, surveys, None, processes=processes)) if surveys else []
         )
         types = {
-            field.name: reduce(common_type, (own[field.name] for _, own in found)) for field in open_fields
+            field.name: reduce(common_type, (own[field.name] for _, (own, _) in found))
+            for field in open_fields
         }
+        features = {field.name: feature for field in fields if (feature := self._feature(field, types))}
+        findings = {finding for _, (_, own) in found for finding in own}
+        for name in (field.name for field in open_fields if is_document(field)):
+            if (own := types[name]) is not None and nested.may_have_features(own, name, self.inner_classes):
+                types[name], features[name] = nested.described(own, name, self.inner_classes, findings)
         columns = [
             (KEY_FIELD.name, pa.string()),
             *((own.name, self._type(snapshot, own, types)) for own in fields),
         ]
         if self.with_source:
             columns.append((SOURCE, pa.string()))
-        features = {field.name: feature for field in fields if (feature := self._feature(field, types))}
         metadata = {"huggingface": json.dumps({"info": {"features": features}})} if features else None
         return base64.b64encode(pa.schema(columns, metadata).serialize()).decode()
 
-    def _survey(self, task: ExportTask, report: Report) -> Types:
+    def _survey(self, task: ExportTask, report: Report) -> tuple[Types, nested.Findings]:
         types: Types = {field.name: pa.null() for field in task.fields}
+        findings: nested.Findings = set()
         for portion in task.portions(_PORTION_BYTES):
             for field in task.fields:
                 if types[field.name] is not None:
-                    own = self._type_in(task.snapshot, field, portion.positions)
+                    own = self._type_in(task.snapshot, field, portion.positions, findings)
                     types[field.name] = common_type(types[field.name], own)
             report(portion.nbytes)
-        return types
+        return types, findings
 
-    def _type_in(self, snapshot: Snapshot, field: Field, positions: Ints) -> pa.DataType | None:
+    def _type_in(
+        self, snapshot: Snapshot, field: Field, positions: Ints, findings: nested.Findings
+    ) -> pa.DataType | None:
         column = self._column(snapshot, field)
         if isinstance(column, ExactDocuments):
-            return column.type_of(positions)
+            own = column.type_of(positions)
+            if own is not None and nested.may_have_features(own, field.name, self.inner_classes):
+                array = column.read_as(positions, own)
+                findings.update(nested.findings_in(array, field.name, self.inner_classes))
+            return own
         array = column.read(positions)
         if field.name not in self.classes:
             return array.type if array.null_count < len(array) else pa.null()
@@ -135,7 +154,7 @@ class Parquet(Form):
 
     def _type(self, snapshot: Snapshot, field: Field, types: Types) -> pa.DataType:
         if medium_of(field):
-            return _MEDIA_TYPE
+            return nested.MEDIA_TYPE
         own = types.get(field.name, pa.null())
         if own is None and field.name not in self.classes:
             return pa.json_() if is_document(field) else pa.binary()
