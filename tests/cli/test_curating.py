@@ -133,3 +133,16 @@ def test_a_condition_on_an_older_version_must_still_hold():
         writer.update(3, {"txt": "mended"})
     assert "changed field 'txt'" in run("""delete data --version 1 --where "txt = 'photo 3'" """, 1)
     assert run("""delete data --version 1 --where "txt = 'photo 4'" --json""")["deleted"] == 1
+
+
+def test_one_odd_value_makes_no_delete_take_other_samples():
+    with cs.create("mixed") as writer:
+        for key, lang in {"a": "en", "b": "de", "c": False}.items():
+            writer.append({"__key__": key, "json": json.dumps({"lang": lang}).encode()})
+    run("""delete mixed --where "json.lang != 'en'" """)
+    assert list(cs.open("mixed").keys()) == ["a", "c"]
+
+
+def test_a_join_that_matches_nothing_fails():
+    Path("scores.csv").write_text("__key__,score\nother,1\n")
+    assert "No row matches" in run("join data scores.csv", 1)

@@ -10,7 +10,7 @@ import chunkstore as cs
 from chunkstore.storage.resolve import resolve
 from chunkstore.storage.retries import asked_wait
 from tests.storage.mocks import SAMPLES, file_in, ranged, serving
-from tests.support import build, files_at
+from tests.support import build, files_at, run_python
 from tools.s3_server import free_port
 
 SIGNATURE = "sig=a%27b%2Fc%7E%3d&name=x+y%20z"
@@ -225,3 +225,22 @@ def test_the_hugging_face_hub_is_asked_once_for_each_object(cdn, tmp_path, monke
     assert 0 < len(asked) == len(set(asked))
     assert all(request.headers["Authorization"] == "Bearer hunter2" for request in hub.requests)
     assert not any("hunter2" in str(request.headers) for request in cdn.requests)
+
+
+LATE_THREAD = """
+import sys, threading, chunkstore as cs
+url, folder = sys.argv[1:]
+def late():
+    threading.main_thread().join()
+    with cs.create(folder) as writer:
+        for (sample,) in cs.Loader(cs.open(url)):
+            writer.append(sample)
+    print(len(list(cs.Loader(cs.open(folder), threads=2))))
+threading.Thread(target=late).start()
+"""
+
+
+@pytest.mark.slow
+def test_a_thread_that_outlives_the_main_one_opens_loads_and_writes(hub, tmp_path):
+    done = run_python(LATE_THREAD, f"{hub.url}/data", tmp_path / "copy")
+    assert done.stdout.split() == [str(len(SAMPLES))], done.stderr

@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 
 import warnings
+from concurrent.futures import Executor, Future
 
 import pytest
 
@@ -239,3 +240,31 @@ def test_a_table_that_does_not_fit_the_files_is_refused(tmp_path, text, message)
     (root / "metadata.csv").write_text(text)
     with pytest.raises(cs.ChunkstoreError, match=message):
         cs.import_folder(root, tmp_path / "data")
+
+
+class Counting(Executor):
+    """Runs tasks in place, and fails those past a limit."""
+
+    def __init__(self, limit=None):
+        self.limit = limit
+        self.tasks = 0
+
+    def submit(self, function, *arguments):
+        future = Future()
+        self.tasks += 1
+        if self.limit and self.tasks > self.limit:
+            future.set_exception(InterruptedError())
+        else:
+            future.set_result(function(*arguments))
+        return future
+
+
+@pytest.mark.slow
+def test_an_executor_gets_many_tasks_and_fewer_workers_resume_them(tmp_path):
+    root = plant(tmp_path / "in", [f"{number}.jpg" for number in range(8192)])
+    with pytest.raises(InterruptedError):
+        cs.import_folder(root, tmp_path / "data", executor=Counting(limit=20), workers=2)
+    report = cs.import_folder(root, tmp_path / "data", executor=(rest := Counting()), workers=1)
+    assert report.resumed >= 20 and rest.tasks >= 12
+    assert report.resumed + rest.tasks <= 8192 // 128
+    assert sorted(map(int, cs.open(tmp_path / "data").keys())) == list(range(8192))

@@ -334,3 +334,23 @@ def test_a_key_keeps_its_last_space_and_x_marks_the_card_under_the_pointer(page)
         page.hover(".card >> nth=2")
         page.keyboard.press("x")
         assert [box.is_checked() for box in page.locator(".card .mark").all()] == [True, False, True]
+
+
+def test_a_grids_address_outlasts_a_delete_and_a_long_page_ends_with_a_pager(page):
+    build(store := cs.MemoryStorage(), numbered())
+    page.set_viewport_size({"width": 768, "height": 800})
+    with serving(store) as server:
+        page.goto(server.url)
+        page.click("#pager-below >> text=Next")
+        first = page.locator(".card").first
+        expect(first.locator(".id")).to_have_text("k60")
+        assert first.bounding_box()["y"] < 400
+        assert page.evaluate("document.documentElement.scrollWidth") <= 768
+        with cs.edit(store) as writer:
+            writer.delete(range(50))
+        page.reload()
+        expect(page.locator("#newer")).to_contain_text("There is a newer one.")
+        expect(first.locator(".id")).to_have_text("k60")
+        expect(first.locator(".heading")).to_contain_text("#60")
+        enter(page, "#filter-text", "__key__ = 'k70'")
+        expect(page.locator(".card .heading")).to_have_text(["k70"])
