@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from chunkstore.checks import check_choice
 from chunkstore.codecs.kinds import STR, type_of_field
-from chunkstore.codecs.labels import class_attrs
+from chunkstore.codecs.labels import class_attrs, successors
 from chunkstore.commit.change import Change
 from chunkstore.errors import DatasetExistsError, SchemaError, UsageError
 from chunkstore.format.imported import Source
@@ -31,7 +31,7 @@ from chunkstore.storage.listing import Sources
 from chunkstore.storage.place import Place
 from chunkstore.storage.resolve import Options, Url
 from chunkstore.tables.inputs import forms, pieces
-from chunkstore.tables.inputs.cells import merge_classes, new_class_attrs, no_column
+from chunkstore.tables.inputs.cells import classes_among, merge_classes, new_class_attrs, no_column
 from chunkstore.tables.inputs.files import TableFile, find_tables, with_splits_by_name
 from chunkstore.tables.inputs.forms import Form
 from chunkstore.tables.inputs.options import TextOptions, check_names
@@ -288,11 +288,13 @@ def _settle(imports: list[_SplitImport], rules: TableRules, runner: Runner, proc
         one.job.units = [replace(unit, forms=dict(whole)) for unit in one.units]
         one.job.forget(partial(_disagrees, words))
         change = one.job.change
-        kept = {name: own for name, own in classes.items() if not rules.columns or name in rules.columns}
+        kept = classes_among(classes, rules.columns) if rules.columns else classes
         fields = [*one.stored, *whole]
-        change.attrs |= new_class_attrs(change.attrs, kept, fields, one.files[0].label)
+        change.attrs |= new_class_attrs(
+            change.attrs, kept, successors(one.stored), fields, one.files[0].label
+        )
         # The new labels fit only while their names stay.
-        change.read_attrs = {*class_attrs(kept, fields), *class_attrs(kept, ())}
+        change.read_attrs = {key for own in (fields, one.stored, ()) for key in class_attrs(kept, own)}
     runner.redo([one.job for one in imports_left], processes)
     _check_samples(imports)
 

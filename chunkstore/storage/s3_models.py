@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import gzip
-import operator
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,21 +44,7 @@ class _FileLoader(JSONFileLoader):
             plain = Path(file_path + ".json")
             packed = Path(file_path + ".json.gz")
             if plain.is_file():
-                return _parse(plain.read_bytes())
+                return msgspec.json.decode(plain.read_bytes())
             if packed.is_file():
-                return _parse(gzip.decompress(packed.read_bytes()))
+                return msgspec.json.decode(gzip.decompress(packed.read_bytes()))
         return super().load_file(file_path)
-
-
-def _parse(data: bytes) -> Any:
-    """Parse JSON with the collector paused. So many new dicts would have it search all memory for cycles."""
-    if not gc.isenabled():
-        return msgspec.json.decode(data)
-    # With no Python between these steps, no other thread runs, or forks, while the collector is off.
-    steps: list[Callable[[], Any]] = [gc.disable, partial(msgspec.json.decode, data), gc.enable]
-    try:
-        _, parsed, _ = map(operator.call, steps)
-    except BaseException:
-        gc.enable()
-        raise
-    return parsed

@@ -24,7 +24,7 @@ from chunkstore.read.selection import Selection, unknown_field
 from chunkstore.tables import join_keys
 from chunkstore.tables.incoming import IncomingTable, for_writer
 from chunkstore.tables.inputs.arrow_cells import ArrowCells
-from chunkstore.tables.inputs.cells import RowBatch, no_column
+from chunkstore.tables.inputs.cells import RowBatch, classes_among, no_column
 from chunkstore.tables.inputs.options import check_names
 from chunkstore.tables.inputs.pieces import ColumnChoice
 from chunkstore.tables.join_keys import KeyHeaps, KeySide, accented, match, shown
@@ -81,9 +81,9 @@ def join(
             f"No row matches a sample: {on} is like {shown(samples.first)}, and column {rows.key!r} like "
             f"{shown(rows.side.first)}. Check on= and table_on=."
         )
-    class_names = table.class_attrs(attrs, staging.field_names)
+    table.check_classes(attrs, staging)
     _write(staging, table, matches.in_stretches(), rows.titles)
-    attrs.update(class_names)
+    staging.classes |= table.classes
 
     key_field = base.stored_field(name)
     read = Read(
@@ -135,7 +135,7 @@ class _TableRows:
             for name, own in batch.columns.items()
             if name != KEY and (not columns or name in columns)
         }
-        batch.classes = {name: own for name, own in batch.classes.items() if name in batch.columns}
+        batch.classes = classes_among(batch.classes, batch.columns)
         table.note(batch)
         if cells is not None and len(batch):
             keys = self.side.comparable(cells.array if isinstance(cells, ArrowCells) else cells.as_written())

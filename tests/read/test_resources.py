@@ -12,7 +12,7 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
-from chunkstore.read import coldness, fetching, mapped
+from chunkstore.read import coldness, compiled, fetching, mapped
 from chunkstore.read.options import ReadOptions
 from chunkstore.read.selection import Selection
 from chunkstore.read.snapshot import Snapshot

@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 
 import warnings
+from concurrent.futures import Executor, Future
 
 import pytest
 
@@ -104,11 +105,22 @@ def test_a_layout_that_does_not_fit_is_refused(load, tmp_path):
     assert not (tmp_path / "data").exists()
 
 
+@pytest.mark.parametrize("layout", ["classes", "splits", "splits/classes", "classes/splits"])
+def test_an_image_that_the_layout_leaves_out_is_refused_unless_skipped(load, tmp_path, layout):
+    names = "a/b/1.jpg a/c/2.jpg stray.jpg"
+    with pytest.raises(cs.ShardError, match=r"'stray\.jpg'.*on_error='skip'"):
+        load(names, layout=layout)
+    assert not (tmp_path / "data").exists()
+    report, told, found = load(names, layout=layout, on_error="skip")
+    assert (report.skipped, len(found), "stray.jpg" in told) == (1, 2, True)
+
+
 def test_files_named_after_an_image_are_its_fields_and_others_are_named(load, tmp_path):
     report, told, _ = load(
         "cat/a.jpg cat/a.TXT cat/a.jpg.json cat/a.cls dog/b.jfif dog/Thumbs.db dog/desktop.ini "
         "dog/b.jfif:Zone.Identifier $RECYCLE.BIN/x.jpg dog/._b.jpg labels.csv cover.png",
         layout="classes",
+        on_error="skip",
     )
     assert list(cs.open(tmp_path / "data")) == [
         {"__key__": "cat/a", "cls": 0, "jpg": b"cat/a.jpg", "txt": b"cat/a.TXT", "json": b"cat/a.jpg.json"},
@@ -228,3 +240,31 @@ def test_a_table_that_does_not_fit_the_files_is_refused(tmp_path, text, message)
     (root / "metadata.csv").write_text(text)
     with pytest.raises(cs.ChunkstoreError, match=message):
         cs.import_folder(root, tmp_path / "data")
+
+
+class Counting(Executor):
+    """Runs tasks in place, and fails those past a limit."""
+
+    def __init__(self, limit=None):
+        self.limit = limit
+        self.tasks = 0
+
+    def submit(self, function, *arguments):
+        future = Future()
+        self.tasks += 1
+        if self.limit and self.tasks > self.limit:
+            future.set_exception(InterruptedError())
+        else:
+            future.set_result(function(*arguments))
+        return future
+
+
+@pytest.mark.slow
+def test_an_executor_gets_many_tasks_and_fewer_workers_resume_them(tmp_path):
+    root = plant(tmp_path / "in", [f"{number}.jpg" for number in range(8192)])
+    with pytest.raises(InterruptedError):
+        cs.import_folder(root, tmp_path / "data", executor=Counting(limit=20), workers=2)
+    report = cs.import_folder(root, tmp_path / "data", executor=(rest := Counting()), workers=1)
+    assert report.resumed >= 20 and rest.tasks >= 12
+    assert report.resumed + rest.tasks <= 8192 // 128
+    assert sorted(map(int, cs.open(tmp_path / "data").keys())) == list(range(8192))

@@ -26,7 +26,9 @@ from chunkstore.tables.inputs.cells import (
     EncodedCells,
     PlainCells,
     RowBatch,
+    are_json_files,
     check_unique_names,
+    holds_json,
 )
 from chunkstore.tables.inputs.forms import Form
 from chunkstore.tables.inputs.json_rows import Wants
@@ -65,7 +67,9 @@ def row_batches(
     with suppress(pa.ArrowTypeError):  # Older pyarrow cannot measure the string views that Polars gives.
         size = batch.nbytes
     step = min(max(2 * BATCH_BYTES * len(batch) // (size + 1), 1), BATCH_ROWS)
-    classes = {name: own for stored, name in names.items() if (own := _classes_of(features.get(stored)))}
+    classes = {
+        path: own for stored, name in names.items() for path, own in _classes_in(features.get(stored), name)
+    }
     for start in range(0, max(len(batch), 1), step):
         part = batch.slice(start, step)
         columns = {}
@@ -80,20 +84,24 @@ def row_batches(
         )
 
 
-def _classes_of(feature: Any) -> list[str] | None:
-    """The names of a `ClassLabel`, or of a list of them."""
+def _classes_in(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
+    """The names of each `ClassLabel`, by the column and the keys that lead to it. Lists add no key."""
     if isinstance(feature, list) and feature:
-        feature = feature[0]
-    if not isinstance(feature, dict):
-        return None
-    if feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
-        return list(map(str, feature["names"]))
-    return _classes_of(feature.get("feature"))
+        yield from _classes_in(feature[0], path)
+    elif not isinstance(feature, dict):
+        return
+    elif not isinstance(feature.get("_type"), str):
+        for key, inner in feature.items():
+            yield from _classes_in(inner, f"{path}.{key}")
+    elif feature["_type"] != "ClassLabel":
+        yield from _classes_in(feature.get("feature"), path)
+    elif isinstance(feature.get("names"), list) and feature["names"]:
+        yield path, list(map(str, feature["names"]))
 
 
 def _cells_of(name: str, array: pa.Array, feature: Any) -> Cells:
     described_as = str(feature.get("_type")).lower() if isinstance(feature, dict) else ""
-    if isinstance(array.type, pa.JsonType) and format_of_name(name) != "json":
+    if isinstance(array.type, pa.JsonType) and not holds_json(name):
         return PlainCells([None if text is None else json.loads(text) for text in array.storage.to_pylist()])
     if isinstance(array.type, pa.FixedShapeTensorType):
         return ArrowCells(array)
@@ -189,13 +197,13 @@ class ArrowCells(Cells):
     def form(self, name: str) -> Form:
         if self.array.null_count == len(self.array):
             return forms.NO_VALUE
-        is_named_json = _is_text(self.array.type) and format_of_name(name) == "json"
-        if is_named_json and pc.all(pc.match_substring_regex(self.array, forms.JSON_START)).as_py():
+        is_named_json = _is_text(self.array.type) and holds_json(name)
+        if is_named_json and are_json_files(self.array.drop_null().to_pylist()):
             return frozenset({forms.JSON_TEXT})
         return frozenset({forms.word_for(self._own_type(name))})
 
     def is_typical(self, name: str) -> bool:
-        return bool(self.form(name)) and not self._array_type(name) and format_of_name(name) != "json"
+        return bool(self.form(name)) and not self._array_type(name) and not holds_json(name)
 
     def _own_type(self, name: str) -> FieldType:
         kind = self.array.type
@@ -247,7 +255,8 @@ class ArrowCells(Cells):
 
     def encoded(self, form: Form, own: FieldType, name: str) -> EncodedCells:
         kind = self.array.type
-        if (_is_text(kind) and own == STR) or ((_is_text(kind) or _is_binary(kind)) and own.is_bytes):
+        is_content = _is_text(kind) and (form == {forms.JSON_TEXT} or not holds_json(name))
+        if (_is_text(kind) and own == STR) or ((is_content or _is_binary(kind)) and own.is_bytes):
             if _is_text(kind):
                 self.array.validate(full=True)
             return joined_bytes(self.array)
