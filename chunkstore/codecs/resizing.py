@@ -22,6 +22,8 @@ from chunkstore.storage.mapping import keep_freed_memory
 
 _SPARE_DETAIL = 1.2
 """A JPEG is decoded at a half, a quarter or an eighth only if that leaves this much more than is wanted."""
+_UNWRITTEN = [251, 3, 137]
+"""A rare colour. A picture that does end in it is left to Pillow."""
 
 
 class Size(NamedTuple):
@@ -84,21 +86,35 @@ def _from_jpeg(data: bytes, frame: FrameHeader, box: Box, size: Size) -> np.ndar
     # The filter reaches past the box, and so does the smoothing of the colours.
     rows = min(math.ceil(box.top + box.height + box.height / size.height) + 3 * factor, frame.height)
     data = frame.with_height(data, rows)
+    scaled = Size(-(-rows // factor), -(-frame.width // factor))
     if has_quick_libraries():
-        import simplejpeg
-
-        least = {"min_height": -(-rows // factor), "min_width": -(-frame.width // factor)}
-        # The bytes of the rows that are passed over count as a warning, which must not be an error.
-        pixels = simplejpeg.decode_jpeg(data, **least, min_factor=factor, strict=False)
+        pixels = _by_simplejpeg(data, scaled, factor)
     else:
         from PIL import Image
 
         image = Image.open(io.BytesIO(data), formats=["JPEG"])
         image.draft("RGB", (frame.width // factor, rows // factor))
         pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    if pixels.shape[:2] != (-(-rows // factor), -(-frame.width // factor)):
+    if pixels.shape[:2] != scaled:
         raise ValueError("the decoder has chosen another scale")
     return _resized(pixels, Box(*(length / factor for length in box)), size)
+
+
+def _by_simplejpeg(data: bytes, scaled: Size, factor: int) -> np.ndarray:
+    """The bytes of the rows that are passed over count as a warning, which must not be an error.
+
+    After a warning the decoder hides a fatal error too, and gives whatever was in the buffer. So the last
+    pixel is marked, to see that it has been written.
+    """
+    import simplejpeg
+
+    buffer = np.empty((*scaled, 3), np.uint8)
+    buffer[-1, -1] = _UNWRITTEN
+    least = {"min_height": scaled.height, "min_width": scaled.width}
+    pixels = simplejpeg.decode_jpeg(data, **least, min_factor=factor, buffer=buffer, strict=False)
+    if buffer[-1, -1].tolist() == _UNWRITTEN:
+        raise ValueError("the decoder has stopped early")
+    return pixels
 
 
 def _resized(pixels: np.ndarray, box: Box, size: Size) -> np.ndarray:
