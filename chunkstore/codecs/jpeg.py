@@ -7,10 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 _START_OF_SCAN = 0xDA
-_PLAIN_FRAMES = (0xC0, 0xC1, 0xC2)
+_PROGRESSIVE = 0xC2
+_PLAIN_FRAMES = (0xC0, 0xC1, _PROGRESSIVE)
 """Baseline, extended and progressive, all with Huffman codes."""
 _START_OF_IMAGE = b"\xff\xd8\xff"
-_END_OF_IMAGE = b"\xff\xd9"
+_END_OF_IMAGE = b"\xd9"
+_WITHIN_A_SCAN = bytes([0x00, 0xFF, *range(0xD0, 0xD8)])
+"""What may follow 0xFF: its escape, padding, or a restart."""
+_BETWEEN_SCANS = bytes([0xC4, 0xDD, _START_OF_SCAN])
+"""Huffman tables, the interval of restarts, and the next scan."""
 
 
 class FrameHeader(NamedTuple):
@@ -27,30 +32,35 @@ class FrameHeader(NamedTuple):
 
 
 def plain_frame(data: bytes) -> FrameHeader | None:
-    """The header of an 8-bit grey or colour JPEG that has its end marker, and so is not cut short."""
+    """The header of an 8-bit grey or colour JPEG whose scans run unbroken to its end marker."""
     if not data.startswith(_START_OF_IMAGE):
         return None
     frame = None
+    allowed = _WITHIN_A_SCAN
     at = 2
     # A segment is 0xFF, its type, and its length, which counts itself.
     while at + 10 <= len(data) and data[at] == 0xFF:
         marker = data[at + 1]
         if marker == _START_OF_SCAN:
-            # A download that broke off and began again has the end marker of its second try.
-            following = data.find(_START_OF_IMAGE, at) if _has_start_marker(data, at) else -1
-            return frame if data.rfind(_END_OF_IMAGE, at, following if following > 0 else None) > 0 else None
+            return frame if _reaches_its_end(data, at + 2, allowed) else None
         if marker in _PLAIN_FRAMES:
             height = int.from_bytes(data[at + 5 : at + 7])
             width = int.from_bytes(data[at + 7 : at + 9])
             if frame or data[at + 4] != 8 or data[at + 9] not in (1, 3) or not width * height:
                 return None
             frame = FrameHeader(width, height, at + 5)
+            if marker == _PROGRESSIVE:
+                allowed += _BETWEEN_SCANS
         at += 2 + int.from_bytes(data[at + 2 : at + 4])
     return None
 
 
-def _has_start_marker(data: bytes, at: int) -> bool:
-    """NumPy compares all pairs of bytes, at even and odd places, ten times faster than `find` looks."""
-    marker = int.from_bytes(_START_OF_IMAGE[:2], "little")
-    pairs = (np.frombuffer(data, "<u2", (len(data) - start) // 2, start) for start in (at, at + 1))
-    return any((own == marker).any() for own in pairs)
+def _reaches_its_end(data: bytes, at: int, allowed: bytes) -> bool:
+    """Whether the first marker from `at` on, but for those that are `allowed`, is the end of the image.
+
+    A decoder stops at any other, and fills the rest with grey. It may be a changed byte, or the start of a
+    download that broke off and began again.
+    """
+    scans = np.frombuffer(data, np.uint8, offset=at)
+    markers = scans[1:][(scans[:-1] == 0xFF).nonzero()]
+    return markers.tobytes().lstrip(allowed).startswith(_END_OF_IMAGE)

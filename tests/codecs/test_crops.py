@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 import chunkstore as cs
 from chunkstore.codecs import crops, resizing
+from chunkstore.codecs.jpeg import plain_frame
 from tests.support import build
 from tools.photos import photo, saved
 
@@ -178,6 +179,21 @@ def test_a_broken_scan_is_an_error_and_never_the_pixels_of_another_image(librari
     broken = data[: table - 10] + data[table : last + 5] + b"\x77" + data[last + 6 :]
     with pytest.raises(cs.DecodeError):
         cs.CenterCrop("jpg", 32)({"jpg": broken})
+
+
+@pytest.mark.parametrize("marker", [0x37, 0xC0, 0xC4, 0xD8])
+def test_a_stray_marker_is_an_error_and_not_a_grey_picture(libraries, marker):
+    data = saved(photo(3, 200, 150))
+    middle = len(data) // 2
+    with pytest.raises(cs.DecodeError):
+        cs.CenterCrop("jpg", 32)({"jpg": data[:middle] + bytes([0xFF, marker, 0, 40]) + data[middle:]})
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("tail", [b"", b"\xff", b"\xff\xd8\xff\xe0 a second picture"], ids=len)
+def test_a_whole_jpeg_takes_the_quick_way_with_restarts_and_whatever_follows_it(progressive, tail):
+    data = saved(photo(3, 200, 150), progressive=progressive, restart_marker_blocks=3)
+    assert plain_frame(data + tail)[:2] == (200, 150)
 
 
 def test_the_guard_against_huge_images_holds(libraries, monkeypatch):
