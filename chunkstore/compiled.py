@@ -19,9 +19,14 @@ def load(name: str) -> tuple[ModuleType | None, str]:
         module = import_module(name)
     except ImportError:
         return None, "not compiled; install chunkstore again where there is a C compiler"
-    # A frozen program has no sources, and so none that could change.
-    for path, digest in module.SOURCES.items() if os.path.exists(__file__) else ():
-        source = Path(__file__).parent / path
-        if not source.exists() or zlib.crc32(source.read_bytes()) != digest:
+    for path, digest in module.SOURCES.items():
+        if _has_changed(Path(__file__).parent / path, digest):
             return None, f"not compiled, since {path} has changed; run tools/compile"
     return module, COMPILED
+
+
+def _has_changed(source: Path, digest: int) -> bool:
+    if source.exists():
+        return zlib.crc32(source.read_bytes()) != digest
+    # A frozen program has no sources at all, and a slimmed install has only Python's.
+    return source.suffix == ".py" and Path(__file__).with_suffix(".py").exists()

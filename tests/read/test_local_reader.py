@@ -228,3 +228,14 @@ def test_a_build_of_other_sources_is_passed_over(monkeypatch, path):
     monkeypatch.delenv("CHUNKSTORE_PURE_PYTHON", raising=False)
     monkeypatch.setattr(built, "SOURCES", {path: 0})
     assert load(built.__name__) == (None, f"not compiled, since {path} has changed; run tools/compile")
+
+
+@pytest.mark.parametrize("kept", ["compiled.py", "compiled.pyc"])
+def test_a_build_is_used_in_an_install_that_leaves_out_sources(monkeypatch, tmp_path, kept):
+    built = pytest.importorskip("chunkstore.read._local")
+    (tmp_path / kept).touch()
+    if kept.endswith(".py"):
+        monkeypatch.setattr(built, "SOURCES", {"read/local.pxd": 0})
+    monkeypatch.setattr("chunkstore.compiled.__file__", str(tmp_path / kept))
+    monkeypatch.delenv("CHUNKSTORE_PURE_PYTHON", raising=False)
+    assert load(built.__name__) == (built, compiled.COMPILED)
