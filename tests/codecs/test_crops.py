@@ -173,10 +173,10 @@ def test_a_cut_image_is_an_error_wherever_the_box_is(libraries):
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_a_broken_scan_is_an_error_and_never_the_pixels_of_another_image(libraries, mode):
     data = saved(photo(3, 60, 40).convert(mode), progressive=True)
-    # The scan before it is cut, which is only a warning, and the last names a channel that is not there.
+    # Junk after one scan is only a warning. The last scan names a channel that is not there.
     last = data.rindex(b"\xff\xda")
     table = data.rindex(b"\xff\xc4")
-    broken = data[: table - 10] + data[table : last + 5] + b"\x77" + data[last + 6 :]
+    broken = data[:table] + b"junk" * 8 + data[table : last + 5] + b"\x77" + data[last + 6 :]
     with pytest.raises(cs.DecodeError):
         cs.CenterCrop("jpg", 32)({"jpg": broken})
 
