@@ -96,7 +96,7 @@ class ColumnEncoder:
         out: list[Buffer] = [data]
         if self._compress:
             # A block that does not shrink is stored as it is, which its unchanged size tells a reader.
-            blocks = (data[start:end] for start, end in pairwise(bounds))
+            blocks: list[Buffer] = [data[start:end] for start, end in pairwise(bounds)]
             out = [min(block, self._compress(block), key=len) for block in blocks]
             self._stored_sizes += map(len, out)
             self._checksums += map(checksum, out)

@@ -57,6 +57,7 @@ _LOOK_EVERY = 128
 _BATCH_WEIGHT = 4
 _KEYS_AT_ONCE = 1024
 _NEAR = 16
+"""Samples that are at most this far apart, on average, may share blocks."""
 _VIEWED_FROM = 2048
 """Below this size, a copy of a value costs less than a view of it."""
 
@@ -714,7 +715,7 @@ class LocalReader:
             return  # The read of the sample that the damage touches will report it.
 
     def ask(self, positions: Any, fields: tuple[LocalField, ...]) -> None:
-        """Ask the kernel for exactly these samples' blocks. A page fault would read 512 KiB around each."""
+        """Ask the kernel for these samples' blocks. A page fault would read 512 KiB around each."""
         unmapped: list[Range] = []
         unindexed = []
         for place in range(len(positions)):

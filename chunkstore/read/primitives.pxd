@@ -1,4 +1,4 @@
-# The twins of primitives.py. These are the only lines of the compiled reader that use a pointer.
+# The twins of primitives.py. But for its hash, only these lines of the compiled reader use a pointer.
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t

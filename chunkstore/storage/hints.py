@@ -31,8 +31,8 @@ class DenseReads:
     """Finds the stretches of a file in which small reads fall so close together that it pays to read all.
 
     One request for a stretch costs about as much as five for a page each. Reads are counted only within a
-    spell of the process's reads, which is short enough for the kernel to keep all that it brings. So data
-    that is far larger than memory is never dense, and is read page by page.
+    spell of the process's reads, which brings in under 3 GiB. So data that is far larger than that is seldom
+    dense, and is read page by page.
     """
 
     def __init__(self) -> None:
