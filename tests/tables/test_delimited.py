@@ -149,7 +149,7 @@ def test_ids_are_taken_as_they_are_written(tmp_path):
 
 
 @pytest.mark.parametrize("mark", "\t|,")
-@pytest.mark.parametrize("sign", ["0,5", "1.234,56", "1.000.000", "0,125", "12,50 €"])
+@pytest.mark.parametrize("sign", ["0,5", "1.234,56", "1.000.000", "1.250.000.100", "0,125", "12,50 €"])
 def test_a_point_is_in_doubt_in_a_file_that_has_decimal_commas(tmp_path, mark, sign):
     path = put(tmp_path / "a.csv", f'x{mark}y\n1.200{mark}\n950{mark}"{sign}"\n'.encode())
     for read in (imported, extended, lambda path, **options: imported(path, columns=["x"], **options)):
@@ -168,7 +168,8 @@ def test_a_decimal_comma_counts_in_any_batch(tmp_path, monkeypatch, rows):
 
 
 @pytest.mark.parametrize(
-    ("last", "other"), [("3.450", "a, b"), ("7", "1,234.5"), ("7", "from 1,5 on"), ("0.125", "3,4")]
+    ("last", "other"),
+    [("3.450", "a, b"), ("7", "1,234.5"), ("7", "from 1,5 on"), ("0.125", "3,4"), ("7", "192.168.100.200")],
 )
 def test_ordinary_decimals_need_no_option(tmp_path, last, other):
     ds = imported(put(tmp_path / "a.tsv", f"x\ty\tnone\n1.200\t{other}\t\n{last}\tb\t\n".encode()))

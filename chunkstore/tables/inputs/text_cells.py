@@ -35,9 +35,16 @@ _POINT = (
     rf"[+-]?(({_WHOLE}(\.[0-9]*)?|\.[0-9]+){_EXPONENT}|inf|infinity|nan)|({_BY_COMMAS}|{_BY_SPACES})\.[0-9]+",
 )
 _COMMA = (forms.CELL_COMMA, f"([+-]?{_WHOLE}|{_BY_POINTS}|{_BY_SPACES}),[0-9]+{_EXPONENT}")
+_GROUP = r"\.[0-9]{3}"
+_NO_OCTET = r"\.[03-9][0-9]{2}"
+_MILLIONS = (
+    f"{_LEAD}({_GROUP * 2}|{_GROUP * 4}"
+    f"|{_NO_OCTET}{_GROUP * 2}|{_GROUP}{_NO_OCTET}{_GROUP}|{_GROUP * 2}{_NO_OCTET})"
+)
+"""Such as 1.000.000, but not an address such as 192.168.100.200."""
 _ONLY_BY_COMMA = (
     f"[+-]?({_WHOLE},([0-9]{{1,2}}|[0-9]{{4,}})|(0|[1-9][0-9]{{3,}}),[0-9]{{3}})"
-    rf"|({_BY_POINTS}|{_BY_SPACES}),[0-9]+|{_LEAD}(\.[0-9]{{3}}){{2,4}}"
+    f"|({_BY_POINTS}|{_BY_SPACES}),[0-9]+|{_MILLIONS}"
 )
 EITHER_MARK = "either"
 USUAL_MARK = "usual"
@@ -52,7 +59,7 @@ _SORTS = {
     USUAL_MARK: [
         *_PLAIN,
         (forms.CELL_IF_POINT, _BY_COMMAS),
-        (forms.CELL_LIKELY_POINT, rf"{_LEAD}\.[0-9]{{3}}"),
+        (forms.CELL_LIKELY_POINT, _LEAD + _GROUP),
         _POINT,
     ],
     EITHER_MARK: [
