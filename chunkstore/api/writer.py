@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from chunkstore.api.dataset import ViewKeys
 from chunkstore.checks import check_choice
-from chunkstore.codecs.labels import lacking_class_attrs
 from chunkstore.codecs.values import pack_plain
 from chunkstore.commit.change import Change, Mode, Read, check_message
 from chunkstore.commit.conflicts import check_read, conflict
@@ -296,18 +295,10 @@ class Writer:
         base = self._staging.base.snapshot
         if not view.criteria or self._mode != "edit":
             return []
-        if view.snapshot.manifest.lineage != base.manifest.lineage:
-            if format(view.snapshot.storage) == format(base.storage):
-                raise conflict(base.storage, "replaced the data that chose these samples", _CHOOSE_AGAIN)
-            return []  # Ids from another dataset are only ids.
-        reads = []
-        for fields, among in view.criteria:
-            samples = Selection(view.snapshot, view.rows if among is None else among, fields)
-            read = Read(samples, needs_all=among is not None)
-            if view.snapshot.manifest.commit != base.manifest.commit:
-                read = self._carried_to_base(read)
-            reads.append(read)
-        return reads
+        reads = _choosing_reads(view, base)
+        if view.snapshot.manifest.commit == base.manifest.commit:
+            return reads
+        return list(map(self._carried_to_base, reads))
 
     def _carried_to_base(self, read: Read) -> Read:
         base = self._staging.base.snapshot
@@ -350,8 +341,6 @@ class Writer:
         """
         with self._call() as staging:
             attrs = check_attrs(self.attrs)
-            if staging.classes:
-                attrs |= lacking_class_attrs(attrs, staging.classes, staging.successors, staging.field_names)
             # Until the next commit's work has begun, so that whatever stops this one ends the writer.
             self._ended = _FAILED
             try:
@@ -405,6 +394,7 @@ class Writer:
             renamed=staging.renamed,
             old_attrs=old_attrs,
             attrs=attrs,
+            classes=staging.classes,
             fills=staging.fills,
             duplicates="refuse" if self._unique else "ignore",
         )
@@ -448,6 +438,19 @@ def _columns_of(frame: Any, with_index: bool) -> dict[str, Any]:
     return columns
 
 
+def _choosing_reads(view: Selection, base: Snapshot) -> list[Read]:
+    """What chose a view's samples, as reads of its own version, for a change to `base`."""
+    if view.criteria and view.snapshot.manifest.lineage != base.manifest.lineage:
+        if format(view.snapshot.storage) == format(base.storage):
+            raise conflict(base.storage, "replaced the data that chose these samples", _CHOOSE_AGAIN)
+        return []  # Ids from another dataset are only ids.
+    reads = []
+    for fields, among in view.criteria:
+        samples = Selection(view.snapshot, view.rows if among is None else among, fields)
+        reads.append(Read(samples, needs_all=among is not None))
+    return reads
+
+
 def staging_of(writer: Writer) -> Staging:
     """The work that a writer has not committed yet, for the package's own use."""
     return writer._staging
@@ -474,6 +477,14 @@ def positions_in(view: Selection, later: Snapshot) -> Ints:
             "have passed to others. Choose them again there."
         )
     return positions
+
+
+def check_deletable(view: Selection, later: Snapshot) -> None:
+    """Refuse what `delete_chosen` would, with no writer."""
+    if later.manifest.commit != view.snapshot.manifest.commit:
+        positions_in(view, later)
+        for read in _choosing_reads(view, later):
+            check_read(read, later, _CHOOSE_AGAIN)
 
 
 def delete_chosen(writer: Writer, view: Selection) -> None:

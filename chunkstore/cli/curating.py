@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
-from chunkstore.api.writer import delete_chosen, positions_in
+from chunkstore.api.writer import check_deletable, delete_chosen
 from chunkstore.cli import options as flags
 from chunkstore.cli.bundles import Delimited, Opened, Reached
 from chunkstore.cli.choosing import IdsFile, Where, chosen
@@ -168,7 +168,7 @@ def delete(
     if dry_run:
         ds = cs.open(**dataset.place, **dataset.tars)
         doomed = chosen(ds if older is None else older, where, ids)
-        positions_in(selection_of(doomed), selection_of(ds).snapshot)
+        check_deletable(selection_of(doomed), selection_of(ds).snapshot)
         version = ds.version
     else:
         message = "delete" if message is None else message

@@ -27,6 +27,10 @@ def class_attrs(names: Mapping[str, Sequence[str]], fields: Collection[str]) -> 
     return {CLASSES if [field] == main else f"{field}.{CLASSES}": list(own) for field, own in names.items()}
 
 
+def is_class_key(key: object) -> bool:
+    return str(key).rpartition(".")[2] == CLASSES
+
+
 def class_key(attrs: Attrs, field: str, fields: Collection[str]) -> str:
     """The key that has the class names of one of a dataset's `fields`, if any does."""
     own = f"{field}.{CLASSES}"
@@ -82,9 +86,8 @@ def following_edited(old: Attrs, new: Attrs, before: Successors, fields: Collect
 
 
 def lacking_class_attrs(
-    attrs: Attrs, names: Mapping[str, Sequence[str]], before: Successors, fields: Collection[str]
+    attrs: Attrs, names: Mapping[str, Sequence[str]], fields: Collection[str]
 ) -> dict[str, list[str]]:
-    """The attrs to add, so that those of the `fields` which would have no class names have these."""
-    moved = following(attrs, before, fields)
-    lacking = {field: own for field, own in names.items() if not class_names(moved, field, fields)}
+    """The attrs to add, so that those of the `fields` which have no class names have these."""
+    lacking = {field: own for field, own in names.items() if not class_names(attrs, field, fields)}
     return class_attrs(lacking, () if CLASSES in attrs else fields)

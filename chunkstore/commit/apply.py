@@ -9,10 +9,10 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec.structs import replace
 
-from chunkstore.codecs import labels
 from chunkstore.codecs.kinds import type_of_field
 from chunkstore.codecs.values import pack_plain
 from chunkstore.commit import conflicts, fences
+from chunkstore.commit.attrs import next_attrs
 from chunkstore.commit.change import Change, Rewrite, Totals
 from chunkstore.commit.folding import fold_overlays
 from chunkstore.commit.new_keys import NewKeys
@@ -325,15 +325,7 @@ class _Application:
             self._replaced[rewrite.new.base] = rewrite.new
 
     def _attrs(self) -> bytes | Blob:
-        attrs = conflicts.merge_attrs(self._change, self._current)
-        before = labels.successors(self._manifest.fields, self._change.renamed)
-        if self._change.described or self._change.renamed or before.keys() != self._ids.keys():
-            old = self._current.attrs
-            new = old if attrs is None else attrs
-            moved = labels.following(new, labels.successors(self._change.described), self._ids)
-            moved = labels.following_edited(old, moved, before, self._ids)
-            if moved != new:
-                attrs = moved
+        attrs = next_attrs(self._change, self._current, self._ids)
         if attrs is None:
             return self._manifest.attrs
         packed = pack_plain(attrs)

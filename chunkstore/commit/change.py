@@ -92,6 +92,8 @@ class Change:
     """Of these, only what differs from `old_attrs` is set or removed."""
     described: Collection[str] = ()
     """The fields that `attrs` were made for, if the change may turn out to have others."""
+    classes: Mapping[str, list[str]] = field(default_factory=dict)
+    """Class names, by field, for those that would otherwise have none."""
     fills: bool = False
     """Whether it counts on the samples being those of the base."""
     duplicates: Duplicates = "refuse"

@@ -15,6 +15,7 @@ import numpy as np
 
 from chunkstore.checks import check_choice, check_seed
 from chunkstore.codecs.kinds import INT
+from chunkstore.codecs.labels import CLASSES
 from chunkstore.errors import ShardError
 from chunkstore.format.names import encode_text
 from chunkstore.ingest.driver import ImportReport, import_change, report_of
@@ -111,7 +112,9 @@ def import_folder(
     for loss in tree.losses:
         warnings.warn(loss, stacklevel=2)
     if tree.classes:
-        change.attrs["classes"] = tree.classes
+        change.attrs[CLASSES] = tree.classes
+        # A split with no class folders has no such field, and may have a `label` from its table.
+        change.described = [LABEL]
     jobs = [
         Job(
             Destination.of(store, split),

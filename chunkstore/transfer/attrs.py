@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from chunkstore.api.dataset import Dataset, selection_of, title_of
-from chunkstore.codecs.labels import CLASSES, class_key, class_names, following, label_paths, successors
+from chunkstore.codecs.labels import class_key, class_names, following, is_class_key, label_paths, successors
 from chunkstore.codecs.values import pack_plain
 from chunkstore.errors import SchemaError
 from chunkstore.read.selection import Selection
@@ -64,7 +64,7 @@ def _check_labels(part: _Part, merged: dict[str, Any], fields: set[str], given: 
 def _agreed(key: str, earlier: Any, value: Any, part: _Part) -> Any:
     if pack_plain(earlier) == pack_plain(value):
         return earlier
-    has_classes = str(key).rpartition(".")[2] == CLASSES
+    has_classes = is_class_key(key)
     if has_classes and isinstance(earlier, list) and isinstance(value, list):
         # Classes that were only added at the end leave every label its meaning.
         shorter, longer = sorted((earlier, value), key=len)

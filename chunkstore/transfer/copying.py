@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from chunkstore.api.dataset import Dataset, identity_of, selection_of, title_of
 from chunkstore.checks import check_choice
 from chunkstore.codecs.kinds import type_of_field
-from chunkstore.codecs.labels import CLASSES
+from chunkstore.codecs.labels import CLASSES, is_class_key
 from chunkstore.commit.change import Change, check_message
 from chunkstore.errors import SchemaError, UsageError
 from chunkstore.format.imported import Source
@@ -125,7 +125,9 @@ def copy_change(
         layout=_layout_for(options, base, selection_of(views[0]).snapshot.manifest),
         old_attrs=old_attrs,
         # The new samples fit only while these stay, as labels fit their classes.
-        read_attrs=[key for key in old_attrs if any(key in view.attrs for view in views)],
+        read_attrs=[
+            key for key in old_attrs if is_class_key(key) or any(key in view.attrs for view in views)
+        ],
         attrs=merged_attrs(existing, views, check_attrs(attrs or {})),
         described=() if CLASSES in (attrs or {}) else fields_of_all(existing, views),
         duplicates="refuse" if on_duplicate == "error" else "count",

@@ -131,7 +131,10 @@ def test_ids_may_come_from_a_field():
 def test_a_condition_on_an_older_version_must_still_hold():
     with cs.edit("data") as writer:
         writer.update(3, {"txt": "mended"})
-    assert "changed field 'txt'" in run("""delete data --version 1 --where "txt = 'photo 3'" """, 1)
+    for flag in ("--dry-run", ""):
+        assert "changed field 'txt'" in run(
+            f"""delete data --version 1 --where "txt = 'photo 3'" {flag}""", 1
+        )
     assert run("""delete data --version 1 --where "txt = 'photo 4'" --json""")["deleted"] == 1
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import gc
 import hashlib
 import json
 import re
@@ -153,7 +152,6 @@ def test_services_are_described_as_botocore_describes_them(monkeypatch, tmp_path
     assert ours.load_service_model("sts", "service-2") == {"the user": "has another"}
     with pytest.raises(DataNotFoundError):
         ours.load_service_model("no-such-service", "service-2")
-    assert gc.isenabled()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Class names stay with their field, whichever fields come, go or are renamed."""
 
 import json
+import warnings
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +9,7 @@ import pytest
 
 import chunkstore as cs
 from chunkstore.codecs.labels import class_names
+from chunkstore.jobs.runner import Runner
 from tests.support import build
 
 PETS = ["cat", "dog"]
@@ -124,3 +126,97 @@ def test_labels_inside_a_struct_keep_their_names_by_the_same_rules():
     unnamed = build(cs.MemoryStorage(), [{"__key__": "b", "box": {"kind": 1}}])
     with pytest.raises(cs.SchemaError, match=r"box\.kind\.classes"):
         cs.copy([cs.open(url), unnamed], cs.MemoryStorage())
+
+
+def test_a_table_names_a_field_that_takes_the_place_of_one_with_the_same_names():
+    url = labelled("size", **{"size.classes": SIZES})
+    with cs.edit(url) as writer:
+        writer.rename_field("size", "old")
+        writer.join(table("size", SIZES))
+    assert names_in(url) == {"old": SIZES, "size": SIZES}
+
+
+@pytest.mark.parametrize(
+    ("key", "meanwhile"),
+    [
+        ("classes", lambda other: other.update("a", {"cls": 0})),
+        ("classes", lambda other: other.attrs.update({"label.classes": SIZES})),
+        ("label.classes", lambda other: other.attrs.update(classes=SIZES)),
+        ("size.classes", lambda other: other.rename_field("size", "weight")),
+    ],
+    ids=["cls appears", "own key", "bare key", "renamed"],
+)
+def test_names_that_another_writer_would_misplace_conflict(key, meanwhile):
+    url = labelled("label", "size")
+    writer = cs.edit(url)
+    writer.attrs[key] = PETS
+    with cs.edit(url) as other:
+        meanwhile(other)
+    with pytest.raises(cs.ConflictError, match="class names"):
+        writer.close()
+
+
+def test_two_writers_may_each_name_a_field_of_their_own():
+    url = labelled("size")
+    with cs.edit(url) as writer:
+        writer.extend(table("label", PETS, "b"))
+        with cs.edit(url) as other:
+            other.extend(table("cls", SIZES, "c"))
+    assert names_in(url) == {"size": None, "label": PETS, "cls": SIZES}
+
+
+def test_two_writers_may_not_give_a_new_field_different_names():
+    url = labelled("size")
+    writer = cs.edit(url)
+    writer.extend(table("label", PETS, "b"))
+    writer.update("a", {"cls": 0})
+    with cs.edit(url) as other:
+        other.extend(table("label", SIZES, "c"))
+    with pytest.raises(cs.ConflictError):
+        writer.close()
+
+
+def copy_around(monkeypatch, source, url, meanwhile):
+    """Append to `url`, while another writer commits."""
+    finish = Runner.finish
+
+    def finish_later(*arguments, **options):
+        with cs.edit(url) as other:
+            meanwhile(other)
+        return finish(*arguments, **options)
+
+    monkeypatch.setattr(Runner, "finish", finish_later)
+    cs.copy(cs.open(source), url, append=True)
+
+
+def test_a_copy_leaves_another_writers_names_with_their_field(monkeypatch):
+    url = labelled("label")
+    copy_around(monkeypatch, labelled("label", key="b"), url, lambda other: other.join(table("cls", PETS)))
+    assert names_in(url) == {"label": None, "cls": PETS}
+
+    def name_cls(other):
+        other.update("a", {"cls": 0})
+        other.attrs["classes"] = PETS
+
+    monkeypatch.undo()
+    copy_around(monkeypatch, labelled("label", key="b"), url := labelled("label"), name_cls)
+    assert names_in(url) == {"label": None, "cls": PETS}
+
+
+def test_a_copy_conflicts_if_its_labels_are_renamed_under_another_key(monkeypatch):
+    source = labelled("label", key="b", classes=PETS)
+    url = labelled("label", **{"label.classes": PETS})
+    with pytest.raises(cs.ConflictError):
+        copy_around(monkeypatch, source, url, lambda other: other.attrs.update({"label.classes": SIZES}))
+
+
+def test_the_names_of_class_folders_pass_to_no_label_of_a_table(tmp_path):
+    for name in ("train/cat/1.jpg", "train/dog/2.jpg", "test/3.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_bytes(b"image")
+    (tmp_path / "test/metadata.csv").write_text("file_name,label\n3.jpg,1\n")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cs.import_folder(tmp_path, url := cs.MemoryStorage(), layout="splits/classes")
+    assert cs.open(url, split="train").attrs == {"classes": PETS}
+    assert cs.open(url, split="test").attrs == {"cls.classes": PETS}

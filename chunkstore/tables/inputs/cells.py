@@ -16,7 +16,7 @@ import numpy as np
 from chunkstore.checks import suggest
 from chunkstore.codecs.extensions import DOCUMENTS, FORMATS, format_of_name, split_extension
 from chunkstore.codecs.kinds import JSON, STR, FieldType
-from chunkstore.codecs.labels import Successors, class_names, following, is_within, lacking_class_attrs
+from chunkstore.codecs.labels import CLASSES, Successors, class_attrs, class_names, following, is_within
 from chunkstore.codecs.values import array_of_list, cast_exactly, pack_plain
 from chunkstore.errors import SchemaError, UnknownKeyError
 from chunkstore.format.byte_ranges import Buffer
@@ -290,8 +290,10 @@ def new_class_attrs(
     """The attrs that keep these class names. Any that the dataset has for those fields must agree."""
     moved = following(attrs, before, fields)
     known = {name: own for name in classes if (own := class_names(moved, name, fields))}
-    merge_classes(known, classes, label)
-    return lacking_class_attrs(attrs, classes, before, fields)
+    merge_classes(dict(known), classes, label)
+    lacking = {name: own for name, own in classes.items() if name not in known}
+    # A bare `classes` that is there now may yet move to another key.
+    return class_attrs(lacking, () if CLASSES in attrs else fields)
 
 
 def no_column(name: str, names: list[str], remedy: str = "") -> UnknownKeyError:
