@@ -1,4 +1,4 @@
-"""Compiles the local reader and its hashing with Cython. Run as a script, it puts them in the checkout."""
+"""Compiles the local reader, its hashing and the crops' resize. As a script, it puts them in the checkout."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 SOURCES = {
+    "codecs/_resampling.pyx": "codecs/_resampling.pyx",
+    "codecs/_resampling.h": "codecs/_resampling.h",
     "format/_hashing.pyx": "format/_hashing.pyx",
     "format/_hashing.pxd": "format/_hashing.pxd",
     "read/local.py": "read/_local.py",
@@ -21,7 +23,7 @@ SOURCES = {
     "read/primitives.pxd": "read/primitives.pxd",
 }
 """Each file of the package that Cython reads, and the name under which it is given to it."""
-MODULES = [Path("chunkstore", name) for name in SOURCES.values() if not name.endswith(".pxd")]
+MODULES = [Path("chunkstore", name) for name in SOURCES.values() if name.endswith((".py", ".pyx"))]
 EXTENSIONS = [module.with_suffix(SUFFIX) for module in MODULES]
 DIRECTIVES = "boundscheck=True,nonecheck=True,wraparound=False,annotation_typing=False,language_level=3"
 
@@ -43,7 +45,7 @@ def compile_reader(target: Path) -> None:
             path = Path(scratch, "chunkstore", SOURCES[name])
             path.parent.mkdir(parents=True, exist_ok=True)
             (path.parent / "__init__.py").touch()
-            stamp = "" if path.suffix == ".pxd" else f"\nSOURCES = {digests!r}\n"
+            stamp = f"\nSOURCES = {digests!r}\n" if path.relative_to(scratch) in MODULES else ""
             path.write_bytes(text + stamp.encode())
         Path(scratch, "chunkstore", "__init__.py").touch()
         command = [sys.executable, "-m", "Cython.Build.Cythonize", "--inplace", "--directive", DIRECTIVES]

@@ -1,7 +1,7 @@
 # distutils: extra_compile_args = -O3
-"""Resizes a box of a picture as Pillow's `BILINEAR` does, straight from one array into another.
+"""The compiled twin of `resampling.py`, which resizes straight from one array into another.
 
-The libraries that do this as quickly take only copies, which cost more than the work itself.
+The libraries that antialias as quickly take and give only copies, which double their time.
 """
 
 cimport cython
@@ -71,7 +71,7 @@ cdef class _Axis:
 
 
 def resample(const uint8_t[:, :, ::1] pixels, bounds, size, bint mirror):
-    """What `resizing.plain_resample` gives, but that it rounds once, where Pillow rounds after each axis."""
+    """What `plain_resample` gives, but that it rounds once, where Pillow rounds after each axis."""
     if pixels.shape[2] != 3:
         raise ValueError("a pixel must have three channels")
     left, top, right, bottom = bounds

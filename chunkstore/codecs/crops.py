@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from chunkstore.checks import whole_number
-from chunkstore.codecs.resizing import Box, Size, decode_box, mirrored
+from chunkstore.codecs.resizing import Box, Size, decode_box
 from chunkstore.errors import DecodeError, UnknownKeyError, UsageError
 from chunkstore.format.manifest import KEY
 
@@ -29,7 +29,9 @@ class _Crop:
         self._size = size if callable(size) else _check_size(size)
         self._upright = upright
 
-    def _crop(self, sample: Mapping[str, Any], choose: Callable[[Size, Size], Box]) -> dict[str, Any]:
+    def _crop(
+        self, sample: Mapping[str, Any], choose: Callable[[Size, Size], Box], mirror: bool = False
+    ) -> dict[str, Any]:
         """A copy of the sample, with the box that `choose` picks from the wanted size and the picture's."""
         if not isinstance(sample, Mapping):
             raise UsageError(
@@ -51,7 +53,7 @@ class _Crop:
             )
         size = _check_size(self._size(own)) if callable(self._size) else self._size
         try:
-            own[self._field] = decode_box(bytes(data), partial(choose, size), size, self._upright)
+            own[self._field] = decode_box(bytes(data), partial(choose, size), size, self._upright, mirror)
         except (UsageError, MemoryError, Warning):
             raise
         except Exception as error:
@@ -101,10 +103,7 @@ class RandomCrop(_Crop):
         if rng is None:
             raise UsageError("RandomCrop needs a generator. Give it to the loader as random_transform=.")
         coin, *draws = rng.random(3 + 2 * _TRIES).tolist()
-        result = self._crop(sample, lambda size, picture: self._box(picture, draws))
-        if self._flip and coin < 0.5:
-            result[self._field] = mirrored(result[self._field])
-        return result
+        return self._crop(sample, lambda size, picture: self._box(picture, draws), self._flip and coin < 0.5)
 
     def _box(self, picture: Size, draws: Sequence[float]) -> Box:
         across, down, *shapes = draws

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
-
-import numpy as np
 
 _START_OF_SCAN = 0xDA
 _PROGRESSIVE = 0xC2
 _PLAIN_FRAMES = (0xC0, 0xC1, _PROGRESSIVE)
 """Baseline, extended and progressive, all with Huffman codes."""
 _START_OF_IMAGE = b"\xff\xd8\xff"
-_END_OF_IMAGE = b"\xd9"
-_WITHIN_A_SCAN = bytes([0x00, 0xFF, *range(0xD0, 0xD8)])
-"""What may follow 0xFF: its escape, padding, or a restart."""
-_BETWEEN_SCANS = bytes([0xC4, 0xDD, _START_OF_SCAN])
-"""Huffman tables, the interval of restarts, and the next scan."""
+_END_OF_IMAGE = b"\xff\xd9"
+_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
+"""Within a scan, 0xFF may be followed by its escape, by padding, or by a restart."""
+_MARKER_AFTER_SCANS = re.compile(rb"\xff[^\x00\xff\xd0-\xd7\xc4\xdd\xda]")
+"""Between the scans of a progressive file may also stand Huffman tables, and the interval of restarts."""
 
 
 class FrameHeader(NamedTuple):
@@ -36,13 +35,16 @@ def plain_frame(data: bytes) -> FrameHeader | None:
     if not data.startswith(_START_OF_IMAGE):
         return None
     frame = None
-    allowed = _WITHIN_A_SCAN
+    ending = _MARKER
     at = 2
     # A segment is 0xFF, its type, and its length, which counts itself.
     while at + 10 <= len(data) and data[at] == 0xFF:
         marker = data[at + 1]
         if marker == _START_OF_SCAN:
-            return frame if _reaches_its_end(data, at + 2, allowed) else None
+            # A decoder stops at any other marker, and fills the rest with grey. It may be a changed byte, or
+            # the start of a download that broke off and began again.
+            found = ending.search(data, at + 2)
+            return frame if found and found[0] == _END_OF_IMAGE else None
         if marker in _PLAIN_FRAMES:
             height = int.from_bytes(data[at + 5 : at + 7])
             width = int.from_bytes(data[at + 7 : at + 9])
@@ -50,17 +52,6 @@ def plain_frame(data: bytes) -> FrameHeader | None:
                 return None
             frame = FrameHeader(width, height, at + 5)
             if marker == _PROGRESSIVE:
-                allowed += _BETWEEN_SCANS
+                ending = _MARKER_AFTER_SCANS
         at += 2 + int.from_bytes(data[at + 2 : at + 4])
     return None
-
-
-def _reaches_its_end(data: bytes, at: int, allowed: bytes) -> bool:
-    """Whether the first marker from `at` on, but for those that are `allowed`, is the end of the image.
-
-    A decoder stops at any other, and fills the rest with grey. It may be a changed byte, or the start of a
-    download that broke off and began again.
-    """
-    scans = np.frombuffer(data, np.uint8, offset=at)
-    markers = scans[1:][(scans[:-1] == 0xFF).nonzero()]
-    return markers.tobytes().lstrip(allowed).startswith(_END_OF_IMAGE)

@@ -1,7 +1,7 @@
 """Decodes a box of a picture at the size that is wanted, doing as little as that allows.
 
-The extra `crops` brings a quicker JPEG decoder and a resizer with vector instructions. Pillow does the same
-work without them, and decodes every other format.
+The extra `crops` brings a quicker JPEG decoder. Pillow does the same work without it, and decodes every other
+format.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import numpy as np
 
 from chunkstore.codecs import images
 from chunkstore.codecs.jpeg import FrameHeader, plain_frame
+from chunkstore.codecs.resampling import resample
 from chunkstore.storage.mapping import keep_freed_memory
 
 _SPARE_DETAIL = 1.2
@@ -41,11 +42,13 @@ class Box(NamedTuple):
 
 
 @cache
-def has_quick_libraries() -> bool:
-    return bool(find_spec("simplejpeg") and find_spec("cykooz_resizer"))
+def has_quick_decoder() -> bool:
+    return bool(find_spec("simplejpeg"))
 
 
-def decode_box(data: bytes, choose: Callable[[Size], Box], size: Size, upright: bool) -> np.ndarray:
+def decode_box(
+    data: bytes, choose: Callable[[Size], Box], size: Size, upright: bool, mirror: bool
+) -> np.ndarray:
     """The box that `choose` picks from the picture's size, as `uint8[height, width, 3]` of `size`."""
     from PIL import Image
 
@@ -57,10 +60,15 @@ def decode_box(data: bytes, choose: Callable[[Size], Box], size: Size, upright: 
         box = choose(_turned(stored, orientation))
         # Pillow has the last word on a file that the decoder refuses.
         with suppress(ValueError, OSError):
-            pixels = _from_jpeg(data, frame, _as_stored(box, stored, orientation), _turned(size, orientation))
-            return images.turned_upright(pixels, orientation)
+            pixels, inside = _from_jpeg(
+                data, frame, _as_stored(box, stored, orientation), _turned(size, orientation)
+            )
+            if orientation in images.SWAPS_AXES:
+                pixels = _resized(pixels, inside, _turned(size, orientation), mirror=False)
+                return images.turned_upright(pixels[::-1] if mirror else pixels, orientation)
+            return images.turned_upright(_resized(pixels, inside, size, mirror), orientation)
     pixels = np.asarray(images.decode_image("pil", data, upright))
-    return _resized(pixels, choose(Size(*pixels.shape[:2])), size)
+    return _resized(pixels, choose(Size(*pixels.shape[:2])), size, mirror)
 
 
 def _turned(size: Size, orientation: int | None) -> Size:
@@ -80,14 +88,15 @@ def _as_stored(box: Box, stored: Size, orientation: int | None) -> Box:
     )
 
 
-def _from_jpeg(data: bytes, frame: FrameHeader, box: Box, size: Size) -> np.ndarray:
+def _from_jpeg(data: bytes, frame: FrameHeader, box: Box, size: Size) -> tuple[np.ndarray, Box]:
+    """The first rows of the picture, at the smallest scale that will do, and the box at that scale."""
     spare = min(box.width / size.width, box.height / size.height) / _SPARE_DETAIL
     factor = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
     # The filter reaches past the box, and so does the smoothing of the colours.
     rows = min(math.ceil(box.top + box.height + box.height / size.height) + 3 * factor, frame.height)
     data = frame.with_height(data, rows)
     scaled = Size(-(-rows // factor), -(-frame.width // factor))
-    if has_quick_libraries():
+    if has_quick_decoder():
         pixels = _by_simplejpeg(data, scaled, factor)
     else:
         from PIL import Image
@@ -97,7 +106,7 @@ def _from_jpeg(data: bytes, frame: FrameHeader, box: Box, size: Size) -> np.ndar
         pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     if pixels.shape[:2] != scaled:
         raise ValueError("the decoder has chosen another scale")
-    return _resized(pixels, Box(*(length / factor for length in box)), size)
+    return pixels, Box(*(length / factor for length in box))
 
 
 def _by_simplejpeg(data: bytes, scaled: Size, factor: int) -> np.ndarray:
@@ -117,49 +126,11 @@ def _by_simplejpeg(data: bytes, scaled: Size, factor: int) -> np.ndarray:
     return pixels
 
 
-def _resized(pixels: np.ndarray, box: Box, size: Size) -> np.ndarray:
-    """By a triangle filter that widens with the scale, which is Pillow's `BILINEAR`."""
+def _resized(pixels: np.ndarray, box: Box, size: Size, mirror: bool) -> np.ndarray:
     height, width, _ = pixels.shape
     # Rounding may have put an edge just outside.
     left = max(box.left, 0)
     top = max(box.top, 0)
     right = min(left + box.width, width)
     bottom = min(top + box.height, height)
-    if not has_quick_libraries():
-        from PIL import Image
-
-        bounds = (left, top, right, bottom)
-        return np.array(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR, bounds))
-    import cykooz_resizer as fast
-
-    # The resizer copies its input, so it gets only the pixels that the filter reaches.
-    rows = _reached(top, bottom, size.height)
-    columns = _reached(left, right, size.width)
-    part = pixels[rows, columns]
-    source = fast.ImageData(part.shape[1], part.shape[0], fast.PixelType.U8x3, _bytes_of(part))
-    target = fast.ImageData(size.width, size.height, fast.PixelType.U8x3)
-    sides = ((right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12))
-    inside = fast.CropBox(left - columns.start, top - rows.start, *sides)
-    options = fast.ResizeOptions(fast.ResizeAlg.convolution(fast.FilterType.bilinear), crop_box=inside)
-    fast.Resizer().resize(source, target, options)
-    return np.frombuffer(bytearray(target.get_buffer()), np.uint8).reshape(*size, 3)
-
-
-def _reached(start: float, end: float, wanted: int) -> slice:
-    """The pixels along one axis that the filter reads, to make `wanted` of those from `start` up to `end`."""
-    reach = (end - start) / wanted + 1
-    return slice(max(int(start - reach), 0), math.ceil(end + reach))
-
-
-def _bytes_of(pixels: np.ndarray) -> bytes:
-    """`tobytes` copies a part of an array item by item, so each row is made one item."""
-    rows = pixels.reshape(len(pixels), -1)
-    return rows.view(f"V{rows.shape[1]}").tobytes()
-
-
-def mirrored(pixels: np.ndarray) -> np.ndarray:
-    """Left to right. NumPy copies a channel at a time several times faster than a pixel at a time."""
-    result = np.empty_like(pixels)
-    for channel in range(pixels.shape[2]):
-        result[:, :, channel] = pixels[:, ::-1, channel]
-    return result
+    return resample(pixels, (left, top, right, bottom), size, mirror)

@@ -128,7 +128,7 @@ class IndexPage:
             _require(count * int(sizes[0]) <= column.nbytes)
             ends = np.arange(1, count + 1) * int(sizes[0])
         else:
-            ends = sizes.cumsum(dtype=np.int64)
+            ends = sizes.astype(np.int64).cumsum()
         _require(start + ends[-1] == self.bounds[-1] and (sizes.itemsize < 8 or ends.min() >= 0))
         offsets[0] = start
         np.add(ends, start, out=offsets[1:])

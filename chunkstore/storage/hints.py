@@ -10,7 +10,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import count
 
 from chunkstore.format.byte_ranges import Range
 from chunkstore.storage.base import Storage
@@ -22,16 +21,16 @@ _ASKED_AT_ONCE = 128 << 10
 
 _SMALL_READ = 2 << 10
 _DENSE_FROM = 3
-_SPELL_BITS = 16
-"""A spell is two to this power of reads."""
-_read_numbers = count()
+_SPELL = 512 << 20
+_asked = [0]
+"""The bytes that the process has asked for, with a page more for each read. Threads may lose a few."""
 
 
 class DenseReads:
     """Finds the stretches of a file in which small reads fall so close together that it pays to read all.
 
     One request for a stretch costs about as much as five for a page each. Reads are counted only within a
-    spell of the process's reads, which brings in under 3 GiB. So data that is far larger than that is seldom
+    spell, in which the process asks for 512 MiB at most. So data that is far larger than that is seldom
     dense, and is read page by page.
     """
 
@@ -41,17 +40,18 @@ class DenseReads:
 
     def to_ask_for(self, start: int, end: int) -> tuple[int, int]:
         """The bytes of a read; or their whole stretch; or none, if that has been asked for."""
-        spell = next(_read_numbers) >> _SPELL_BITS
+        _asked[0] += end - start + mmap.PAGESIZE
         stretch = start // _ASKED_AT_ONCE
         if end - start > _SMALL_READ or (end - 1) // _ASKED_AT_ONCE != stretch:
             return start, end
-        if spell != self._spell:
-            self._spell = spell
+        if _asked[0] // _SPELL != self._spell:
+            self._spell = _asked[0] // _SPELL
             self._reads = {}
         reads = self._reads[stretch] = self._reads.get(stretch, 0) + 1
         if reads < _DENSE_FROM:
             return start, end
         if reads == _DENSE_FROM:
+            _asked[0] += _ASKED_AT_ONCE
             return stretch * _ASKED_AT_ONCE, (stretch + 1) * _ASKED_AT_ONCE
         return start, start
 

@@ -59,7 +59,7 @@ def keep_freed_memory() -> None:
     memory back, and faulting that in again takes longer than reading the values. Neither block is touched.
     """
     bytes(31 << 20)
-    # This one comes from the heap, and NumPy asks for large pages under it. They speed up the first batch too.
+    # This one comes from the heap, and NumPy asks for large pages under it, which fault in sooner.
     np.empty(30 << 20, np.uint8)
 
 

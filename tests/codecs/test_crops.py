@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import chunkstore as cs
-from chunkstore.codecs import crops, resizing
+from chunkstore.codecs import crops, resampling, resizing
 from chunkstore.codecs.jpeg import plain_frame
 from tests.support import build
 from tools.photos import photo, saved
@@ -19,8 +19,9 @@ pytest.importorskip("skimage")
 @pytest.fixture(params=["quick", "Pillow"])
 def libraries(request, monkeypatch):
     if request.param == "Pillow":
-        monkeypatch.setattr(resizing, "has_quick_libraries", lambda: False)
-    elif not resizing.has_quick_libraries():
+        monkeypatch.setattr(resizing, "has_quick_decoder", lambda: False)
+        monkeypatch.setattr(resizing, "resample", resampling.plain_resample)
+    elif not resizing.has_quick_decoder():
         pytest.skip("needs the extra 'crops'")
 
 
@@ -112,6 +113,14 @@ def test_every_orientation(libraries, boxes, format):
             crop = cs.RandomCrop("jpg", (50, 40), scale=(0.2, 0.4), flip=False, upright=upright)
             pixels = crop({"jpg": data}, np.random.default_rng(orientation))["jpg"]
             assert difference(pixels, by_pillow(seen, boxes[-1], (50, 40))).max() <= 2
+            # The first number that this seed draws is below a half, which means a flip.
+            plain, flipped = (
+                cs.RandomCrop("jpg", (50, 40), flip=flip, upright=upright)(
+                    {"jpg": data}, np.random.default_rng(2)
+                )
+                for flip in (False, True)
+            )
+            assert difference(flipped["jpg"], plain["jpg"][:, ::-1]).max() == 0
 
 
 def test_the_middle(libraries, boxes):
@@ -131,15 +140,16 @@ def test_the_middle(libraries, boxes):
 
 def test_boxes_follow_the_stated_distribution(monkeypatch):
     chosen = []
-    monkeypatch.setattr(
-        crops,
-        "decode_box",
-        lambda _, choose, *others: chosen.append(choose(picture)) or np.arange(6).reshape(1, 2, 3),
-    )
+
+    def note_box(data, choose, size, upright, mirror):
+        chosen.append(choose(picture))
+        return mirror
+
+    monkeypatch.setattr(crops, "decode_box", note_box)
     picture = resizing.Size(3000, 4000)
     crop = cs.RandomCrop("jpg", 8, scale=(0.1, 0.3), ratio=(0.5, 2))
     rng = np.random.default_rng(0)
-    flips = [crop({"jpg": b""}, rng)["jpg"][0, 0].tolist() == [3, 4, 5] for _ in range(4000)]
+    flips = [crop({"jpg": b""}, rng)["jpg"] for _ in range(4000)]
     left, top, width, height = np.array(chosen).T
     shares = [
         (width * height / 12e6 - 0.1) / 0.2, np.log(2 * width / height) / np.log(4), left / (4000 - width),

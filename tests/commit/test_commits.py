@@ -165,7 +165,7 @@ def test_a_change_writes_only_what_changed():
     assert store.bytes_written < 2000
     with cs.edit(store) as writer:
         writer.add_field("y", np.arange(100_000))
-    assert store.bytes_written < 1.02 * 800_000  # The values, and a checksum for each KiB of them.
+    assert store.bytes_written < 1.03 * 800_000  # The values, and 12 bytes for each block of 512.
     before = cs.open(store).field("y").locate(5)
     cs.compact(store)
     assert cs.open(store).field("y").locate(5) == before

@@ -223,7 +223,11 @@ def test_a_build_of_other_sources_is_passed_over(monkeypatch, path):
         pytest.skip("the reader is not compiled")
     built = importlib.import_module("chunkstore.read._local")
     package = Path(cs.__file__).parent
-    sources = {path.relative_to(package).as_posix() for path in package.rglob("*.p[xy][dx]")}
+    sources = {
+        path.relative_to(package).as_posix()
+        for path in package.rglob("*")
+        if path.suffix in (".pyx", ".pxd", ".h")
+    }
     assert sources | {"read/local.py"} == built.SOURCES.keys()
     monkeypatch.delenv("CHUNKSTORE_PURE_PYTHON", raising=False)
     monkeypatch.setattr(built, "SOURCES", {path: 0})

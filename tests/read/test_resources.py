@@ -1,7 +1,6 @@
 """What a reader holds and gives back, what it asks of the disk, and how it lives with forks."""
 
 import gc
-import itertools
 import os
 import random
 import sys
@@ -184,7 +183,7 @@ def test_hints_come_ahead_of_a_cold_loader_and_spare_warm_reads_and_scans(large,
 
 def test_small_reads_bring_their_whole_stretch_only_where_they_are_dense(monkeypatch):
     stretch = 128 << 10
-    monkeypatch.setattr(hints, "_read_numbers", itertools.count())
+    monkeypatch.setattr(hints, "_asked", [0])
     dense = hints.DenseReads()
     reads = [(stretch + at, stretch + at + 500) for at in (9000, 100, 70_000, 30_000)]
     asked = [dense.to_ask_for(*read) for read in reads]
@@ -195,7 +194,7 @@ def test_small_reads_bring_their_whole_stretch_only_where_they_are_dense(monkeyp
         assert dense.to_ask_for(*read) == read
 
     # By the next spell the kernel may have dropped the stretch.
-    monkeypatch.setattr(hints, "_read_numbers", itertools.count(1 << 16))
+    monkeypatch.setattr(hints, "_asked", [512 << 20])
     assert dense.to_ask_for(*reads[0]) == reads[0]
 
 
