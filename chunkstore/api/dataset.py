@@ -272,13 +272,13 @@ class Dataset:
             condition: Such as `json.width >= ?`. The columns are those of `to_arrow`, for every stored field,
                 and only those that are named are read.
             parameters: The values of its question marks.
-            workers, executor, progress: As in `copy`, but by default it has one worker and no bar. A
-                condition with a subquery over `samples` runs in this process.
+            workers, executor, progress: As in `copy`, but by default it has no bar. A condition with a
+                subquery over `samples` runs on one core.
         """
         require_sql("where")
         from chunkstore.tables.fanning import where_on
 
-        crew = Workers(1 if workers is None else workers, executor, progress)
+        crew = Workers(workers, executor, progress)
         return Dataset(where_on(crew, self._selection, condition, parameters))
 
     def with_source(self) -> Dataset:

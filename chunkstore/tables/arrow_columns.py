@@ -16,11 +16,11 @@ from chunkstore.codecs.npy import encode_npy
 from chunkstore.codecs.values import numpy_dtype
 from chunkstore.errors import DecodeError, SchemaError
 from chunkstore.format.manifest import Field
-from chunkstore.format.rows import Ints
+from chunkstore.read.passes import Positions, as_array
 from chunkstore.read.selection import decode_values
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.tables import times
-from chunkstore.tables.buffers import StoredValues, read_stored
+from chunkstore.tables.buffers import StoredValues, read_joined, read_stored
 from chunkstore.tables.settling import StandIns, text_array
 
 Axes = tuple[int | None, ...]
@@ -47,14 +47,14 @@ class ArrowColumn:
     def type(self) -> pa.DataType:
         return pa.binary()
 
-    def settle(self, positions: Ints) -> None:
+    def settle(self, positions: Positions) -> None:
         """Widen `type` to hold the values of these samples."""
 
-    def read(self, positions: Ints) -> pa.Array:
+    def read(self, positions: Positions) -> pa.Array:
         stored = self._stored(positions)
         return stored.spread(self._convert(stored))
 
-    def _stored(self, positions: Ints) -> StoredValues:
+    def _stored(self, positions: Positions) -> StoredValues:
         return read_stored(self.snapshot, positions, self.field)
 
     def _convert(self, stored: StoredValues) -> pa.Array:
@@ -87,8 +87,8 @@ class PresenceColumn(ArrowColumn):
     def type(self) -> pa.DataType:
         return pa.bool_()
 
-    def read(self, positions: Ints) -> pa.Array:
-        present = self.snapshot.present(positions, self.field)
+    def read(self, positions: Positions) -> pa.Array:
+        present = self.snapshot.present(as_array(positions), self.field)
         return pa.array(present, mask=~present)
 
 
@@ -143,19 +143,24 @@ class ArrayColumn(ArrowColumn):
     def type(self) -> pa.DataType:
         return _list_type(self._dtype, self._axes) or pa.binary()
 
-    def read(self, positions: Ints) -> pa.Array:
+    def read(self, positions: Positions) -> pa.Array:
         if self.type == pa.binary():
-            (arrays,) = self.snapshot.columns(positions, [self.field])
+            (arrays,) = self.snapshot.columns(as_array(positions), [self.field])
             files = [None if array is None else encode_npy(np.asarray(array)) for array in arrays]
             return pa.array(files, pa.binary())
-        return super().read(positions)
+        assert self._axes is not None
+        joined = None if None in self._axes else read_joined(self.snapshot, positions, self.field)
+        if joined is None:
+            return super().read(positions)
+        return _as_lists(np.frombuffer(joined, self._dtype), self._same_shapes(len(positions)), self._axes)
+
+    def _same_shapes(self, count: int) -> np.ndarray:
+        shape = np.array(self.field.min_shape or (), np.int64)
+        return np.broadcast_to(shape, (count, len(shape)))
 
     def _convert(self, stored: StoredValues) -> pa.Array:
         assert self._axes is not None
-        count = len(stored.values)
-        shapes: Any = np.broadcast_to(
-            np.array(self.field.min_shape or (), np.int64), (count, len(self._axes))
-        )
+        shapes: Any = self._same_shapes(len(stored.values))
         if None in self._axes:
             shapes = self.snapshot.shapes(stored.own_positions(), self.field)
         return _as_lists(np.frombuffer(stored.joined(), self._dtype), shapes, self._axes)
@@ -184,7 +189,7 @@ class TimeColumn(ArrowColumn):
         zone = min(self._zones) if is_shared else "UTC"
         return pa.timestamp(self._unit, zone if self._own == ZONED else None)
 
-    def settle(self, positions: Ints) -> None:
+    def settle(self, positions: Positions) -> None:
         self.read(positions)
 
     def _convert(self, stored: StoredValues) -> pa.Array:
@@ -221,7 +226,7 @@ class NpyColumn(ArrowColumn):
             return pa.binary()
         return _list_type(next(iter(self._dtypes)), self._axes) or pa.binary()
 
-    def settle(self, positions: Ints) -> None:
+    def settle(self, positions: Positions) -> None:
         self._widen(self._decoded(self._stored(positions)))
 
     def _widen(self, arrays: list[np.ndarray]) -> None:
@@ -287,8 +292,8 @@ class SourceColumn(ArrowColumn):
     def type(self) -> pa.DataType:
         return pa.string()
 
-    def read(self, positions: Ints) -> pa.Array:
-        return text_array(self.snapshot.source_names(positions), self.stand_ins)
+    def read(self, positions: Positions) -> pa.Array:
+        return text_array(self.snapshot.source_names(as_array(positions)), self.stand_ins)
 
 
 def column_of(snapshot: Snapshot, field: Field) -> ArrowColumn:

@@ -8,13 +8,20 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from chunkstore.format.byte_ranges import Buffer
 from chunkstore.format.index_map import PAGE_ENTRIES
 from chunkstore.format.manifest import Field
-from chunkstore.format.rows import Ints
+from chunkstore.format.rows import Ints, Position
 from chunkstore.read.columns import ColumnReader
-from chunkstore.read.passes import Positions, as_array
+from chunkstore.read.passes import Positions, as_array, pick_rows
 from chunkstore.read.plans import Plan, together
 from chunkstore.read.snapshot import Snapshot
+
+_Run = tuple[ColumnReader, range]
+"""Consecutive entries of a column."""
+
+_MOST_RUNS = 32
+"""Segments are opened one after another here, so a batch that has more is planned as any other."""
 
 
 class StoredValues(NamedTuple):
@@ -23,7 +30,7 @@ class StoredValues(NamedTuple):
     values: pa.LargeBinaryArray
     places: Positions
     """The place in the batch of each value. They may be in any order."""
-    positions: Ints
+    positions: Positions
     """The whole batch."""
 
     def position_of(self, turn: int) -> Ints:
@@ -32,7 +39,7 @@ class StoredValues(NamedTuple):
 
     def own_positions(self) -> Ints:
         """The position of the sample that has each value."""
-        return self.positions[as_array(self.places)]
+        return pick_rows(self.positions, as_array(self.places))
 
     def offsets(self) -> Ints:
         """Where each value starts in `joined`, and where the last ends."""
@@ -68,8 +75,13 @@ class StoredValues(NamedTuple):
         return converted.take(pa.array(turns, mask=turns < 0))
 
 
-def read_stored(snapshot: Snapshot, positions: Ints, field: Field) -> StoredValues:
+def read_stored(snapshot: Snapshot, positions: Positions, field: Field) -> StoredValues:
     return snapshot.run(_read_stored, snapshot, positions, field)
+
+
+def read_joined(snapshot: Snapshot, positions: Positions, field: Field) -> Buffer | None:
+    """The values side by side, if they are stored in plain runs. It makes no array of places or offsets."""
+    return snapshot.run(_read_joined, snapshot, positions, field)
 
 
 def is_run(numbers: Ints) -> bool:
@@ -79,8 +91,38 @@ def is_run(numbers: Ints) -> bool:
     return numbers[-1] - numbers[0] == len(numbers) - 1 and bool((numbers[1:] > numbers[:-1]).all())
 
 
-def _read_stored(snapshot: Snapshot, positions: Ints, field: Field) -> Plan[StoredValues]:
-    parts = yield from snapshot.parts(positions, field)
+def _plain_runs(snapshot: Snapshot, positions: Positions, field: Field) -> Plan[list[_Run] | None]:
+    """Where a range's values are, unless one of its segments has lost samples or had the field changed."""
+    if not isinstance(positions, range) or positions.step != 1 or not positions:
+        return None
+    runs = []
+    start = positions.start
+    while start < positions.stop:
+        segment = yield from snapshot.catalog.at(Position(start))
+        stack = yield from segment.stack(field.id)
+        if segment.kept is not None or not stack.is_plain or len(runs) == _MOST_RUNS:
+            return None
+        stop = min(positions.stop, segment.start + segment.segment.rows)
+        runs.append((stack.reader(0), range(start - segment.start, stop - segment.start)))
+        start = stop
+    return runs
+
+
+def _read_joined(snapshot: Snapshot, positions: Positions, field: Field) -> Plan[Buffer | None]:
+    runs = yield from _plain_runs(snapshot, positions, field)
+    if runs is None:
+        return None
+    pieces = yield from together(_read_run(*run) for run in runs)
+    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+
+
+def _read_stored(snapshot: Snapshot, positions: Positions, field: Field) -> Plan[StoredValues]:
+    runs = yield from _plain_runs(snapshot, positions, field)
+    if runs is not None:
+        arrays = yield from together(_read_run_as_array(*run) for run in runs)
+        values = arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
+        return StoredValues(values, range(len(positions)), positions)
+    parts = yield from snapshot.parts(as_array(positions), field)
     arrays = yield from together(_read_entries(column, entries) for column, _, entries in parts)
     if len(parts) == 1 and isinstance(parts[0][1], slice):
         return StoredValues(arrays[0], range(len(positions))[parts[0][1]], positions)
@@ -96,8 +138,23 @@ def _read_entries(column: ColumnReader, entries: Ints) -> Plan[pa.LargeBinaryArr
     if not len(entries) or not is_run(entries):
         values = yield from column.read(entries)
         return pa.array(values, pa.large_binary())
-    first = int(entries[0])
-    end = first + len(entries)
+    return (yield from _read_run_as_array(column, range(int(entries[0]), int(entries[-1]) + 1)))
+
+
+def _read_run_as_array(column: ColumnReader, entries: range) -> Plan[pa.LargeBinaryArray]:
+    data = yield from _read_run(column, entries)
+    size = column.column.size
+    if size:
+        offsets = np.arange(0, (len(entries) + 1) * size, size)
+    else:
+        offsets = np.asarray(column.offsets[entries.start : entries.stop + 1]) - column.offsets[entries.start]
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(entries), buffers)
+
+
+def _read_run(column: ColumnReader, entries: range) -> Plan[Buffer]:
+    first = entries.start
+    end = entries.stop
     pages: Sequence[int] = range(first // PAGE_ENTRIES, (end - 1) // PAGE_ENTRIES + 1)
     full_pages = range(-(-first // PAGE_ENTRIES), end // PAGE_ENTRIES)
     middle = yield from column.read_plain_pages(full_pages)
@@ -106,14 +163,7 @@ def _read_entries(column: ColumnReader, entries: Ints) -> Plan[pa.LargeBinaryArr
     pieces = yield from together(_read_in_page(column, number, first, end) for number in pages)
     if middle is not None:
         pieces.insert(full_pages.start - first // PAGE_ENTRIES, memoryview(middle))
-    size = column.column.size
-    if size:
-        offsets = np.arange(0, (len(entries) + 1) * size, size)
-    else:
-        offsets = np.asarray(column.offsets[first : end + 1]) - column.offsets[first]
-    data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(entries), buffers)
+    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
 
 def _read_in_page(column: ColumnReader, number: int, first: int, end: int) -> Plan[memoryview]:

@@ -19,6 +19,7 @@ from chunkstore.codecs.kinds import format_of
 from chunkstore.errors import DecodeError
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints
+from chunkstore.read.passes import Positions
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.tables.arrow_columns import ArrowColumn
 from chunkstore.tables.buffers import StoredValues
@@ -32,7 +33,7 @@ _DECODED_AT_ONCE = 2048
 """So few that their objects stay in the processor's cache."""
 _ANY_OBJECT = msgspec.json.Decoder(msgspec.defstruct("AnyObject", [], gc=False))
 """It checks an object, and keeps nothing of it."""
-_QUICK_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
+QUICK_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
 _BROKEN = object()
 
 
@@ -86,15 +87,18 @@ class DocumentColumn(ArrowColumn):
         """Only then do threads pay: msgspec holds the GIL."""
         return self._readable_type is not None
 
-    def settle(self, positions: Ints) -> None:
+    def settle(self, positions: Positions) -> None:
         self.settle_fetched(self.fetch(positions))
 
-    def read(self, positions: Ints) -> pa.Array:
+    def read(self, positions: Positions) -> pa.Array:
         return self.finish(self.fetch(positions))
 
-    def fetch(self, positions: Ints) -> Fetched:
+    def fetch(self, positions: Positions) -> Fetched:
         """It bets that the type will not have changed when the batch's turn comes."""
-        stored = self._stored(positions)
+        return self.prepare(self._stored(positions))
+
+    def prepare(self, stored: StoredValues) -> Fetched:
+        """`fetch`, for documents that have been read."""
         lines = as_lines(stored) if self._is_json else None
         arrow_type = self._readable_type
         if lines is None or arrow_type is None:
@@ -167,7 +171,7 @@ class DocumentColumn(ArrowColumn):
                 records = _decode_all(self._number_decoder, piece)
                 for path, own in found.items():
                     own.append(np.fromiter(map(_getter(path), records), np.int64, len(records)))
-        except (*_QUICK_ERRORS, TypeError, OverflowError):
+        except (*QUICK_ERRORS, TypeError, OverflowError):
             self._number_decoder = None
             return None
         return {path: pa.array(np.concatenate(own)) for path, own in found.items()}
@@ -176,7 +180,7 @@ class DocumentColumn(ArrowColumn):
         """Each document as JSON, or empty if it is broken and skipped. Objects alone come as an array."""
         stored = fetched.stored
         if self._is_json:
-            with suppress(*_QUICK_ERRORS):
+            with suppress(*QUICK_ERRORS):
                 _decode_all(_ANY_OBJECT, fetched)
                 return stored.values.cast(pa.string())
         documents = zip(stored.values.to_pylist(), self._documents(stored), strict=True)
@@ -184,7 +188,7 @@ class DocumentColumn(ArrowColumn):
 
     def _as_json(self, data: bytes, document: Any) -> str:
         if self._is_json:
-            with suppress(*_QUICK_ERRORS):
+            with suppress(*QUICK_ERRORS):
                 _ANY_OBJECT.decode(data)
                 return data.decode()
         return "" if document is _BROKEN else json_text(document)
@@ -213,7 +217,7 @@ class DocumentColumn(ArrowColumn):
     def values_at_paths(self, fetched: Fetched) -> dict[KeyPath, list[Any]]:
         try:
             documents = _decode_all(self._decoder, fetched)
-        except _QUICK_ERRORS:
+        except QUICK_ERRORS:
             documents = [None if own is _BROKEN else own for own in self._documents(fetched.stored)]
             return {path: [_part_at(document, path) for document in documents] for path in self.parts}
         if self._is_whole:

@@ -12,13 +12,15 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from chunkstore.codecs.kinds import format_of
 from chunkstore.format.manifest import Field
-from chunkstore.format.rows import Ints
+from chunkstore.read.passes import Positions
 from chunkstore.read.snapshot import Snapshot
 from chunkstore.tables.arrow_columns import ArrowColumn
-from chunkstore.tables.buffers import StoredValues
-from chunkstore.tables.documents import DocumentColumn, Fetched
+from chunkstore.tables.buffers import StoredValues, read_stored
+from chunkstore.tables.documents import QUICK_ERRORS, DocumentColumn, Fetched
 from chunkstore.tables.references import KeyPath
+from chunkstore.tables.scanning import Scanned, Token, can_scan, scan
 from chunkstore.tables.settling import Settled, json_text
 
 Kind = Literal["text", "number", "boolean", "presence", "validity", "json", "plain"]
@@ -27,6 +29,12 @@ Step = str | int
 
 TYPES_OF_KIND: dict[Kind, set[type]] = {"text": {str}, "number": {int, float}, "boolean": {bool}}
 SCALAR_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_TOKENS_OF_KIND: dict[Kind, Token] = {
+    "text": Token.PLAIN_TEXT,
+    "plain": Token.PLAIN_TEXT,
+    "number": Token.WHOLE | Token.FRACTION,
+    "boolean": Token.BOOLEAN,
+}
 
 
 class Need(NamedTuple):
@@ -73,8 +81,13 @@ Values: TypeAlias = list[Any] | pa.Array
 """A value for each document. They are an array where they came as one."""
 
 
+def is_scanned(field: Field, reading: Reading) -> bool:
+    """Whether the scanner is tried first for it."""
+    return can_scan() and format_of(field) == "json" and (bool(reading.path) or reading.takes_stored_text)
+
+
 class FieldReadings:
-    """All the readings of one field, from one decoding of each batch."""
+    """All the readings of one field, from one decoding of each batch. Several threads may read at once."""
 
     def __init__(
         self, snapshot: Snapshot, field: Field, readings: Iterable[Reading], skips_broken: bool
@@ -84,17 +97,39 @@ class FieldReadings:
         self._column = DocumentColumn(snapshot, field, paths or [()], skips_broken)
         self.unseen = {path for path in paths if path}
         """The paths at which no document has had a value so far."""
+        self._scans = all(is_scanned(field, reading) for reading in self.readings)
 
-    def read(self, positions: Ints) -> tuple[StoredValues, dict[Reading, Values]]:
+    def read(self, positions: Positions) -> tuple[StoredValues, dict[Reading, Values]]:
         """The documents that these samples have, and what each reading makes of them."""
-        fetched = self._column.fetch(positions)
+        stored = read_stored(self._column.snapshot, positions, self._column.field)
+        if self._scans:
+            with suppress(*QUICK_ERRORS):
+                scanned = self._scanned(stored)
+                if scanned is not None:
+                    return stored, scanned
+        fetched = self._column.prepare(stored)
         decoded = [reading for reading in self.readings if not reading.takes_stored_text]
         found = self._of_parts(fetched, decoded) if decoded else {}
         whole = [reading for reading in self.readings if reading.takes_stored_text]
         if whole:
             texts = self._column.json_texts(fetched)
             found.update((reading, _of_texts(texts, reading)) for reading in whole)
-        return fetched.stored, found
+        return stored, found
+
+    def _scanned(self, stored: StoredValues) -> dict[Reading, Values] | None:
+        parts = scan(stored, dict.fromkeys(reading.path for reading in self.readings))
+        if parts is None:
+            return None
+        if () in parts and (parts[()].tokens != Token.OBJECT or parts[()].is_absent.any()):
+            return None
+        found = {}
+        for reading in self.readings:
+            if reading.takes_stored_text:
+                found[reading] = _of_texts(stored.values.cast(pa.string()), reading)
+            else:
+                found[reading] = _of_scanned(parts[reading.path], reading)
+        self.unseen.difference_update([path for path, part in parts.items() if part.tokens])
+        return found
 
     def _of_parts(self, fetched: Fetched, readings: list[Reading]) -> dict[Reading, Values]:
         if all(map(self._takes_whole_numbers, readings)):
@@ -109,7 +144,7 @@ class FieldReadings:
                 outer = next(path for path in parts if reading.path[: len(path)] == path)
                 values = _follow(parts[outer], reading.path[len(outer) :])
                 if reading.path in self.unseen and values.count(None) < len(values):
-                    self.unseen.remove(reading.path)
+                    self.unseen.discard(reading.path)
                 found[reading] += _follow(values, reading.steps[len(reading.path) :])
         return {reading: _finished(values, reading.need) for reading, values in found.items()}
 
@@ -139,10 +174,10 @@ class ReadingColumn(ArrowColumn):
     def type(self) -> pa.DataType:
         return self.settled.type
 
-    def settle(self, positions: Ints) -> None:
+    def settle(self, positions: Positions) -> None:
         self.read(positions)
 
-    def read(self, positions: Ints) -> pa.Array:
+    def read(self, positions: Positions) -> pa.Array:
         stored, found = self.source.read(positions)
         values = found[self._reading]
         values = values.to_pylist() if isinstance(values, pa.Array) else values
@@ -156,6 +191,20 @@ def _of_texts(texts: Values, reading: Reading) -> Values:
     if reading.need == Need("validity"):
         return [text and "null" for text in texts]
     return [None if text in ("", "null", "NaN") else text for text in texts]
+
+
+def _of_scanned(part: Scanned, reading: Reading) -> Values:
+    need = reading.need
+    steps = reading.steps[len(reading.path) :]
+    if not steps and need == Need("presence"):
+        return part.presence()
+    if need is None:
+        # In a list, a null has no type.
+        takes_all = not part.is_absent.any()
+    else:
+        takes_all = not need.depth and part.tokens in _TOKENS_OF_KIND.get(need.kind, Token.NOTHING)
+    array = part.array() if takes_all and not steps else None
+    return _finished(_follow(part.values(), steps), need) if array is None else array
 
 
 def _follow(values: list[Any], steps: Sequence[Step]) -> list[Any]:

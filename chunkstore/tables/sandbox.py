@@ -28,6 +28,7 @@ class Sandbox(Engine):
     def __init__(self, seconds: float = 60, memory: int = 1 << 30) -> None:
         self._memory = memory
         self._why_stopped: str | None = None
+        self._turn = threading.Lock()
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(memory), str(seconds)],
@@ -65,9 +66,10 @@ class Sandbox(Engine):
                 "Here a condition cannot query the samples. Run it with `chunkstore ls --where`."
             )
         try:
-            pickle.dump((sql, parameters, table), self._process.stdin)
-            self._process.stdin.flush()
-            reply = pickle.load(self._process.stdout)
+            with self._turn:
+                pickle.dump((sql, parameters, table), self._process.stdin)
+                self._process.stdin.flush()
+                reply = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             reply = MemoryError()
         if isinstance(reply, MemoryError | duckdb.OutOfMemoryException):
@@ -76,6 +78,9 @@ class Sandbox(Engine):
         if isinstance(reply, Exception):
             raise reply
         return reply
+
+    def value(self, sql: str, parameters: Sequence[Any]) -> Any:
+        return self.run(sql, parameters)[0][0].as_py()
 
     def close(self) -> None:
         assert self._process.stdin and self._process.stdout

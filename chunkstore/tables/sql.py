@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from contextlib import closing, contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import duckdb
@@ -21,7 +21,7 @@ from chunkstore.read.selection import Criterion, Selection, unknown_field
 from chunkstore.tables import syntax
 from chunkstore.tables.documents import DocumentColumn
 from chunkstore.tables.engine import TABLE, Engine
-from chunkstore.tables.readings import Need
+from chunkstore.tables.readings import Need, is_scanned
 from chunkstore.tables.references import SOURCE, KeyPath, Name, References, Wanted, quoted, sql_name
 from chunkstore.tables.rewriting import Rewriter
 from chunkstore.tables.settled_uses import fit_to_table
@@ -29,12 +29,15 @@ from chunkstore.tables.settling import STAND_IN, json_text, not_unicode, with_st
 from chunkstore.tables.streams import SampleTable, is_left_as_bytes
 from chunkstore.tables.uses import Uses
 from chunkstore.tables.verdicts import Judge, blank_columns
-from chunkstore.threads import usable_cores
+from chunkstore.threads import ordered_map, usable_cores
 
 _INDEX = "__index of the sample__"
 _SELECT = f"SELECT {quoted(_INDEX)} FROM {TABLE} WHERE\n"
 _CLAUSES = ("modifiers", "group_expressions", "group_sets", "having", "qualify", "sample")
 _SAMPLES_FOR_HINTS = 100
+_BATCHES_A_TURN = 4
+MOST_THREADS = 8
+"""Each holds a batch, and more would only wait for the GIL."""
 _ENGINE_ERRORS = (duckdb.Error, pa.ArrowException, OSError)
 """An error that DuckDB meets after its first batch comes through Arrow."""
 
@@ -138,6 +141,16 @@ class Statement:
         with self._explaining():
             return is_plain and not self._rewriter.shadows(self._documents)
 
+    @property
+    def settles(self) -> bool:
+        """Whether a batch's types depend on the batches before it, as those of npy files do."""
+        return self._table.settles
+
+    @property
+    def holds_the_gil(self) -> bool:
+        """Whether it must decode documents into Python objects, which threads cannot do side by side."""
+        return not all(is_scanned(self._documents[use.reading.field], use.reading) for use in self._uses)
+
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
@@ -147,7 +160,7 @@ class Statement:
 
     def matching_indexes(self) -> Ints:
         if self.is_by_sample:
-            indexes, unseen = self.judge(lambda amount: None)
+            indexes, unseen = self.judge(lambda amount: None, usable_cores())
             self.check_keys(unseen)
             return indexes
         with self._explaining():
@@ -156,17 +169,17 @@ class Statement:
         # A subquery becomes a join, which keeps no order.
         return np.sort(found.to_numpy(), kind="stable").astype(np.int64)
 
-    def judge(self, advance: Callable[[int], None]) -> tuple[Ints, UnseenKeys]:
-        """The indexes that meet a condition which `is_by_sample`."""
+    def judge(self, advance: Callable[[int], None], threads: int) -> tuple[Ints, UnseenKeys]:
+        """The indexes that meet a condition which `is_by_sample`. The threads change no result or error."""
         with self._explaining():
-            return self._judge_batches(advance)
+            return self._judge_batches(advance, 1 if self.settles else min(threads, MOST_THREADS))
 
     def check_keys(self, unseen: UnseenKeys) -> None:
         """Refuse a key that no sample of the whole version has."""
         for name, path in sorted(unseen):
             self._table.check_key(self._documents[name], path, self._engine.check)
 
-    def _judge_batches(self, advance: Callable[[int], None]) -> tuple[Ints, UnseenKeys]:
+    def _judge_batches(self, advance: Callable[[int], None], threads: int) -> tuple[Ints, UnseenKeys]:
         table = self._table
         if table.settles:
             # The first batch shows what arrays hold, which decides where a NaN may be.
@@ -180,11 +193,24 @@ class Statement:
         # A mistaken name is found before anything is read. The first batch, if there is one, shows the rest.
         if self._has_doubtful_name() or not len(self._selection):
             self._engine.run(self._sql, self._parameters, judge.empty_table())
-        found = [np.empty(0, np.int64)]
-        for span in table.spans([self._documents[name] for name in judge.sources]):
+
+        def batch_at(span: slice) -> tuple[slice, pa.RecordBatch]:
             self._engine.check()
-            found.append(judge.matching(span, self._hide_nan(table.read(span, {}))))
-            advance(len(range(len(self._selection))[span]))
+            return span, self._hide_nan(table.read(span, {}))
+
+        def matching(spans: list[slice]) -> tuple[int, Ints]:
+            return spans[-1].stop - spans[0].start, judge.matching(map(batch_at, spans))
+
+        count = len(self._selection)
+        spans = table.spans([self._documents[name] for name in judge.sources])
+        turns = _in_turns(spans, count // (2 * threads) if judge.sources else 0)
+        first = list(islice(turns, 1))
+        is_shared = threads > 1 and bool(first) and first[0][-1].stop < count
+        found = [np.empty(0, np.int64)]
+        with closing(ordered_map(matching, chain(first, turns), threads if is_shared else 0)) as results:
+            for judged, indexes in results:
+                found.append(indexes)
+                advance(judged)
         unseen = {(name, path) for name, source in judge.sources.items() for path in source.unseen}
         return np.concatenate(found), unseen
 
@@ -298,6 +324,18 @@ class _Rescanned:
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self._statement.scan(self._hides_nan).__arrow_c_stream__(requested_schema)
+
+
+def _in_turns(spans: Iterator[slice], samples: int) -> Iterator[list[slice]]:
+    """The batches that a thread takes at once: a few, or fewer once they have so many samples."""
+    turn: list[slice] = []
+    for span in spans:
+        turn.append(span)
+        if len(turn) == _BATCHES_A_TURN or span.stop - turn[0].start >= samples:
+            yield turn
+            turn = []
+    if turn:
+        yield turn
 
 
 def _as_parameter(value: Any) -> Any:

@@ -31,6 +31,7 @@ from chunkstore.threads import usable_cores
 _BATCH_BYTES = 8 << 20
 _DECODED_BATCH_BYTES = 6 << 20
 """Values that become Python objects grow several times over."""
+_NUMBERS_BYTES = 4 << 20
 _BATCH_ROWS = 1 << 18
 _DECODED_BATCH_ROWS = 1 << 15
 _LISTED_KEYS = 20
@@ -104,7 +105,7 @@ class SampleTable:
         most = _DECODED_BATCH_ROWS if decodes else _BATCH_ROWS
         numbers = [field for field in fields if type_of_field(field).is_number]
         if numbers and len(numbers) == len(fields):
-            most = max(budget // (8 * len(numbers)), 1)
+            most = max(_NUMBERS_BYTES // (8 * len(numbers)), 1)
         for first in range(0, len(selection), most):
             if len(numbers) == len(fields):
                 yield slice(first, min(first + most, len(selection)))
@@ -133,7 +134,7 @@ class SampleTable:
         def fetch(span: slice) -> tuple[slice, dict[str, Fetched]]:
             if not columns:
                 return span, {}
-            positions = self.selection.positions(span.start, span.stop)
+            positions = self.selection.rows[span]
             return span, {name: column.fetch(positions) for name, column in columns.items()}
 
         yield from map(fetch, islice(spans, 1))
@@ -142,7 +143,7 @@ class SampleTable:
 
     def read(self, span: slice, fetched: Mapping[str, Fetched]) -> pa.RecordBatch:
         """It reads the columns that have not been fetched."""
-        positions = self.selection.positions(span.start, span.stop)
+        positions = self.selection.rows[span]
         arrays = {}
         for name, column in self.columns.items():
             if isinstance(column, DocumentColumn) and name in fetched:
@@ -150,8 +151,7 @@ class SampleTable:
             else:
                 arrays[name] = column.read(positions)
         if self.index_column:
-            indexes = positions if self.selection.is_whole else np.arange(span.start, span.stop)
-            arrays[self.index_column] = pa.array(indexes)
+            arrays[self.index_column] = pa.array(np.arange(span.start, span.stop))
         return pa.record_batch(arrays)
 
     def read_all(self) -> pa.Table:

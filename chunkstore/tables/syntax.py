@@ -17,8 +17,7 @@ def parse(engine: Engine, sql: str, noun: str) -> Node:
     """The tree of one SELECT. `noun` is what an error calls it."""
     try:
         sql.encode()
-        reply = engine.run("SELECT json_serialize_sql(?::VARCHAR)", [sql])
-        parsed = json.loads(reply[0][0].as_py())
+        parsed = json.loads(engine.value("SELECT json_serialize_sql(?::VARCHAR)", [sql]))
     except (UnicodeError, RecursionError):
         raise UsageError(f"The {noun} is not valid Unicode, or is nested too deeply.") from None
     if parsed["error"] and parsed["error_type"] == "parser":
@@ -37,7 +36,7 @@ def sql_of(engine: Engine, tree: Node) -> str:
             (cast,) = parse(engine, f"SELECT '{number}'::DOUBLE", "query")["select_list"]
             replace(node, cast)
     parsed = {"error": False, "statements": [{"node": tree, "named_param_map": []}]}
-    return engine.run("SELECT json_deserialize_sql(?::JSON)", [json.dumps(parsed)])[0][0].as_py()
+    return engine.value("SELECT json_deserialize_sql(?::JSON)", [json.dumps(parsed)])
 
 
 def text_of(engine: Engine, expression: Node) -> str:

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from types import NoneType
 from typing import Any, NamedTuple
@@ -34,6 +33,7 @@ from chunkstore.tables.uses import Use
 
 _JSON_TYPES = [*SCALAR_TYPES.values(), *map(pa.list_, (pa.null(), pa.int64(), pa.string()))]
 """The types of JSON, but for objects. A use that takes none of them is a mistake in the condition."""
+_WAITING_BYTES = 4 << 20
 _DECIMAL_BOUND = 10**38
 _OF_VECTORS = re.compile(r"list_\w*(similarity|distance|_product)|<->|<=>")
 
@@ -46,7 +46,7 @@ class _Typed(NamedTuple):
 
 
 class Judge:
-    """Finds the samples that meet a condition.
+    """Finds the samples that meet a condition. Several threads may use it at once.
 
     Args:
         table: The other columns that the condition names, and the index of each sample.
@@ -86,15 +86,42 @@ class Judge:
         """The statement's table with no rows, where each use is of the type that fits anywhere."""
         return pa.schema([*self._table.schema, *blank_columns(self._uses)]).empty_table()
 
-    def matching(self, span: slice, batch: pa.RecordBatch) -> Ints:
-        """The indexes of the samples in a range of the view that meet it. `batch` has their other columns."""
-        found: dict[Reading, Values] = {}
-        for source in self.sources.values():
-            stored, own = source.read(self._table.selection.positions(span.start, span.stop))
-            found.update((reading, _spread(stored, values)) for reading, values in own.items())
-        parts = [self._run(pa.table(own), arrays) for own, arrays in self._groups(batch, found)]
+    def matching(self, batches: Iterable[tuple[slice, pa.RecordBatch]]) -> Ints:
+        """The indexes of the samples that meet it, in some ranges of the view, each with its other columns.
+
+        A run of the statement has a cost of its own, so small tables of the same types share one.
+        """
+        parts = []
+        waiting: list[pa.Table] = []
+
+        def run_waiting() -> None:
+            if waiting:
+                table = pa.concat_tables(waiting)
+                waiting.clear()
+                parts.append(self._engine.run(self._sql, self._parameters, table)[0].to_numpy())
+
+        try:
+            for span, batch in batches:
+                for table in self._tables(span, batch):
+                    if waiting and waiting[0].schema != table.schema:
+                        run_waiting()
+                    waiting.append(table)
+                    if sum(own.get_total_buffer_size() for own in waiting) >= _WAITING_BYTES:
+                        run_waiting()
+        except Exception:
+            run_waiting()  # An error in earlier samples comes first.
+            raise
+        run_waiting()
         # A subquery becomes a join, which keeps no order.
         return np.sort(np.concatenate(parts), kind="stable")
+
+    def _tables(self, span: slice, batch: pa.RecordBatch) -> Iterator[pa.Table]:
+        found: dict[Reading, Values] = {}
+        for source in self.sources.values():
+            stored, own = source.read(self._table.selection.rows[span])
+            found.update((reading, _spread(stored, values)) for reading, values in own.items())
+        for part, typed in self._groups(batch, found):
+            yield self._with_uses(pa.table(part), typed)
 
     def _groups(
         self, batch: pa.RecordBatch, found: Mapping[Reading, Any]
@@ -115,7 +142,7 @@ class Judge:
             part[reading] = _convert(part[reading], self._item_keys)
             yield from self._groups(batch.take(rows), part)
 
-    def _run(self, table: pa.Table, typed: Mapping[Reading, _Typed]) -> Ints:
+    def _with_uses(self, table: pa.Table, typed: Mapping[Reading, _Typed]) -> pa.Table:
         kinds = defaultdict(list)
         for use in self._uses.values():
             own_type = typed[use.reading].array.type
@@ -129,7 +156,7 @@ class Judge:
             if pa.types.is_null(array.type):
                 array = pa.nulls(len(array), _blank_type(use))
             table = table.append_column(name, array)
-        return self._engine.run(self._sql, self._parameters, table)[0].to_numpy()
+        return table
 
     def _fits(self, name: str, use: Use, typed: _Typed, kinds: list[object]) -> bool:
         """Whether a use with no need takes these values. `kinds` are those of its kin that are not null."""
@@ -152,9 +179,11 @@ class Judge:
 
     def _is_taken(self, name: str, arrow_type: pa.DataType) -> bool:
         if (name, arrow_type) not in self._takes:
-            self._takes[name, arrow_type] = False
-            with suppress(duckdb.BinderException):
+            try:
                 self._bind(name, arrow_type)
+            except duckdb.BinderException:
+                self._takes[name, arrow_type] = False
+            else:
                 self._takes[name, arrow_type] = True
         return self._takes[name, arrow_type]
 

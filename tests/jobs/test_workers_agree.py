@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import chunkstore as cs
-from chunkstore.tables import fanning
+from chunkstore.tables import fanning, streams
 from tests.jobs.work import CHANGERS, MAKERS, content_of
 from tests.support import build
 
@@ -62,6 +62,7 @@ def test_jobs_write_the_same(inputs, tmp_path, crew):
 
 def test_where_chooses_the_same(tmp_path, crew, monkeypatch):
     monkeypatch.setattr(fanning, "_LEAST_SAMPLES", 16)
+    monkeypatch.setattr(streams, "_DECODED_BATCH_ROWS", 8)
     kinds = [1, "1", 2.5, None, True]
     documents = [{"v": kinds[number % 5]} | ({"rare": 1} if number == 70 else {}) for number in range(100)]
     ds = build(tmp_path, [{"json": json.dumps(own).encode(), "n": n} for n, own in enumerate(documents)])[
@@ -85,5 +86,12 @@ def test_where_chooses_the_same(tmp_path, crew, monkeypatch):
 def test_where_in_processes(tmp_path, monkeypatch):
     monkeypatch.setattr(fanning, "_LEAST_SAMPLES", 16)
     monkeypatch.setattr(fanning, "_PROCESSES_FROM", 0)
-    ds = build(tmp_path, [{"n": number} for number in range(200)])
-    assert ds.where("n % 50 = 1", workers=2).field("n").values() == [1, 51, 101, 151]
+    samples = [
+        {"__key__": f"s{n}", "n": n, "meta": {"n": n}, "msgpack": b"\x81\xa1n\x01"} for n in range(200)
+    ]
+    for broken in (49, 50, 199):
+        samples[broken]["msgpack"] = b"\x81"
+    ds = build(tmp_path, samples)
+    assert ds.where("meta.n % 50 = 1", workers=2).field("n").values() == [1, 51, 101, 151]
+    with pytest.raises(cs.DecodeError, match="'s49'"):
+        ds.where("msgpack.n = 1", workers=2)

@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
+from chunkstore.compiled import COMPILED
+from chunkstore.read.compiled import FORM
 from chunkstore.tables import sql, streams
 from chunkstore.tables.sandbox import Sandbox
+from chunkstore.tables.scanning import can_scan
 from chunkstore.viewer.filters import search
 from tests.support import build, run_python
 
@@ -223,6 +226,62 @@ def test_broken_json_names_its_sample(broken, condition):
     assert keys(ds.where(f"json_valid(json) AND {condition}")) == ["good"]
     assert keys(ds.where("json_valid(json)").where(condition)) == ["good"]
     assert keys(ds.where("NOT json_valid(json)")) == ["bad"]
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_the_error_is_that_of_the_first_sample_with_any_workers(small_batches, workers):
+    samples = [{"__key__": f"s{n}", "json": b'{"x": "1"}' if n < 31 else b"{"} for n in range(64)]
+    with pytest.raises(cs.DecodeError, match="'s31'"):
+        build(cs.MemoryStorage(), samples).where("json.x = '1'", workers=workers)
+    samples[17]["json"] = b'{"x": "2"}'
+    with pytest.raises(cs.UsageError, match="too soon"):
+        condition = "CASE WHEN json.x = '2' THEN error('too soon') ELSE true END"
+        build(cs.MemoryStorage(), samples).where(condition, workers=workers)
+
+
+def test_the_scanner_is_compiled_with_the_reader():
+    assert can_scan() == (FORM == COMPILED)
+
+
+def test_one_batch_starts_no_thread(photos, monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", lambda self: pytest.fail("a thread was started"))
+    assert len(photos.where("json IS NOT NULL", workers=4))
+
+
+@pytest.mark.slow
+def test_threads_serve_a_script_with_no_guard_and_its_forked_daemons():
+    code = """
+import multiprocessing, chunkstore as cs
+from chunkstore.tables import streams
+streams._DECODED_BATCH_ROWS = 4
+storage = cs.MemoryStorage()
+with cs.create(storage) as writer:
+    writer.extend({"json": [b'{"x": %d}' % n for n in range(99)]})
+def count(_=None):
+    return len(cs.open(storage).where("json.x % 3 = 0", workers=3))
+print(count())
+if "fork" in multiprocessing.get_all_start_methods():
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        assert pool.map_async(count, range(4)).get(60) == [33] * 4
+"""
+    assert run_python(code).stdout.strip() == "33"
+
+
+def test_ranges_are_exact_across_segments_deletions_and_updates(small_batches, monkeypatch):
+    monkeypatch.setattr(streams, "_NUMBERS_BYTES", 8 * 7)
+    storage = cs.MemoryStorage()
+    with cs.create(storage) as writer:
+        for n in range(50):
+            writer.append({"__key__": f"s{n}", "n": n, "json": b'{"n": %d}' % n})
+            if n % 10 == 9:
+                writer.commit()
+        writer.delete("s12")
+        writer.update("s33", {"n": 0, "json": b'{"n": 0}'})
+    ds = cs.open(storage)
+    for view in (ds, ds[3:47], ds[::-1], ds[::2]):
+        expected = [sample["__key__"] for sample in view if sample["n"] % 4 == 0]
+        for condition in ("n % 4 = 0", "json.n % 4 = 0"):
+            assert keys(view.where(condition, workers=3)) == expected
 
 
 def test_values_as_people_save_them_are_read_as_decode_reads_them():
