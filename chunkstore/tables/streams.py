@@ -23,6 +23,7 @@ from chunkstore.tables.arrow_columns import (
     SourceColumn,
     column_of,
 )
+from chunkstore.tables.buffers import read_sizes
 from chunkstore.tables.documents import DocumentColumn, Fetched
 from chunkstore.tables.references import SOURCE, KeyPath, Wanted, sql_name
 from chunkstore.tables.settling import StandIns
@@ -110,11 +111,11 @@ class SampleTable:
             if len(numbers) == len(fields):
                 yield slice(first, min(first + most, len(selection)))
                 continue
-            positions = selection.positions(first, first + most)
+            positions = selection.rows[first : first + most]
             sizes = np.full(len(positions), 8 * len(numbers))
             for field in fields:
                 if field not in numbers:
-                    sizes += np.maximum(selection.snapshot.sizes(positions, [field])[0], 8)
+                    sizes += np.maximum(read_sizes(selection.snapshot, positions, field), 8)
             for part in cut_by_size(sizes, budget, most):
                 yield slice(first + part.start, first + part.stop)
 

@@ -414,6 +414,23 @@ def test_a_scan_of_numbers_is_exact_at_every_edge_and_checks_each_block(tmp_path
         cs.open(tmp_path / "ds").where("x > 0")
 
 
+def test_a_long_run_of_documents_is_exact_at_every_edge_and_checks_each_block(tmp_path):
+    with cs.create(tmp_path) as writer:
+        writer.extend({"json": [b'{"n": %d, "pad": "%b"}' % (n, b"x" * (n % 90)) for n in range(9000)]})
+    for start, stop in ((0, 9000), (1, 8193), (4095, 8999)):
+        ds = cs.open(tmp_path)[start:stop]
+        chosen = ds.where("json.n % 4096 IN (0, 1, 4095) OR json.n > 8997").field("json").values()
+        expected = [n for n in range(start, stop) if n % 4096 in (0, 1, 4095) or n > 8997]
+        assert [json.loads(own)["n"] for own in chosen] == expected
+    path = max((own for own in tmp_path.rglob("*") if own.is_file()), key=lambda own: own.stat().st_size)
+    whole = path.read_bytes()
+    path.chmod(0o600)
+    for number in (1, 4095, 4096, 8998):
+        path.write_bytes(whole.replace(b'{"n": %d,' % number, b'{"m": %d,' % number))
+        with pytest.raises(cs.CorruptionError, match="checksum"):
+            cs.open(tmp_path)[1:8999].where("json.n = 0")
+
+
 def test_a_field_may_be_named_with_its_schema_and_table():
     samples = [{"cls": n, "json": {"lang": lang}} for n, lang in enumerate(["en", "fr", False])]
     ds = build(cs.MemoryStorage(), samples)
