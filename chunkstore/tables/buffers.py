@@ -103,7 +103,7 @@ def _plain_runs(snapshot: Snapshot, positions: Positions, field: Field) -> Plan[
     """Where a range's values are, unless one of its segments has lost samples or had the field changed."""
     if not isinstance(positions, range) or positions.step != 1 or not positions:
         return None
-    runs = []
+    runs: list[_Run] = []
     start = positions.start
     while start < positions.stop:
         segment = yield from snapshot.catalog.at(Position(start))

@@ -27,8 +27,9 @@ from chunkstore.tables.rewriting import Rewriter
 from chunkstore.tables.settled_uses import fit_to_table
 from chunkstore.tables.settling import STAND_IN, json_text, not_unicode, with_stand_ins, without_nan
 from chunkstore.tables.streams import SampleTable, is_left_as_bytes
+from chunkstore.tables.thresholds import thresholds_of
 from chunkstore.tables.uses import Uses
-from chunkstore.tables.verdicts import Judge, blank_columns
+from chunkstore.tables.verdicts import Condition, Judge, blank_columns
 from chunkstore.threads import ordered_map, usable_cores
 
 _INDEX = "__index of the sample__"
@@ -180,6 +181,25 @@ class Statement:
             self._table.check_key(self._documents[name], path, self._engine.check)
 
     def _judge_batches(self, advance: Callable[[int], None], threads: int) -> tuple[Ints, UnseenKeys]:
+        judge = self._make_judge()
+        count = len(self._selection)
+        spans = self._table.spans([self._documents[name] for name in judge.sources])
+        turns = _in_turns(spans, count // (2 * threads) if judge.sources else 0)
+        first = list(islice(turns, 1))
+        is_shared = threads > 1 and bool(first) and first[0][-1].stop < count
+
+        def take_turn(turn: list[slice]) -> tuple[int, Ints]:
+            return turn[-1].stop - turn[0].start, judge.matching(turn)
+
+        found = [np.empty(0, np.int64)]
+        with closing(ordered_map(take_turn, chain(first, turns), threads if is_shared else 0)) as results:
+            for judged, indexes in results:
+                found.append(indexes)
+                advance(judged)
+        unseen = {(name, path) for name, source in judge.sources.items() for path in source.unseen}
+        return np.concatenate(found), unseen
+
+    def _make_judge(self) -> Judge:
         table = self._table
         if table.settles:
             # The first batch shows what arrays hold, which decides where a NaN may be.
@@ -189,30 +209,13 @@ class Statement:
         self._rewriter.hide_nan(pa.schema([*table.schema, *blank_columns(uses)]), True)
         self._sql = self._rewriter.sql(self._typed)
         item_keys = {key for name in self._references.unknown for key in name[1:]}
-        judge = Judge(table, uses, self._sql, self._parameters, self._engine, self._tolerant, item_keys)
+        thresholds = thresholds_of(self.tree["where_clause"], self._parameters)
+        condition = Condition(self._sql, self._parameters, thresholds, self._hide_nan)
+        judge = Judge(table, uses, condition, self._engine, self._tolerant, item_keys)
         # A mistaken name is found before anything is read. The first batch, if there is one, shows the rest.
         if self._has_doubtful_name() or not len(self._selection):
             self._engine.run(self._sql, self._parameters, judge.empty_table())
-
-        def batch_at(span: slice) -> tuple[slice, pa.RecordBatch]:
-            self._engine.check()
-            return span, self._hide_nan(table.read(span, {}))
-
-        def matching(spans: list[slice]) -> tuple[int, Ints]:
-            return spans[-1].stop - spans[0].start, judge.matching(map(batch_at, spans))
-
-        count = len(self._selection)
-        spans = table.spans([self._documents[name] for name in judge.sources])
-        turns = _in_turns(spans, count // (2 * threads) if judge.sources else 0)
-        first = list(islice(turns, 1))
-        is_shared = threads > 1 and bool(first) and first[0][-1].stop < count
-        found = [np.empty(0, np.int64)]
-        with closing(ordered_map(matching, chain(first, turns), threads if is_shared else 0)) as results:
-            for judged, indexes in results:
-                found.append(indexes)
-                advance(judged)
-        unseen = {(name, path) for name, source in judge.sources.items() for path in source.unseen}
-        return np.concatenate(found), unseen
+        return judge
 
     def _has_doubtful_name(self) -> bool:
         return bool(set(self._references.unknown) - {(_INDEX,)})

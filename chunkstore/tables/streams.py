@@ -144,6 +144,10 @@ class SampleTable:
 
     def read(self, span: slice, fetched: Mapping[str, Fetched]) -> pa.RecordBatch:
         """It reads the columns that have not been fetched."""
+        return self.as_batch(span, self.read_arrays(span, fetched))
+
+    def read_arrays(self, span: slice, fetched: Mapping[str, Fetched]) -> dict[str, pa.Array]:
+        """`read`, but for the index."""
         positions = self.selection.rows[span]
         arrays = {}
         for name, column in self.columns.items():
@@ -151,8 +155,11 @@ class SampleTable:
                 arrays[name] = column.finish(fetched[name])
             else:
                 arrays[name] = column.read(positions)
+        return arrays
+
+    def as_batch(self, span: slice, arrays: dict[str, pa.Array]) -> pa.RecordBatch:
         if self.index_column:
-            arrays[self.index_column] = pa.array(np.arange(span.start, span.stop))
+            arrays = arrays | {self.index_column: pa.array(np.arange(span.start, span.stop))}
         return pa.record_batch(arrays)
 
     def read_all(self) -> pa.Table:

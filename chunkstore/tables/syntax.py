@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from copy import deepcopy
+from decimal import Decimal
 from typing import Any
 
 from chunkstore.errors import UsageError
@@ -112,3 +114,14 @@ def is_fraction(node: Node) -> bool:
         return False
     kind = node["literal"]["kind"] if "literal" in node else node["value"]["type"]["id"]
     return kind in ("NUMERIC", "DECIMAL", "DOUBLE")
+
+
+def decimal_of(fraction: Node) -> Decimal | None:
+    """The value of a constant that `is_fraction`, if it is a short one with no exponent."""
+    if "literal" in fraction:
+        text = fraction["literal"]["text"]
+        return Decimal(text) if re.fullmatch(r"-?\d{0,9}\.\d{1,18}", text) else None
+    value = fraction["value"]
+    if value["type"]["id"] != "DECIMAL" or type(value.get("value")) is not int:
+        return None
+    return Decimal(f"{value['value']}e-{value['type']['type_info']['scale']}")

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
+from itertools import chain
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from chunkstore.tables.references import sql_name
 from chunkstore.tables.settling import Settled, text_array, without_nan
 from chunkstore.tables.streams import SampleTable
 from chunkstore.tables.syntax import function_of
+from chunkstore.tables.thresholds import Thresholds
 from chunkstore.tables.uses import Use
 
 _JSON_TYPES = [*SCALAR_TYPES.values(), *map(pa.list_, (pa.null(), pa.int64(), pa.string()))]
@@ -45,14 +47,29 @@ class _Typed(NamedTuple):
     is_mixed: bool = False
 
 
+class Condition(NamedTuple):
+    """A condition that is ready to be run.
+
+    Attributes:
+        sql: The statement, which gives the index of each sample that meets it.
+        parameters: Its parameters.
+        thresholds: The same condition, if it has that form.
+        hide_nan: Puts null in place of NaN in a batch's other columns, where the statement needs that.
+    """
+
+    sql: str
+    parameters: Sequence[Any]
+    thresholds: Thresholds | None
+    hide_nan: Callable[[pa.RecordBatch], pa.RecordBatch]
+
+
 class Judge:
     """Finds the samples that meet a condition. Several threads may use it at once.
 
     Args:
         table: The other columns that the condition names, and the index of each sample.
-        uses: Each use of a document, by the name of the column that `sql` has in its place.
-        sql: The statement, which gives the index of each sample that meets the condition.
-        parameters: Its parameters.
+        uses: Each use of a document, by the name of the column that the condition has in its place.
+        condition: What the samples must meet.
         engine: What runs it.
         tolerant: The fields whose broken documents are null.
         item_keys: Keys that it names in the items of lists, which are null in an item that lacks them.
@@ -62,16 +79,14 @@ class Judge:
         self,
         table: SampleTable,
         uses: Mapping[str, Use],
-        sql: str,
-        parameters: Sequence[Any],
+        condition: Condition,
         engine: Engine,
         tolerant: Collection[str],
         item_keys: Collection[str],
     ) -> None:
         self._table = table
         self._uses = uses
-        self._sql = sql
-        self._parameters = parameters
+        self._condition = condition
         self._engine = engine
         self._item_keys = item_keys
         self._takes: dict[tuple[str, pa.DataType], bool] = {}
@@ -86,8 +101,8 @@ class Judge:
         """The statement's table with no rows, where each use is of the type that fits anywhere."""
         return pa.schema([*self._table.schema, *blank_columns(self._uses)]).empty_table()
 
-    def matching(self, batches: Iterable[tuple[slice, pa.RecordBatch]]) -> Ints:
-        """The indexes of the samples that meet it, in some ranges of the view, each with its other columns.
+    def matching(self, spans: Iterable[slice]) -> Ints:
+        """The indexes of the samples that meet it, in some ranges of the view.
 
         A run of the statement has a cost of its own, so small tables of the same types share one.
         """
@@ -98,16 +113,18 @@ class Judge:
             if waiting:
                 table = pa.concat_tables(waiting)
                 waiting.clear()
-                parts.append(self._engine.run(self._sql, self._parameters, table)[0].to_numpy())
+                parts.append(self._run(table)[0].to_numpy())
 
         try:
-            for span, batch in batches:
-                for table in self._tables(span, batch):
-                    if waiting and waiting[0].schema != table.schema:
-                        run_waiting()
-                    waiting.append(table)
-                    if sum(own.get_total_buffer_size() for own in waiting) >= _WAITING_BYTES:
-                        run_waiting()
+            for part in chain.from_iterable(map(self._parts, spans)):
+                if isinstance(part, np.ndarray):
+                    parts.append(part)
+                    continue
+                if waiting and waiting[0].schema != part.schema:
+                    run_waiting()
+                waiting.append(part)
+                if sum(own.get_total_buffer_size() for own in waiting) >= _WAITING_BYTES:
+                    run_waiting()
         except Exception:
             run_waiting()  # An error in earlier samples comes first.
             raise
@@ -115,13 +132,33 @@ class Judge:
         # A subquery becomes a join, which keeps no order.
         return np.sort(np.concatenate(parts), kind="stable")
 
-    def _tables(self, span: slice, batch: pa.RecordBatch) -> Iterator[pa.Table]:
+    def _run(self, table: pa.Table) -> pa.Table:
+        return self._engine.run(self._condition.sql, self._condition.parameters, table)
+
+    def _parts(self, span: slice) -> Iterator[Ints | pa.Table]:
+        """A batch as the indexes that meet the thresholds, and as tables for the statement."""
+        self._engine.check()
+        arrays = self._table.read_arrays(span, {})
+        verdicts = None if self.sources else self._verdicts(pa.table(arrays))
+        if verdicts is not None:
+            yield verdicts.nonzero()[0] + span.start
+            return
+        batch = self._condition.hide_nan(self._table.as_batch(span, arrays))
         found: dict[Reading, Values] = {}
         for source in self.sources.values():
             stored, own = source.read(self._table.selection.rows[span])
             found.update((reading, _spread(stored, values)) for reading, values in own.items())
-        for part, typed in self._groups(batch, found):
-            yield self._with_uses(pa.table(part), typed)
+        for group, typed in self._groups(batch, found):
+            table = self._with_uses(pa.table(group), typed)
+            verdicts = self._verdicts(table) if self.sources else None
+            if verdicts is None:
+                yield table
+            else:
+                yield table[self._table.index_column].to_numpy()[verdicts.nonzero()[0]]
+
+    def _verdicts(self, table: pa.Table) -> np.ndarray | None:
+        thresholds = self._condition.thresholds
+        return thresholds.verdicts(table) if thresholds else None
 
     def _groups(
         self, batch: pa.RecordBatch, found: Mapping[Reading, Any]
@@ -191,7 +228,7 @@ class Judge:
         """Raises DuckDB's error if a use cannot take this type."""
         table = self.empty_table()
         table = table.set_column(table.schema.get_field_index(name), name, pa.array([], arrow_type))
-        self._engine.run(self._sql, self._parameters, table)
+        self._run(table)
 
 
 def blank_columns(uses: Mapping[str, Use]) -> list[pa.Field]:
