@@ -128,8 +128,12 @@ cdef Cursor skip_escape(Cursor at, Cursor end) noexcept nogil:
     # DuckDB, which may be given the document, refuses half of a surrogate pair.
     if 0xD800 <= code < 0xDC00:
         code = code_at(at + 6, end)
-        return at + 12 if 0xDC00 <= code < 0xE000 else NULL
-    return NULL if code < 0 or 0xDC00 <= code < 0xE000 else at + 6
+        if not 0xDC00 <= code < 0xE000:
+            return NULL
+        return at + 12
+    if code < 0 or 0xDC00 <= code < 0xE000:
+        return NULL
+    return at + 6
 
 
 cdef inline Cursor skip_text(Scan* scan, Cursor at, Cursor end) noexcept nogil:
