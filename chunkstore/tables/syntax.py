@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from copy import deepcopy
+from decimal import Decimal
 from typing import Any
 
 from chunkstore.errors import UsageError
@@ -17,8 +19,7 @@ def parse(engine: Engine, sql: str, noun: str) -> Node:
     """The tree of one SELECT. `noun` is what an error calls it."""
     try:
         sql.encode()
-        reply = engine.run("SELECT json_serialize_sql(?::VARCHAR)", [sql])
-        parsed = json.loads(reply[0][0].as_py())
+        parsed = json.loads(engine.value("SELECT json_serialize_sql(?::VARCHAR)", [sql]))
     except (UnicodeError, RecursionError):
         raise UsageError(f"The {noun} is not valid Unicode, or is nested too deeply.") from None
     if parsed["error"] and parsed["error_type"] == "parser":
@@ -37,7 +38,7 @@ def sql_of(engine: Engine, tree: Node) -> str:
             (cast,) = parse(engine, f"SELECT '{number}'::DOUBLE", "query")["select_list"]
             replace(node, cast)
     parsed = {"error": False, "statements": [{"node": tree, "named_param_map": []}]}
-    return engine.run("SELECT json_deserialize_sql(?::JSON)", [json.dumps(parsed)])[0][0].as_py()
+    return engine.value("SELECT json_deserialize_sql(?::JSON)", [json.dumps(parsed)])
 
 
 def text_of(engine: Engine, expression: Node) -> str:
@@ -113,3 +114,14 @@ def is_fraction(node: Node) -> bool:
         return False
     kind = node["literal"]["kind"] if "literal" in node else node["value"]["type"]["id"]
     return kind in ("NUMERIC", "DECIMAL", "DOUBLE")
+
+
+def decimal_of(fraction: Node) -> Decimal | None:
+    """The value of a constant that `is_fraction`, if it is a short one with no exponent."""
+    if "literal" in fraction:
+        text = fraction["literal"]["text"]
+        return Decimal(text) if re.fullmatch(r"-?\d{0,9}\.\d{1,18}", text) else None
+    value = fraction["value"]
+    if value["type"]["id"] != "DECIMAL" or type(value.get("value")) is not int:
+        return None
+    return Decimal(f"{value['value']}e-{value['type']['type_info']['scale']}")

@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 
 import chunkstore as cs
 from chunkstore.api.dataset import selection_of
+from chunkstore.compiled import COMPILED
+from chunkstore.read.compiled import FORM
 from chunkstore.tables import sql, streams
 from chunkstore.tables.sandbox import Sandbox
+from chunkstore.tables.scanning import can_scan
 from chunkstore.viewer.filters import search
 from tests.support import build, run_python
 
@@ -225,6 +228,62 @@ def test_broken_json_names_its_sample(broken, condition):
     assert keys(ds.where("NOT json_valid(json)")) == ["bad"]
 
 
+@pytest.mark.parametrize("workers", [1, 4])
+def test_the_error_is_that_of_the_first_sample_with_any_workers(small_batches, workers):
+    samples = [{"__key__": f"s{n}", "json": b'{"x": "1"}' if n < 31 else b"{"} for n in range(64)]
+    with pytest.raises(cs.DecodeError, match="'s31'"):
+        build(cs.MemoryStorage(), samples).where("json.x = '1'", workers=workers)
+    samples[17]["json"] = b'{"x": "2"}'
+    with pytest.raises(cs.UsageError, match="too soon"):
+        condition = "CASE WHEN json.x = '2' THEN error('too soon') ELSE true END"
+        build(cs.MemoryStorage(), samples).where(condition, workers=workers)
+
+
+def test_the_scanner_is_compiled_with_the_reader():
+    assert can_scan() == (FORM == COMPILED)
+
+
+def test_one_batch_starts_no_thread(photos, monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", lambda self: pytest.fail("a thread was started"))
+    assert len(photos.where("json IS NOT NULL", workers=4))
+
+
+@pytest.mark.slow
+def test_threads_serve_a_script_with_no_guard_and_its_forked_daemons():
+    code = """
+import multiprocessing, chunkstore as cs
+from chunkstore.tables import streams
+streams._DECODED_BATCH_ROWS = 4
+storage = cs.MemoryStorage()
+with cs.create(storage) as writer:
+    writer.extend({"json": [b'{"x": %d}' % n for n in range(99)]})
+def count(_=None):
+    return len(cs.open(storage).where("json.x % 3 = 0", workers=3))
+print(count())
+if "fork" in multiprocessing.get_all_start_methods():
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        assert pool.map_async(count, range(4)).get(60) == [33] * 4
+"""
+    assert run_python(code).stdout.strip() == "33"
+
+
+def test_ranges_are_exact_across_segments_deletions_and_updates(small_batches, monkeypatch):
+    monkeypatch.setattr(streams, "_NUMBERS_BYTES", 8 * 7)
+    storage = cs.MemoryStorage()
+    with cs.create(storage) as writer:
+        for n in range(50):
+            writer.append({"__key__": f"s{n}", "n": n, "json": b'{"n": %d}' % n})
+            if n % 10 == 9:
+                writer.commit()
+        writer.delete("s12")
+        writer.update("s33", {"n": 0, "json": b'{"n": 0}'})
+    ds = cs.open(storage)
+    for view in (ds, ds[3:47], ds[::-1], ds[::2]):
+        expected = [sample["__key__"] for sample in view if sample["n"] % 4 == 0]
+        for condition in ("n % 4 = 0", "json.n % 4 = 0"):
+            assert keys(view.where(condition, workers=3)) == expected
+
+
 def test_values_as_people_save_them_are_read_as_decode_reads_them():
     sample = {"json": b'\xef\xbb\xbf{"x": 1}\r\n', "cls": b" 7\n", "txt": b"\xef\xbb\xbfhi"}
     ds = build(cs.MemoryStorage(), [sample, {"json": b"[1]", "cls": b"-1", "txt": b""}])
@@ -353,6 +412,23 @@ def test_a_scan_of_numbers_is_exact_at_every_edge_and_checks_each_block(tmp_path
     chunk.write_bytes(chunk.read_bytes().replace(value, bytes(8)))
     with pytest.raises(cs.CorruptionError, match="checksum"):
         cs.open(tmp_path / "ds").where("x > 0")
+
+
+def test_a_long_run_of_documents_is_exact_at_every_edge_and_checks_each_block(tmp_path):
+    with cs.create(tmp_path) as writer:
+        writer.extend({"json": [b'{"n": %d, "pad": "%b"}' % (n, b"x" * (n % 90)) for n in range(9000)]})
+    for start, stop in ((0, 9000), (1, 8193), (4095, 8999)):
+        ds = cs.open(tmp_path)[start:stop]
+        chosen = ds.where("json.n % 4096 IN (0, 1, 4095) OR json.n > 8997").field("json").values()
+        expected = [n for n in range(start, stop) if n % 4096 in (0, 1, 4095) or n > 8997]
+        assert [json.loads(own)["n"] for own in chosen] == expected
+    path = max((own for own in tmp_path.rglob("*") if own.is_file()), key=lambda own: own.stat().st_size)
+    whole = path.read_bytes()
+    path.chmod(0o600)
+    for number in (1, 4095, 4096, 8998):
+        path.write_bytes(whole.replace(b'{"n": %d,' % number, b'{"m": %d,' % number))
+        with pytest.raises(cs.CorruptionError, match="checksum"):
+            cs.open(tmp_path)[1:8999].where("json.n = 0")
 
 
 def test_a_field_may_be_named_with_its_schema_and_table():
