@@ -1,4 +1,4 @@
-"""Compiles the local reader, its hashing and the crops' resize. As a script, it puts them in the checkout."""
+"""Compiles the local reader and the other Cython modules. As a script, it puts them in the checkout."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ SOURCES = {
     "read/local.py": "read/_local.py",
     "read/local.pxd": "read/_local.pxd",
     "read/primitives.pxd": "read/primitives.pxd",
+    "tables/_scanner.pyx": "tables/_scanner.pyx",
 }
 """Each file of the package that Cython reads, and the name under which it is given to it."""
 MODULES = [Path("chunkstore", name) for name in SOURCES.values() if name.endswith((".py", ".pyx"))]
@@ -74,7 +75,11 @@ def _compiler_environment() -> dict[str, str]:
 
 
 def is_current() -> bool:
-    check = "from chunkstore.read.compiled import COMPILED, FORM; raise SystemExit(FORM != COMPILED)"
+    """Whether the checkout's build is of these very sources."""
+    check = (
+        "from chunkstore.compiled import load; module, _ = load('chunkstore.read._local'); "
+        f"raise SystemExit(not module or list(module.SOURCES) != {list(SOURCES)!r})"
+    )
     environment = {**os.environ, "CHUNKSTORE_PURE_PYTHON": "0"}
     return subprocess.run([sys.executable, "-c", check], cwd=ROOT, env=environment).returncode == 0
 

@@ -44,6 +44,11 @@ install_once() {
     fi
 }
 
+# As an install does. Under PYTHONDONTWRITEBYTECODE, each new process would otherwise compile the package again.
+write_bytecode() {
+    "$python" -m compileall -q "$root/chunkstore" "$root/benchmarks" "$root/tools" || true
+}
+
 install_package() {
     echo "Installing chunkstore" >&2
     pip_install --editable "$root"

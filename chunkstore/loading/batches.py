@@ -197,7 +197,7 @@ class EpochReader:
             outcome["__pad__"] = True
         return outcome
 
-    def _transform(self, sample: Any, position: int, generator: np.random.Generator | None) -> Any:
+    def _transform(self, sample: Any, position: int, generator: Any) -> Any:
         plan = self.plan
         key = sample["__key__"]
         if plan.seed_globals:
