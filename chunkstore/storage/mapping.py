@@ -56,11 +56,9 @@ def keep_freed_memory() -> None:
     """Have glibc keep up to about 60 MiB of freed memory, so that the next batch finds its pages in place.
 
     It keeps twice the largest block that has been freed, up to 32 MiB. Until then it gives each batch's
-    memory back, and faulting that in again takes longer than reading the values. Neither block is touched.
+    memory back, and faulting that in again takes longer than reading the values. The block is never touched.
     """
     bytes(31 << 20)
-    # This one comes from the heap, and NumPy asks for large pages under it, which fault in sooner.
-    np.empty(30 << 20, np.uint8)
 
 
 @cache
