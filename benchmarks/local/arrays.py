@@ -12,7 +12,7 @@ import numpy as np
 
 import chunkstore as cs
 from benchmarks import jobs
-from benchmarks.files import evict, warm
+from benchmarks.files import warm
 from benchmarks.harness import Bench, drain, timed
 from benchmarks.local.reads import BATCH
 from benchmarks.metered import MeteredStorage
@@ -39,9 +39,7 @@ def gather(bench: Bench) -> Iterator[Row]:
         matrix.tofile(folder / "matrix")
         with cs.create(folder / "typed") as writer:
             writer.extend({KEY: list(map(key_of, range(workload.count))), "emb": matrix})
-        for own in (imported, folder):
-            evict(own)  # So that all three come into memory in the same way, whatever ran before.
-            warm(own)
+        warm(imported)
         openers = {
             "imported `npy`": lambda: cs.open(imported).decode().field("npy"),
             "typed arrays": lambda: cs.open(folder / "typed").field("emb"),
