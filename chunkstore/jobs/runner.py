@@ -14,6 +14,7 @@ from chunkstore.jobs.parts import Part, Share
 from chunkstore.jobs.units import Unit, UnitTask, write_units
 from chunkstore.jobs.workers import Workers
 from chunkstore.storage.base import Storage
+from chunkstore.storage.hints import will_write_bulk
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.write import thresholds
 
@@ -80,6 +81,8 @@ class Runner(Workers):
         shares = [Share(job, self._part) for job in jobs] if self._part else []
         for share in shares:
             share.claim()
+        if shares:
+            will_write_bulk(root)
         with ExitStack() as stack:
             for job in jobs:
                 stack.enter_context(job.transaction)

@@ -23,7 +23,7 @@ cdef class LocalField:
 
 @cython.final
 cdef class LocalPage:
-    cdef Numbers bounds
+    cdef Numbers bounds, places
     cdef const uint64_t[::1] checksums
     cdef int32_t[::1] first_blocks
 
@@ -35,16 +35,33 @@ cdef class HeldBlock:
     cdef bytes data
 
 
-@cython.final
-cdef class MappedColumn:
-    cdef object files, reader, fetcher, view
-    cdef bint is_covered
-    cdef const uint8_t[::1] data, source
+cdef class PagedColumn:
+    cdef object reader, fetcher
     cdef Numbers offsets
     cdef list pages
 
     @cython.locals(number=Py_ssize_t, page=LocalPage)
     cdef LocalPage page(self, int64_t entry)
+
+
+@cython.final
+cdef class TarColumn(PagedColumn):
+    cdef object tar
+
+    @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t, data=bytes)
+    cdef bytes read(self, int64_t entry)
+
+    @cython.locals(page=LocalPage, size=int64_t, place=int64_t)
+    cdef object ask(self, int64_t entry)
+
+    cdef object file(self)
+
+
+@cython.final
+cdef class MappedColumn(PagedColumn):
+    cdef object files, view
+    cdef bint is_covered
+    cdef const uint8_t[::1] data, source
 
     @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t, first=int64_t, stop=int64_t, data=bytes)
     cdef bytes read(self, int64_t entry, HeldBlock held)
@@ -64,7 +81,8 @@ cdef class MappedColumn:
 @cython.final
 cdef class LocalColumn:
     cdef object __weakref__
-    cdef object reader, fetcher, in_tar, gathered_layout
+    cdef object reader, fetcher, gathered_layout
+    cdef TarColumn in_tar
     cdef bint may_map
     cdef MappedColumn mapped
 

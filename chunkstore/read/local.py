@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import chunkstore.read.primitives as primitives
-from chunkstore.errors import CorruptionError
+from chunkstore.errors import ChunkstoreError, CorruptionError
 from chunkstore.format.byte_ranges import Range
 from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage
 from chunkstore.format.key_runs import Hashes, Run
@@ -34,9 +34,9 @@ from chunkstore.read.mapped import MappedFiles, can_map, map_column
 from chunkstore.read.plans import together
 from chunkstore.read.segments import SegmentReader
 from chunkstore.read.stacks import Stack
-from chunkstore.read.tar_column import TarColumn
 from chunkstore.read.typed import converter
-from chunkstore.storage.hints import will_read
+from chunkstore.storage.hints import will_read, will_read_file
+from chunkstore.storage.platform import read_some
 
 _PAGE_BITS = PAGE_BITS
 _PAGE_MASK = PAGE_ENTRIES - 1
@@ -77,11 +77,12 @@ class LocalField:
 
 
 class LocalPage:
-    """One page's blocks: their `bounds` in the column, their checksums, and the first of each value."""
+    """A page's blocks: their `bounds` in the column, `places` in a tar, checksums, and each value's first."""
 
     def __init__(self, index: IndexPage, offsets: Any) -> None:
         self.bounds = index.bounds
         self.checksums = index.checksums
+        self.places = index.places
         # A search of the bounds at each read would wait for memory several times in a row.
         self.first_blocks = np.empty(index.last - index.first, np.int32).data
         primitives.find_blocks(self.bounds, offsets[index.first : index.last], self.first_blocks)
@@ -97,20 +98,12 @@ class HeldBlock:
         self.data = b""
 
 
-class MappedColumn:
-    """A column's bytes in memory, unchecked.
+class PagedColumn:
+    """A column's index. Once its page is read, value `e` is from `offsets[e]` up to `offsets[e + 1]`."""
 
-    Once its page has been read, value `e` is `data` from `offsets[e]` up to `offsets[e + 1]`.
-    """
-
-    def __init__(self, files: MappedFiles, reader: ColumnReader, fetcher: Fetcher) -> None:
-        self.files = files
+    def __init__(self, reader: ColumnReader, fetcher: Fetcher) -> None:
         self.reader = reader
         self.fetcher = fetcher
-        self.is_covered = False
-        self.data = files.buffer
-        self.view = memoryview(files.buffer)
-        self.source = self.view
         self.offsets = reader.offsets
         self.pages: list[LocalPage | None] = [None] * reader.page_count
 
@@ -121,6 +114,59 @@ class MappedColumn:
             page = LocalPage(self.fetcher.run(self.reader.page, number), self.reader.offsets)
             self.pages[number] = page
         return page
+
+
+class TarColumn(PagedColumn):
+    """A column that is in a tar. Other programs may cut that short, so it is read, and never mapped."""
+
+    def __init__(self, reader: ColumnReader, fetcher: Fetcher) -> None:
+        PagedColumn.__init__(self, reader, fetcher)
+        self.tar = reader.column.tar
+
+    def read(self, entry: int) -> bytes | None:
+        """The value, if it is one block."""
+        page = self.page(entry)
+        start = self.offsets[entry]
+        end = self.offsets[entry + 1]
+        block = page.first_blocks[entry & _PAGE_MASK]
+        if start == end or page.bounds[block] != start or page.bounds[block + 1] != end:
+            return None
+        file = self.file()
+        if file is None:
+            return None
+        try:
+            data = read_some(file.descriptor, end - start, page.places[block])
+        except OSError:
+            return None
+        return data if len(data) == end - start and checksum(data) == page.checksums[block] else None
+
+    def ask(self, entry: int) -> None:
+        """Have the kernel start to read a value."""
+        page = self.page(entry)
+        size = self.offsets[entry + 1] - self.offsets[entry]
+        file = self.file()
+        if file is not None and size:
+            place = page.places[page.first_blocks[entry & _PAGE_MASK]]
+            will_read_file(file.descriptor, place, place + size)
+
+    def file(self) -> Any:
+        tars = self.fetcher.tars
+        try:
+            return None if tars is None or self.tar is None else tars.local_file(self.tar)
+        except ChunkstoreError:
+            return None
+
+
+class MappedColumn(PagedColumn):
+    """A column's bytes in memory, unchecked."""
+
+    def __init__(self, files: MappedFiles, reader: ColumnReader, fetcher: Fetcher) -> None:
+        PagedColumn.__init__(self, reader, fetcher)
+        self.files = files
+        self.is_covered = False
+        self.data = files.buffer
+        self.view = memoryview(files.buffer)
+        self.source = self.view
 
     def read(self, entry: int, held: HeldBlock | None) -> bytes | None:
         """The value, out of a copy of its block that has been hashed while it is in the processor's cache."""

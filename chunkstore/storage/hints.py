@@ -1,4 +1,4 @@
-"""Asks the kernel to start reading bytes of local files, so that the disk works on many at once.
+"""Hints about local files: mostly which bytes to start reading, so that the disk works on many at once.
 
 A hint may be ignored, and never fails: the read that follows reports what is wrong.
 """
@@ -90,6 +90,14 @@ def will_read_file(descriptor: int, start: int, end: int) -> None:
             os.posix_fadvise(descriptor, at, min(end - at, _ASKED_AT_ONCE), os.POSIX_FADV_WILLNEED)
     except OSError:
         return
+
+
+def will_write_bulk(storage: Storage) -> None:
+    """Say that nobody here will read what is written next, if the store is a folder."""
+    if isinstance(storage, PrefixedStorage):
+        will_write_bulk(storage.parent)
+    elif isinstance(storage, LocalStorage):
+        storage.expect_bulk()
 
 
 def _folder_of(storage: Storage) -> str | None:

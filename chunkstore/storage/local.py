@@ -171,6 +171,10 @@ class LocalStorage(Storage):
             folders.append(os.path.dirname(folders[-1]))
         return [folder for folder in folders if folder not in self._synced_folders]
 
+    def expect_bulk(self) -> None:
+        """Keep no large object in the page cache from now on, as if much had been written already."""
+        self._written += _BULK_FROM + 1
+
     def __reduce__(self) -> tuple[type[LocalStorage], tuple[str]]:
         return type(self), (self.root,)
 

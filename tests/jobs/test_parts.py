@@ -127,3 +127,12 @@ def test_shares_that_set_other_attrs_are_refused(name, inputs, tmp_path):
         MAKERS[name](inputs, tmp_path, part=(1, 2))
     assert MAKERS[name](inputs, tmp_path, part=(1, 2), attrs={"licence": "a"}).committed
     assert cs.open(tmp_path).attrs["licence"] == "a"
+
+
+@pytest.mark.parametrize(("part", "stays"), [(None, True), ((0, 1), False)])
+def test_what_a_share_writes_leaves_the_page_cache(tmp_path, monkeypatch, part, stays):
+    source = build(tmp_path / "source", [{"__key__": "a", "bin": bytes(2 << 20)}])
+    dropped = []
+    monkeypatch.setattr("chunkstore.storage.platform.drop_cached_pages", dropped.append)
+    cs.copy(source, tmp_path / "copy", part=part, progress=False)
+    assert (not dropped) == stays
