@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from chunkstore.format.byte_ranges import Range
+from chunkstore.format.byte_ranges import Buffer, Range
 from chunkstore.format.hashing import block_checksums
 from chunkstore.format.index_map import PAGE_ENTRIES, IndexPage, plain_blocks
 from chunkstore.format.names import index_name
@@ -25,6 +25,7 @@ _SMALL_COLUMN = 16 << 20
 _SMALL_COLUMN_PIECE = 64 << 10
 _PIECE = 16 << 10
 _OWN_REQUEST = 64 << 10
+_LONG_RUN = 256 << 10
 
 # What a column, a page, an entry and a block take in memory, the local reader's share included.
 _COLUMN_BYTES = 4096
@@ -155,23 +156,77 @@ class ColumnReader:
             cells[places] = stored[own - own[0]]
         return cells.view(np.uint8).reshape(len(entries), size)
 
-    def read_plain_pages(self, numbers: range) -> Plan[bytes | None]:
-        """The values of these full pages, checked in one loop. It keeps no page.
+    def run_offsets(self, entries: range) -> Plan[Ints]:
+        """Where each of some consecutive values starts among their bytes, and where the last ends."""
+        size = self.column.size
+        if size is not None:
+            return np.arange(len(entries) + 1, dtype=np.int64) * size
+        yield from together(map(self.page, _pages_of(entries)))
+        return self._offsets[entries.start : entries.stop + 1] - self._offsets[entries.start]
 
-        `None` if one has no `plain_blocks`, or fails its check. Then `read` gives them, or says why not.
+    def read_run(self, entries: range) -> Plan[Buffer]:
+        """One or more consecutive values, side by side.
+
+        There are two quick ways through an uncompressed column. Each gives `None` for what it does not take,
+        damage included. Then each page is read by itself, or says why not.
         """
-        column = self.column
-        if not column.size or column.compression or column.tar or not numbers:
-            return None
+        numbers: Sequence[int] = _pages_of(entries)
+        full_pages = range(-(-entries.start // PAGE_ENTRIES), entries.stop // PAGE_ENTRIES)
+        middle = None
+        if not self.column.compression and not self.column.tar:
+            if self.column.size and full_pages:
+                middle = yield from self._read_plain_pages(full_pages, self.column.size)
+            if middle is not None:
+                numbers = [number for number in numbers if number not in full_pages]
+            elif len(numbers) > 1:
+                data = yield from self._read_across_pages(entries)
+                if data is not None:
+                    return data
+        pieces = yield from together(self._read_in_page(number, entries) for number in numbers)
+        if middle is not None:
+            pieces.insert(full_pages.start - entries.start // PAGE_ENTRIES, memoryview(middle))
+        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+
+    def _read_plain_pages(self, numbers: range, size: int) -> Plan[bytes | None]:
+        """The values of full pages that have `plain_blocks`. It makes no offsets, and keeps no page."""
         pages = yield from self._read_pages(numbers)
-        layout = plain_blocks(column, numbers, pages)
+        layout = plain_blocks(self.column, numbers, pages)
         if layout is None:
             return None
-        sizes, checksums = layout
-        page_bytes = PAGE_ENTRIES * column.size
-        replies = yield self._requests(numbers.start * page_bytes, numbers.stop * page_bytes)
+        return (yield from self._read_if_sound(numbers.start * PAGE_ENTRIES * size, *layout))
+
+    def _read_across_pages(self, entries: range) -> Plan[memoryview | None]:
+        """A long run in one read, which saves joining the bytes of its pages."""
+        pages = yield from together(map(self.page, _pages_of(entries)))
+        start = self.offsets[entries.start]
+        end = self.offsets[entries.stop]
+        if end - start < _LONG_RUN:
+            return None
+        bounds = np.concatenate([pages[0].bounds[:1], *(page.bounds[1:] for page in pages)])
+        checksums = np.concatenate([page.checksums for page in pages])
+        low = bounds.searchsorted(start, "right") - 1
+        high = bounds.searchsorted(end)
+        origin = int(bounds[low])
+        data = yield from self._read_if_sound(origin, np.diff(bounds[low : high + 1]), checksums[low:high])
+        return None if data is None else memoryview(data)[start - origin : end - origin]
+
+    def _read_if_sound(self, start: int, sizes: Ints, checksums: np.ndarray) -> Plan[bytes | None]:
+        """Consecutive uncompressed blocks, checked in one loop that frees the GIL."""
+        replies = yield self._requests(start, start + int(sizes.sum()))
         data = b"".join(replies)
         return data if np.array_equal(block_checksums(data, sizes), checksums) else None
+
+    def _read_in_page(self, number: int, entries: range) -> Plan[memoryview]:
+        """The bytes of those of the entries that one page lists."""
+        page = yield from self.page(number)
+        start = self.offsets[max(entries.start, page.first)]
+        end = self.offsets[min(entries.stop, page.last)]
+        if start == end:
+            return memoryview(b"")
+        blocks = page.blocks_of(start, end)
+        data = yield from self.read_blocks(page, blocks)
+        origin = page.bounds[blocks.start]
+        return memoryview(data)[start - origin : end - origin]
 
     def _read_pages(self, numbers: range) -> Plan[list[memoryview]]:
         """Their slots are side by side, so one request brings them all."""
@@ -253,6 +308,10 @@ class ColumnReader:
         origin = page.bounds[blocks.start]
         offsets = self.offsets
         return [data[offsets[entry] - origin : offsets[entry + 1] - origin] for entry in entries.tolist()]
+
+
+def _pages_of(entries: range) -> range:
+    return range(entries.start >> PAGE_BITS, (entries[-1] >> PAGE_BITS) + 1)
 
 
 def _piece_size(column: Column) -> int:

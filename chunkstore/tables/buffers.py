@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from chunkstore.format.byte_ranges import Buffer
-from chunkstore.format.hashing import block_checksums
-from chunkstore.format.index_map import PAGE_ENTRIES
 from chunkstore.format.manifest import Field
 from chunkstore.format.rows import Ints, Position
 from chunkstore.read.columns import ColumnReader
@@ -21,7 +18,6 @@ from chunkstore.read.snapshot import Snapshot
 _Run = tuple[ColumnReader, range]
 """Consecutive entries of a column."""
 
-_LONG_RUN = 256 << 10
 _MOST_RUNS = 32
 """Segments are opened one after another here, so a batch that has more is planned as any other."""
 
@@ -118,21 +114,17 @@ def _plain_runs(snapshot: Snapshot, positions: Positions, field: Field) -> Plan[
 
 def _sizes_in_runs(snapshot: Snapshot, positions: Positions, field: Field) -> Plan[Ints | None]:
     runs = yield from _plain_runs(snapshot, positions, field)
-    if runs is None or any(column.column.size is not None for column, _ in runs):
+    if runs is None:
         return None
-    yield from together(column.page(number) for column, entries in runs for number in _pages_of(entries))
-    return np.concatenate([np.diff(column.offsets[own.start : own.stop + 1]) for column, own in runs])
-
-
-def _pages_of(entries: range) -> range:
-    return range(entries.start // PAGE_ENTRIES, entries[-1] // PAGE_ENTRIES + 1)
+    offsets = yield from together(column.run_offsets(entries) for column, entries in runs)
+    return np.concatenate(list(map(np.diff, offsets)))
 
 
 def _read_joined(snapshot: Snapshot, positions: Positions, field: Field) -> Plan[Buffer | None]:
     runs = yield from _plain_runs(snapshot, positions, field)
     if runs is None:
         return None
-    pieces = yield from together(_read_run(*run) for run in runs)
+    pieces = yield from together(column.read_run(entries) for column, entries in runs)
     return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
 
@@ -162,67 +154,7 @@ def _read_entries(column: ColumnReader, entries: Ints) -> Plan[pa.LargeBinaryArr
 
 
 def _read_run_as_array(column: ColumnReader, entries: range) -> Plan[pa.LargeBinaryArray]:
-    data = yield from _read_run(column, entries)
-    size = column.column.size
-    if size:
-        offsets = np.arange(0, (len(entries) + 1) * size, size)
-    else:
-        offsets = np.asarray(column.offsets[entries.start : entries.stop + 1]) - column.offsets[entries.start]
+    data = yield from column.read_run(entries)
+    offsets = yield from column.run_offsets(entries)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(entries), buffers)
-
-
-def _read_run(column: ColumnReader, entries: range) -> Plan[Buffer]:
-    first = entries.start
-    end = entries.stop
-    pages: Sequence[int] = _pages_of(entries)
-    full_pages = range(-(-first // PAGE_ENTRIES), end // PAGE_ENTRIES)
-    middle = yield from column.read_plain_pages(full_pages)
-    if middle is not None:
-        pages = [number for number in pages if number not in full_pages]
-    elif len(pages) > 1:
-        data = yield from _read_across_pages(column, entries)
-        if data is not None:
-            return data
-    pieces = yield from together(_read_in_page(column, number, first, end) for number in pages)
-    if middle is not None:
-        pieces.insert(full_pages.start - first // PAGE_ENTRIES, memoryview(middle))
-    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
-
-
-def _read_across_pages(reader: ColumnReader, entries: range) -> Plan[memoryview | None]:
-    """A long run of an uncompressed column, in one read and one check. It is not copied, and frees the GIL.
-
-    `None` for any other run, and for one that fails its check. Then each page is read, or says why not.
-    """
-    column = reader.column
-    if column.compression or column.tar:
-        return None
-    pages = yield from together(map(reader.page, _pages_of(entries)))
-    start = reader.offsets[entries.start]
-    stop = reader.offsets[entries.stop]
-    if stop - start < _LONG_RUN:
-        return None
-    bounds = np.concatenate([pages[0].bounds[:1], *(page.bounds[1:] for page in pages)])
-    checksums = np.concatenate([page.checksums for page in pages])
-    low = bounds.searchsorted(start, "right") - 1
-    high = bounds.searchsorted(stop)
-    origin = int(bounds[low])
-    replies = yield list(column.ranges(origin, int(bounds[high])))
-    data = b"".join(replies)
-    if not np.array_equal(block_checksums(data, np.diff(bounds[low : high + 1])), checksums[low:high]):
-        return None
-    return memoryview(data)[start - origin : stop - origin]
-
-
-def _read_in_page(column: ColumnReader, number: int, first: int, end: int) -> Plan[memoryview]:
-    """The bytes of those entries from `first` up to `end` that one page lists."""
-    page = yield from column.page(number)
-    start = column.offsets[max(first, page.first)]
-    stop = column.offsets[min(end, page.last)]
-    if start == stop:
-        return memoryview(b"")
-    blocks = page.blocks_of(start, stop)
-    data = yield from column.read_blocks(page, blocks)
-    origin = page.bounds[blocks.start]
-    return memoryview(data)[start - origin : stop - origin]
