@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -22,6 +23,7 @@ _SETTINGS: dict[str, Any] = {
     "temp_directory": "",
 }
 _RESULT_ROWS = 1 << 14
+_INTERRUPT_SECONDS = 0.01
 
 
 def _connect(**settings: Any) -> duckdb.DuckDBPyConnection:
@@ -46,9 +48,14 @@ class Engine:
         """With DuckDB's `settings`, it has a database of its own, and is for one thread."""
         self._connection = _connect(**settings) if settings else _shared_database(os.getpid()).cursor()
         self._idle = [self._connection]
+        self._busy: dict[int, duckdb.DuckDBPyConnection] = {}
+        self._is_closed = False
+        self._lending = threading.Condition()
 
     def check(self) -> None:
         """Raises if the work is to stop. Long jobs call it between batches."""
+        if self._is_closed:
+            raise duckdb.ConnectionException("The engine is closed")
 
     def run(self, sql: str, parameters: Sequence[Any], table: Any = None) -> pa.Table:
         with self._borrowed() as connection:
@@ -61,23 +68,40 @@ class Engine:
 
     @contextmanager
     def _borrowed(self) -> Iterator[duckdb.DuckDBPyConnection]:
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = _shared_database(os.getpid()).cursor()
+        thread = threading.get_ident()
+        with self._lending:
+            self.check()
+            connection = self._idle.pop() if self._idle else _shared_database(os.getpid()).cursor()
+            self._busy[thread] = connection
         try:
             yield connection
+        except RuntimeError as error:
+            # DuckDB raises this in place of what a signal's handler raised, and keeps no trace of that.
+            if str(error) == "Query interrupted":
+                raise KeyboardInterrupt from None
+            raise
         finally:
-            self._idle.append(connection)
+            with self._lending:
+                self._busy.pop(thread, None)
+                self._idle.append(connection)
+                self._lending.notify()
 
     def stream(self, sql: str, parameters: Sequence[Any], table: Any = None) -> pa.RecordBatchReader:
         """The result must be read before the next statement is run."""
         return _start(self._connection, sql, parameters, table)
 
     def close(self) -> None:
-        """A connection that a thread still uses is closed when that thread lets go of it."""
-        with suppress(IndexError):
-            while True:
+        """It stops the statements that other threads still run, as after an error or Ctrl-C."""
+        with self._lending:
+            self._is_closed = True
+            # Ctrl-C may have come before this thread could give its connection back.
+            self._busy.pop(threading.get_ident(), None)
+            while self._busy:
+                # A statement that has not yet begun takes no notice, so once is not enough.
+                for connection in self._busy.values():
+                    connection.interrupt()
+                self._lending.wait(_INTERRUPT_SECONDS)
+            while self._idle:
                 self._idle.pop().close()
 
 

@@ -171,7 +171,7 @@ class Statement:
         return np.sort(found.to_numpy(), kind="stable").astype(np.int64)
 
     def judge(self, advance: Callable[[int], None], threads: int) -> tuple[Ints, UnseenKeys]:
-        """The indexes that meet a condition which `is_by_sample`. The threads change no result or error."""
+        """The indexes that meet a condition which `is_by_sample`. The threads change no result."""
         with self._explaining():
             return self._judge_batches(advance, 1 if self.settles else min(threads, MOST_THREADS))
 

@@ -4,8 +4,11 @@ import json
 import math
 import operator
 import socket
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import duckdb
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -16,6 +19,7 @@ from chunkstore.api.dataset import selection_of
 from chunkstore.compiled import COMPILED
 from chunkstore.read.compiled import FORM
 from chunkstore.tables import sql, streams
+from chunkstore.tables.engine import Engine
 from chunkstore.tables.sandbox import Sandbox
 from chunkstore.tables.scanning import can_scan
 from chunkstore.viewer.filters import search
@@ -237,6 +241,50 @@ def test_the_error_is_that_of_the_first_sample_with_any_workers(small_batches, w
     with pytest.raises(cs.UsageError, match="too soon"):
         condition = "CASE WHEN json.x = '2' THEN error('too soon') ELSE true END"
         build(cs.MemoryStorage(), samples).where(condition, workers=workers)
+
+
+def test_closing_an_engine_stops_the_statements_of_other_threads():
+    engine = Engine()
+    started = threading.Event()
+
+    def no_parameters():
+        started.set()
+        yield from ()
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(
+            engine.run, "SELECT sum(hash(range)) FROM range(1000000000000)", no_parameters()
+        )
+        assert started.wait(60)
+        engine.close()
+        assert "interrupt" in str(running.exception()).lower()
+    with pytest.raises(duckdb.ConnectionException):
+        engine.run("SELECT 1", ())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
+@pytest.mark.parametrize("workers", [1, 3])
+def test_ctrl_c_ends_a_condition_and_its_threads(workers):
+    code = f"""
+import os, signal, threading, chunkstore as cs
+from chunkstore.tables import streams
+streams._DECODED_BATCH_ROWS = 4
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.alarm(50)
+storage = cs.MemoryStorage()
+with cs.create(storage) as writer:
+    writer.extend(dict(json=[b'{{"x": 1}}'] * 99))
+ds = cs.open(storage)
+ds.where("json.x % 2 = 0")
+try:
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    ds.where("EXISTS (FROM range(1000000000000) WHERE hash(range + json.x) = 1)", workers={workers})
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    done = run_python(code)
+    assert (done.stdout.strip(), done.returncode) == ("stopped", 0)
 
 
 def test_the_scanner_is_compiled_with_the_reader():
