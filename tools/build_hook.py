@@ -1,4 +1,4 @@
-"""Adds the compiled reader to the wheel. Where it cannot be compiled, the wheel is plain Python."""
+"""Adds the compiled modules to the wheel. Where they cannot be compiled, the wheel is plain Python."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class CompiledReaderHook(BuildHookInterface):
         try:
             compiler["compile_reader"](target)
         except compiler["CompileError"] as error:
-            self.app.display_warning(f"{error}\nchunkstore's local reader will run as plain Python.")
+            self.app.display_warning(f"{error}\nchunkstore will run as plain Python.")
             return
         if not is_editable:
             for extension in compiler["EXTENSIONS"]:

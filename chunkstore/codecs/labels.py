@@ -76,13 +76,29 @@ def following(attrs: Attrs, before: Successors, fields: Collection[str]) -> dict
     return moved
 
 
-def following_edited(old: Attrs, new: Attrs, before: Successors, fields: Collection[str]) -> dict[str, Any]:
-    """As `following`, where the change also edits the attrs. Names that it gives to its `fields` hold."""
-    keys = {class_key(new, path, fields) for field in fields for path in label_paths(new, field, fields)}
-    keys &= new.keys()
-    given = {key: new[key] for key in keys if pack_plain([new[key]]) != pack_plain([old.get(key)])}
+def following_edited(
+    old: Attrs, new: Attrs, before: Successors, fields: Collection[str], gone: Collection[str]
+) -> dict[str, Any]:
+    """As `following`, for a commit, which may also edit the attrs. Names that it gives to its `fields` hold.
+
+    The old names of the fields that are `gone` go with them, or another field would inherit them.
+    """
+
+    def is_edited(key: str) -> bool:
+        return pack_plain([new[key]]) != pack_plain([old.get(key)])
+
+    given = {key: new[key] for key in _keys_of(new, fields, fields) if is_edited(key)}
     rest = {key: (old if key in given else new)[key] for key in new if key in old or key not in given}
+    for key in _keys_of(rest, gone, before):
+        if isinstance(rest[key], list) and (key in given or not is_edited(key)):
+            del rest[key]
     return following(rest, before, fields) | given
+
+
+def _keys_of(attrs: Attrs, some: Collection[str], fields: Collection[str]) -> list[str]:
+    """The keys that have the class names of `some` of a dataset's `fields`."""
+    keys = {class_key(attrs, path, fields) for field in some for path in label_paths(attrs, field, fields)}
+    return [key for key in attrs if key in keys]
 
 
 def lacking_class_attrs(

@@ -89,6 +89,40 @@ def test_names_follow_renames_and_pass_to_no_other_field(renames, wanted):
     assert names_in(url) == wanted
 
 
+@pytest.mark.parametrize("later", ["cls", "label"])
+@pytest.mark.parametrize("key", ["classes", "cls.classes", "cls.kind.classes"])
+def test_a_later_field_inherits_no_names_from_a_dropped_one(key, later):
+    url = labelled("cls", "size", **{key: PETS, "size.classes": SIZES})
+    with cs.edit(url) as writer:
+        writer.drop_field("cls")
+        writer.commit()
+        writer.add_field(later, [0])
+    assert cs.open(url).attrs == {"size.classes": SIZES}
+
+
+def test_a_drop_keeps_the_names_for_a_replacement_and_what_its_commit_sets():
+    replaced, named, counted = (labelled("cls", "size", classes=own) for own in (PETS, PETS, 2))
+    with cs.edit(replaced) as writer:
+        writer.drop_field("cls")
+        writer.rename_field("size", "cls")
+    with cs.edit(named) as writer:
+        writer.drop_field("cls")
+        writer.attrs["classes"] = SIZES
+    with cs.edit(counted) as writer:
+        writer.drop_field("cls")
+    assert [cs.open(url).attrs["classes"] for url in (replaced, named, counted)] == [PETS, SIZES, 2]
+
+
+@pytest.mark.parametrize("key", ["classes", "cls.classes"])
+def test_a_tables_labels_that_replace_a_field_keep_their_own_names(key):
+    url = labelled("cls", **{key: PETS})
+    with cs.edit(url) as writer:
+        writer.join(table("size", SIZES))
+        writer.drop_field("cls")
+        writer.rename_field("size", "cls")
+    assert cs.open(url).attrs == {"classes": SIZES}
+
+
 def test_a_tables_names_follow_a_rename_before_the_commit():
     with cs.create(url := cs.MemoryStorage()) as writer:
         writer.extend(table("label", PETS))
