@@ -37,6 +37,8 @@ _SELECT = f"SELECT {quoted(_INDEX)} FROM {TABLE} WHERE\n"
 _CLAUSES = ("modifiers", "group_expressions", "group_sets", "having", "qualify", "sample")
 _SAMPLES_FOR_HINTS = 100
 _BATCHES_A_TURN = 4
+_QUICK_TURNS = 4
+"""So many turns of a quick condition are over before new threads would have paid for their memory."""
 MOST_THREADS = 8
 """Each holds a batch, and more would only wait for the GIL."""
 _ENGINE_ERRORS = (duckdb.Error, pa.ArrowException, OSError)
@@ -186,7 +188,8 @@ class Statement:
         spans = self._table.spans([self._documents[name] for name in judge.sources])
         turns = _in_turns(spans, count // (2 * threads) if judge.sources else 0)
         first = list(islice(turns, 1))
-        is_shared = threads > 1 and bool(first) and first[0][-1].stop < count
+        turns_alone = _QUICK_TURNS if judge.is_quick else 1
+        is_shared = threads > 1 and bool(first) and first[0][-1].stop * turns_alone < count
 
         def take_turn(turn: list[slice]) -> tuple[int, Ints]:
             return turn[-1].stop - turn[0].start, judge.matching(turn)

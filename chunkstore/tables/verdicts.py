@@ -97,6 +97,11 @@ class Judge:
             field = selection.stored_field(name)
             self.sources[name] = FieldReadings(selection.snapshot, field, readings, name in tolerant)
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether the condition only compares stored numbers with constants."""
+        return not self.sources and self._condition.thresholds is not None
+
     def empty_table(self) -> pa.Table:
         """The statement's table with no rows, where each use is of the type that fits anywhere."""
         return pa.schema([*self._table.schema, *blank_columns(self._uses)]).empty_table()
