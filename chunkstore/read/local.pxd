@@ -61,7 +61,8 @@ cdef class TarColumn(PagedColumn):
 cdef class MappedColumn(PagedColumn):
     cdef object files, view
     cdef bint is_covered
-    cdef const uint8_t[::1] data, source
+    cdef int64_t file_size
+    cdef const uint8_t[::1] data, source, attached
 
     @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t, first=int64_t, stop=int64_t, data=bytes)
     cdef bytes read(self, int64_t entry, HeldBlock held)
@@ -72,6 +73,7 @@ cdef class MappedColumn(PagedColumn):
     @cython.locals(page=LocalPage, block=Py_ssize_t)
     cdef object prefetch(self, int64_t entry, int step)
 
+    @cython.locals(number=int64_t)
     cdef bint cover(self, int64_t start, int64_t end) except -1
 
     @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t)

@@ -164,6 +164,8 @@ class MappedColumn(PagedColumn):
         PagedColumn.__init__(self, reader, fetcher)
         self.files = files
         self.is_covered = False
+        self.file_size = files.file_size
+        self.attached = files.attached
         self.data = files.buffer
         self.view = memoryview(files.buffer)
         self.source = self.view
@@ -234,6 +236,9 @@ class MappedColumn(PagedColumn):
 
     def cover(self, start: int, end: int) -> bool:
         if self.is_covered:
+            return True
+        number = start // self.file_size
+        if number == (end - 1) // self.file_size and self.attached[number]:
             return True
         if not self.files.cover(start, end):
             return False

@@ -7,6 +7,8 @@ from itertools import count
 from typing import Protocol
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from chunkstore.format.manifest import Field
 from chunkstore.format.names import LATEST
 from chunkstore.read.columns import ColumnReader
@@ -29,7 +31,8 @@ class MappedFiles:
         self.size = reader.column.stored
         self.file_size = reader.column.chunk_size
         self._map = mapping.FileMap(self.size)
-        self._attached: set[int] = set()
+        self.attached = mapping.zeros(reader.column.chunks, np.uint8).data
+        """For each file, whether it has been mapped."""
         self._dense = DenseReads()
         self.buffer = self._map.buffer
         self.is_complete = False
@@ -41,7 +44,7 @@ class MappedFiles:
     def cover(self, start: int, end: int) -> bool:
         """Map the bytes from `start` up to `end`. It fails for a file that is missing or too short."""
         for number in range(start // self.file_size, (end - 1) // self.file_size + 1):
-            if number not in self._attached and not self._attach(number):
+            if not self.attached[number] and not self._attach(number):
                 return False
         return True
 
@@ -57,8 +60,8 @@ class MappedFiles:
         offset = number * self.file_size
         if path is None or not self._map.attach(path, offset, min(self.file_size, self.size - offset)):
             return False
-        self._attached.add(number)
-        self.is_complete = len(self._attached) * self.file_size >= self.size
+        self.attached[number] = 1
+        self.is_complete = 0 not in self.attached
         return True
 
 

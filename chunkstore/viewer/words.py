@@ -5,6 +5,7 @@ A search is for looking around, so a value that cannot be decoded has no words a
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -29,6 +30,7 @@ CAPTION_WORDS = ("caption", "txt", "text", "transcript", "sentence", "question",
 
 _Captions = msgspec.defstruct("_Captions", [(key, str, "") for key in (*CAPTION_WORDS, *CHAT_KEYS)], gc=False)
 _CAPTION_DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(_Captions)
+_NOT_PLAIN = (msgspec.DecodeError, ValueError, RecursionError)
 
 _UNSPACED = (
     r"\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7af\uf900-\ufaff\uff66-\uffdc\U00020000-\U0003ffff"
@@ -43,18 +45,18 @@ def with_words(selection: Selection, words: Sequence[str], is_abandoned: Callabl
     """The samples that have each of the words, whole and in any case."""
     snapshot = selection.snapshot.for_one_pass()
     fields = [KEY_FIELD, *(each for each in snapshot.manifest.schema if is_text(each) or is_document(each))]
-    readers = list(map(_text_reader, fields))
+    readers = [partial(_texts_of_field, field, _text_reader(field)) for field in fields]
     attrs = snapshot.attrs
     for field in snapshot.manifest.schema:
         names = class_names(attrs, field.name, snapshot.manifest.fields)
         if names and field not in fields:
             fields.append(field)
-            readers.append(partial(_class_name, names))
+            readers.append(partial(_texts, partial(_class_name, names)))
     patterns = {word: _as_a_whole(word) for word in map(str.casefold, words)}
 
     def matches_among(positions: Ints) -> Ints:
-        columns = map(_texts, readers, snapshot.columns(positions, fields))
-        texts = ["\n".join(parts).casefold() for parts in zip(*columns, strict=True)]
+        columns = map(operator.call, readers, snapshot.columns(positions, fields))
+        texts = list(map(str.casefold, map("\n".join, zip(*columns, strict=True))))
         places: Sequence[int] = range(len(texts))
         for word, pattern in patterns.items():
             places = [place for place in places if word in texts[place] and pattern.search(texts[place])]
@@ -95,6 +97,25 @@ def _texts(text_of: Callable[[Any], str], values: list[Any]) -> list[str]:
     return ["" if value is None else text_of(value) for value in values]
 
 
+def _texts_of_field(field: Field, text_of: Callable[[Any], str], values: list[Any]) -> list[str]:
+    """`_texts`, with no call of Python's for each value in the usual batches: all text, or all plain JSON."""
+    kinds = set(map(type, values))
+    if kinds == {str}:
+        return values
+    if kinds == {bytes} and _is_plain_json(field):
+        with suppress(*_NOT_PLAIN):
+            return list(map("\n".join, map(msgspec.structs.astuple, map(_CAPTION_DECODER.decode, values))))
+    return _texts(text_of, values)
+
+
+def _is_plain_json(field: Field) -> bool:
+    return (
+        type_of_field(field).is_bytes
+        and format_of(field) == "json"
+        and not field.name.lower().endswith(".gz")
+    )
+
+
 def _text_reader(field: Field) -> Callable[[Any], str]:
     if not type_of_field(field).is_bytes:
         return _text_of_decoded
@@ -112,7 +133,7 @@ def _text_reader(field: Field) -> Callable[[Any], str]:
     def of_json(data: bytes) -> str:
         try:
             return "\n".join(msgspec.structs.astuple(_CAPTION_DECODER.decode(data)))
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except _NOT_PLAIN:
             # The general decoder is several times slower, but takes NaN, a BOM and values of any type.
             return of_any(data)
 
