@@ -47,10 +47,16 @@ def is_within(path: str, field: str) -> bool:
     return f"{path}.".startswith(f"{field}.")
 
 
+def field_of(path: str, fields: Collection[str]) -> str | None:
+    """The field that a path is in. `meta.json.kind` is in `meta` only if there is no `meta.json`."""
+    return max((field for field in fields if is_within(path, field)), key=len, default=None)
+
+
 def label_paths(attrs: Attrs, field: str, fields: Collection[str]) -> list[str]:
     """The field, and each `FIELD.KEY` that the attrs have class names for."""
     paths = (key.removesuffix(f".{CLASSES}") for key in map(str, attrs) if key.endswith(f".{CLASSES}"))
-    return [field, *(path for path in paths if is_within(path, field) and path not in fields)]
+    inner = (path for path in paths if path.startswith(f"{field}."))
+    return [field, *(path for path in inner if field_of(path, [field, *fields]) == field)]
 
 
 def successors(fields: Collection[str], renamed: Mapping[str, str] | None = None) -> Successors:

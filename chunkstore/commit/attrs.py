@@ -47,7 +47,7 @@ def _with_classes(
     change: Change, old: labels.Attrs, new: labels.Attrs, before: labels.Successors, fields: Collection[str]
 ) -> dict[str, Any]:
     # A field that takes the place of a dropped one keeps its names, unless a table has brought it others.
-    named = {field for field in fields for path in change.classes if labels.is_within(path, field)}
+    named = {labels.field_of(path, fields) for path in change.classes}
     gone = [field for field in change.dropped if field not in fields or field in named]
     attrs = labels.following_edited(old, new, before, fields, gone)
     return attrs | labels.lacking_class_attrs(attrs, change.classes, fields)
