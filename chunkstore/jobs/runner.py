@@ -14,7 +14,6 @@ from chunkstore.jobs.parts import Part, Share
 from chunkstore.jobs.units import Unit, UnitTask, write_units
 from chunkstore.jobs.workers import Workers
 from chunkstore.storage.base import Storage
-from chunkstore.storage.hints import will_write_bulk
 from chunkstore.storage.resolve import Options, Url, resolve
 from chunkstore.write import thresholds
 
@@ -81,8 +80,6 @@ class Runner(Workers):
         shares = [Share(job, self._part) for job in jobs] if self._part else []
         for share in shares:
             share.claim()
-        if shares:
-            will_write_bulk(root)
         with ExitStack() as stack:
             for job in jobs:
                 stack.enter_context(job.transaction)
@@ -111,7 +108,7 @@ class Runner(Workers):
             own = job.units[gap.start : gap.stop]
             is_tapered = is_uneven and self.count > 1 and not self.executor
             for units in _tapered(own, target, self.count) if is_tapered else in_groups(own, target):
-                tasks.append(UnitTask(units, job.change.layout, job.folder))
+                tasks.append(UnitTask(units, job.change.layout, job.folder, is_of_share=bool(self._part)))
                 starts.append((job, first))
                 first += len(units)
         amounts = [one.amount for one in left]

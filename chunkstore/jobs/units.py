@@ -12,6 +12,7 @@ from chunkstore.commit.transaction import Transaction
 from chunkstore.errors import ChunkstoreError, StorageError
 from chunkstore.jobs.receipts import Outcome, Receipt, ReceiptFolder, fingerprint_of
 from chunkstore.jobs.tasks import Report
+from chunkstore.storage.hints import will_write_bulk
 from chunkstore.write import thresholds
 from chunkstore.write.layout import Layout
 from chunkstore.write.segment_writer import SegmentWriter
@@ -68,10 +69,14 @@ class UnitTask(NamedTuple):
     units: Sequence[Unit]
     layout: Layout
     receipts: ReceiptFolder
+    is_of_share: bool
 
 
 def write_units(task: UnitTask, report: Report) -> list[Receipt]:
     """Write consecutive units as one segment or more, each with its receipt."""
+    if task.is_of_share:
+        # The worker says so, since one in another process has a store of its own.
+        will_write_bulk(task.receipts.storage)
     receipts = []
     left = task.units
     while left:

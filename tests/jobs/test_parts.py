@@ -1,12 +1,14 @@
 """`part=`: shares in any order, run twice or racing, commit once what one call would."""
 
 import multiprocessing
+import pickle
 import random
 
 import pytest
 
 import chunkstore as cs
 from chunkstore.jobs.parts import Part
+from chunkstore.jobs.units import write_units
 from chunkstore.storage.resolve import resolve
 from tests.jobs.work import MAKERS, content_of, reshape
 from tests.support import NOW, build
@@ -129,10 +131,16 @@ def test_shares_that_set_other_attrs_are_refused(name, inputs, tmp_path):
     assert cs.open(tmp_path).attrs["licence"] == "a"
 
 
+@pytest.mark.parametrize("travels", [False, True])
 @pytest.mark.parametrize(("part", "stays"), [(None, True), ((0, 1), False)])
-def test_what_a_share_writes_leaves_the_page_cache(tmp_path, monkeypatch, part, stays):
+def test_what_a_share_writes_leaves_the_page_cache(tmp_path, monkeypatch, part, stays, travels):
+    def as_in_another_process(task, report):
+        return write_units(task._replace(receipts=pickle.loads(pickle.dumps(task.receipts))), report)
+
     source = build(tmp_path / "source", [{"__key__": "a", "bin": bytes(2 << 20)}])
     dropped = []
     monkeypatch.setattr("chunkstore.storage.platform.drop_cached_pages", dropped.append)
+    if travels:
+        monkeypatch.setattr("chunkstore.jobs.runner.write_units", as_in_another_process)
     cs.copy(source, tmp_path / "copy", part=part, progress=False)
     assert (not dropped) == stays
