@@ -61,7 +61,7 @@ class MappedFiles:
         if path is None or not self._map.attach(path, offset, min(self.file_size, self.size - offset)):
             return False
         self.attached[number] = 1
-        self.is_complete = 0 not in self.attached
+        self.is_complete = self._map.file_count == len(self.attached)
         return True
 
 

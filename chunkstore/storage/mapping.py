@@ -86,6 +86,10 @@ class FileMap:
         self._files: set[int] = set()
         weakref.finalize(self.buffer, _release, self._files).atexit = False
 
+    @property
+    def file_count(self) -> int:
+        return len(self._files)
+
     def attach(self, path: str, offset: int, size: int) -> bool:
         """Map a file of `size` bytes at `offset`, and say whether that could be done."""
         fits = offset >= 0 and size > 0 and offset + size <= len(self.buffer)
