@@ -274,11 +274,11 @@ class Staging:
         self.is_torn = False
 
     def _move_classes(self, old: str, new: str | None) -> None:
-        for path in [path for path in self.classes if labels.is_within(path, old)]:
-            if path == old or not self._intake.knows(path):
-                names = self.classes.pop(path)
-                if new is not None:
-                    self.classes[new + path.removeprefix(old)] = names
+        fields = {old, *self._intake.known_names()} - {new}
+        for path in [path for path in self.classes if labels.field_of(path, fields) == old]:
+            names = self.classes.pop(path)
+            if new is not None:
+                self.classes[new + path.removeprefix(old)] = names
 
     def _name_in_base(self, name: str) -> str | None:
         """What a field that the writer knows is called in the base, if it is from there."""
