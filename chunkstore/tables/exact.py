@@ -6,19 +6,26 @@ That takes structs and lists where all the documents are alike, and JSON text wh
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from itertools import chain
+from operator import itemgetter
 from types import NoneType
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from chunkstore.codecs.encoding import as_plain
+from chunkstore.codecs.kinds import JSON, type_of_field
 from chunkstore.errors import SchemaError
 from chunkstore.format.rows import Ints
 from chunkstore.tables.arrow_columns import ArrowColumn
+from chunkstore.tables.buffers import StoredValues
+from chunkstore.tables.documents import QUICK_ERRORS
 from chunkstore.tables.settling import MAX_DEPTH, MAX_KEYS, SCALARS
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_unpack = msgspec.msgpack.Decoder().decode
 
 
 class ExactDocuments(ArrowColumn):
@@ -30,17 +37,16 @@ class ExactDocuments(ArrowColumn):
 
     def type_of(self, positions: Ints) -> pa.DataType | None:
         """The type that holds these samples' documents exactly, if any does."""
-        documents = self._decoded(self._stored(positions))
+        documents = self._quickly_decoded(self._stored(positions))
         # A column's null stands for an absent document, and not for one that holds null.
         return None if None in documents else _exact_type(documents, 0)
 
     def read_as(self, positions: Ints, arrow_type: pa.DataType) -> pa.Array:
         stored = self._stored(positions)
-        documents = self._decoded(stored)
         if arrow_type != pa.json_():
-            return stored.spread(pa.array(documents, arrow_type))
+            return stored.spread(pa.array(self._quickly_decoded(stored), arrow_type))
         texts = []
-        for turn, document in enumerate(documents):
+        for turn, document in enumerate(self._decoded(stored)):
             try:
                 texts.append(_ENCODER.encode(as_plain(document, "JSON")).encode("utf-8", "backslashreplace"))
             except (TypeError, ValueError) as error:
@@ -49,6 +55,13 @@ class ExactDocuments(ArrowColumn):
                     f"sample {self._key(stored, turn)!r}, {error}. Or leave the field out with select()."
                 ) from error
         return stored.spread(pa.array(texts, pa.string())).cast(arrow_type)
+
+    def _quickly_decoded(self, stored: StoredValues) -> list[Any]:
+        """As `_decoded`, but for msgpack's extension types, which have no exact type either way."""
+        if type_of_field(self.field) == JSON:
+            with suppress(*QUICK_ERRORS):
+                return list(map(_unpack, stored.values.to_numpy(zero_copy_only=False).tolist()))
+        return self._decoded(stored)
 
 
 def _exact_type(values: list[Any], depth: int) -> pa.DataType | None:
@@ -78,9 +91,12 @@ def _exact_type(values: list[Any], depth: int) -> pa.DataType | None:
 def _struct_type(objects: list[dict], depth: int) -> pa.DataType | None:
     keys = objects[0].keys()
     names = {key.lower() for key in keys if isinstance(key, str) and key and key.isprintable()}
-    if not 0 < len(names) == len(keys) <= MAX_KEYS or any(own.keys() != keys for own in objects):
+    if not 0 < len(names) == len(keys) <= MAX_KEYS or set(map(len, objects)) != {len(keys)}:
         return None
-    return _struct({key: _exact_type([own[key] for own in objects], depth + 1) for key in keys})
+    try:
+        return _struct({key: _exact_type(list(map(itemgetter(key), objects)), depth + 1) for key in keys})
+    except KeyError:
+        return None
 
 
 def _struct(types: dict[str, pa.DataType | None]) -> pa.DataType | None:

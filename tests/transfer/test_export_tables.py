@@ -117,6 +117,7 @@ def test_a_line_has_the_values_that_its_sample_has():
         ([{"a": 1}, {"a": 1.0}], None),
         ([{"a": 1}, {"a": True}], None),
         ([{"a": 1}, {"a": 1, "b": None}], None),
+        ([{"a": 1}, {"b": 1}], None),
         ([{"a": 1, "A": 2}], None),
         ([{}, {}], None),
         ([[1, "x"]], None),
