@@ -101,6 +101,8 @@ class TextColumn(ArrowColumn):
         is_typed = not type_of_field(self.field).is_bytes
         # A gzip file never is UTF-8, so it takes the slow way too.
         with suppress(pa.ArrowInvalid):
+            if stored.is_ascii():
+                return stored.values.cast(pa.binary()).view(pa.string())
             texts = stored.values.cast(pa.string())
             if is_typed or not pc.any(pc.starts_with(texts, _BOM)).as_py():
                 return texts

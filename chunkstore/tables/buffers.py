@@ -51,8 +51,12 @@ class StoredValues(NamedTuple):
     def _buffer_offsets(self) -> Ints:
         return np.frombuffer(self.values.buffers()[1], np.int64, len(self.values) + 1, 8 * self.values.offset)
 
+    def is_ascii(self) -> bool:
+        """Several times faster than Arrow's test for UTF-8."""
+        return bool(np.frombuffer(self.joined(), np.uint8).max(initial=0) < 0x80)
+
     def is_utf8(self) -> bool:
-        if np.frombuffer(self.joined(), np.uint8).max(initial=0) < 0x80:
+        if self.is_ascii():
             return True
         try:
             self.values.cast(pa.large_string())
