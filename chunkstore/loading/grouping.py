@@ -3,8 +3,9 @@
 The epoch is one sequence of batches, whatever the ranks. What fills no batch waits for the next window, so
 only the last has short ones. Saved states depend on this order: it must not change.
 
-Every epoch has the same number of batches: one that needs fewer splits some in its last window. That
-number may rest on a survey, so an epoch that needs more is refused rather than cut short by a trainer.
+Every epoch has the same number of batches: one that needs fewer splits some in its last window, as far as
+they can be split. That number may rest on a survey, so an epoch that needs more is refused rather than cut
+short by a trainer.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import chunkstore as cs
@@ -42,6 +42,7 @@ def sequence(loaders, steps=None):
 
 
 @settings(max_examples=120)
+@example([(cost, "a") for cost in [0] * 7 + [1, 2]], 2.0, None, False, True, False, (1, 2), 3, 7)
 @given(
     st.lists(
         st.tuples(st.integers(0, 30) | st.floats(0, 30), st.sampled_from("abc")), min_size=1, max_size=80
@@ -72,7 +73,10 @@ def test_any_cluster_gets_one_sequence_within_the_budget(
         alone = cs.Loader(data, **options)
         whole, second = batches(alone), batches(alone)
         assert sorted(chain(*whole)) == sorted(chain(*second)) == list(range(len(samples)))
-        assert len(whole) == len(second) == len(alone)
+        for epoch in (whole, second):
+            # Only the last window's batches are split, and those of one sample cannot be.
+            cannot_split = max_cost and len(samples) > window and len(epoch[-1]) == 1
+            assert len(epoch) == len(alone) or (len(epoch) < len(alone) and cannot_split)
         short = [buckets[batch[0]] for batch in whole if len(batch) < (most or 1)]
         assert max_cost or len(short) == len(set(short))
         for batch in whole:
@@ -80,8 +84,8 @@ def test_any_cluster_gets_one_sequence_within_the_budget(
             assert not max_cost or len(batch) * max(costs[n] for n in batch) <= max_cost
             assert "bucket_by" not in options or len({buckets[n] for n in batch}) == 1
         loaders = cluster(data, ranks[0], **options)
-        assert len(loaders[-1]) == -(-len(whole) // ranks[0])
-        done = sequence(loaders, stop % (len(loaders[0]) + 1))
+        assert len(loaders[-1]) == -(-len(alone) // ranks[0])
+        done = sequence(loaders, stop % (-(-len(whole) // ranks[0]) + 1))
         saved = loaders[0].state_dict()
         assert all(loader.state_dict() == saved for loader in loaders)
         resumed = cluster(data, ranks[1], saved, **options)
