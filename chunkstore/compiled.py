@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +26,9 @@ def load(name: str) -> tuple[ModuleType | None, str]:
     return module, COMPILED
 
 
+@cache
 def _has_changed(source: Path, digest: int) -> bool:
+    """Every module of a build lists the same sources, which need be read only once."""
     if source.exists():
         return zlib.crc32(source.read_bytes()) != digest
     # A frozen program has no sources at all, and a slimmed install has only Python's.
