@@ -77,7 +77,7 @@ cdef class MappedColumn(PagedColumn):
     cdef bint cover(self, int64_t start, int64_t end) except -1
 
     @cython.locals(page=LocalPage, start=int64_t, end=int64_t, block=Py_ssize_t)
-    cdef bint ask(self, int64_t entry) except -1
+    cdef bint ask(self, int64_t entry, bint in_batch) except -1
 
 
 @cython.final
@@ -103,7 +103,7 @@ cdef class LocalColumn:
     cdef object convert(self, bytes data, int64_t entry, LocalField field)
 
     @cython.locals(mapped=MappedColumn)
-    cdef object ask(self, int64_t entry, list unmapped)
+    cdef object ask(self, int64_t entry, bint in_batch, list unmapped)
 
 
 @cython.final
@@ -236,14 +236,14 @@ cdef class LocalReader:
     @cython.locals(count=Py_ssize_t, goes_on=bint)
     cdef object announce(self, Numbers positions, tuple fields)
 
-    @cython.locals(asked=Py_ssize_t)
+    @cython.locals(asked=Py_ssize_t, in_batch=cython.bint)
     cdef object ask_if_cold(self, Numbers positions, tuple fields)
 
     @cython.locals(
         unmapped=list, place=Py_ssize_t, segment=LocalSegment, row=int64_t, field=LocalField,
         stack=LocalStack, run=Py_ssize_t, column=LocalColumn, entry=int64_t,
     )
-    cdef object ask(self, Numbers positions, tuple fields)
+    cdef object ask(self, Numbers positions, tuple fields, bint in_batch)
 
     @cython.locals(column=LocalColumn, entry=int64_t)
     cdef object load_pages(self, list entries)

@@ -245,7 +245,7 @@ class MappedColumn(PagedColumn):
         self.is_covered = self.files.is_complete
         return True
 
-    def ask(self, entry: int) -> bool:
+    def ask(self, entry: int, in_batch: bool) -> bool:
         """Have the kernel start to read the blocks of a value. Say whether they are mapped."""
         page = self.page(entry)
         start = self.offsets[entry]
@@ -259,7 +259,7 @@ class MappedColumn(PagedColumn):
         end = page.bounds[block + 1]
         if not self.is_covered and not self.cover(start, end):
             return False
-        self.files.ask(start, end)
+        self.files.ask(start, end, in_batch)
         return True
 
 
@@ -338,13 +338,13 @@ class LocalColumn:
         except Damage as error:
             raise corruption(self.fetcher.storage, error) from None
 
-    def ask(self, entry: int, unmapped: list[Range]) -> None:
+    def ask(self, entry: int, in_batch: bool, unmapped: list[Range]) -> None:
         """Ask for a value's bytes, or else add their ranges to `unmapped`."""
         if self.in_tar is not None:
             self.in_tar.ask(entry)
             return
         mapped = self.map()
-        if mapped is None or not mapped.ask(entry):
+        if mapped is None or not mapped.ask(entry, in_batch):
             unmapped.extend(self.fetcher.run(self.reader.block_ranges, Entry(entry)))
 
 
@@ -753,19 +753,20 @@ class LocalReader:
         self.next_in_order = positions[count - 1] + 1
 
     def ask_if_cold(self, positions: Any, fields: tuple[LocalField, ...]) -> None:
+        in_batch = len(positions) > 1
         try:
             asked = 0
             if self.until_look <= 0:
                 self.until_look = _LOOK_EVERY
                 asked = 1
-                self.ask(positions[:asked], fields)
+                self.ask(positions[:asked], fields, in_batch)
                 self.is_cold = self.fetcher.coldness.look()
             if self.is_cold:
-                self.ask(positions[asked:], fields)
+                self.ask(positions[asked:], fields, in_batch)
         except CorruptionError:
             return  # The read of the sample that the damage touches will report it.
 
-    def ask(self, positions: Any, fields: tuple[LocalField, ...]) -> None:
+    def ask(self, positions: Any, fields: tuple[LocalField, ...], in_batch: bool) -> None:
         """Ask the kernel for these samples' blocks. A page fault would read 512 KiB around each."""
         unmapped: list[Range] = []
         unindexed = []
@@ -785,13 +786,13 @@ class LocalReader:
                 column = stack.column_of(run)
                 entry = stack.entry_of(run, row)
                 if column.has_page_of(entry):
-                    column.ask(entry, unmapped)
+                    column.ask(entry, in_batch, unmapped)
                 else:
                     unindexed.append((column, entry))
         if unindexed:
             self.load_pages(unindexed)
             for column, entry in unindexed:
-                column.ask(entry, unmapped)
+                column.ask(entry, in_batch, unmapped)
         if unmapped:
             will_read(self.fetcher.storage, unmapped)
 

@@ -48,9 +48,9 @@ class MappedFiles:
                 return False
         return True
 
-    def ask(self, start: int, end: int) -> None:
+    def ask(self, start: int, end: int, in_batch: bool) -> None:
         """Have the kernel start to read these bytes, which must be covered, and perhaps their neighbours."""
-        start, end = self._dense.to_ask_for(start, end)
+        start, end = self._dense.to_ask_for(start, end, in_batch)
         if start < end:
             will_need(self.buffer, start, min(end, self.size))
 

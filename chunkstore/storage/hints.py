@@ -20,7 +20,11 @@ _ASKED_AT_ONCE = 128 << 10
 """Linux reads no more for one hint than the disk's read-ahead, which is often only this."""
 
 _SMALL_READ = 2 << 10
-_DENSE_FROM = 3
+_DENSE_FROM = 9
+"""The weight of the reads at which a stretch is asked for whole."""
+_WEIGHT_ALONE = 1
+_WEIGHT_IN_BATCH = 3
+"""The stretches of a batch arrive side by side, whereas a read that comes alone waits for its own."""
 _SPELL = 512 << 20
 _asked = [0]
 """The bytes that the process has asked for, with a page more for each read. Threads may lose a few."""
@@ -36,9 +40,9 @@ class DenseReads:
 
     def __init__(self) -> None:
         self._spell = 0
-        self._reads: dict[int, int] = {}
+        self._weights: dict[int, int] = {}
 
-    def to_ask_for(self, start: int, end: int) -> tuple[int, int]:
+    def to_ask_for(self, start: int, end: int, in_batch: bool) -> tuple[int, int]:
         """The bytes of a read; or their whole stretch; or none, if that has been asked for."""
         _asked[0] += end - start + mmap.PAGESIZE
         stretch = start // _ASKED_AT_ONCE
@@ -46,14 +50,15 @@ class DenseReads:
             return start, end
         if _asked[0] // _SPELL != self._spell:
             self._spell = _asked[0] // _SPELL
-            self._reads = {}
-        reads = self._reads[stretch] = self._reads.get(stretch, 0) + 1
-        if reads < _DENSE_FROM:
+            self._weights = {}
+        weight = self._weights.get(stretch, 0)
+        if weight >= _DENSE_FROM:
+            return start, start
+        weight = self._weights[stretch] = weight + (_WEIGHT_IN_BATCH if in_batch else _WEIGHT_ALONE)
+        if weight < _DENSE_FROM:
             return start, end
-        if reads == _DENSE_FROM:
-            _asked[0] += _ASKED_AT_ONCE
-            return stretch * _ASKED_AT_ONCE, (stretch + 1) * _ASKED_AT_ONCE
-        return start, start
+        _asked[0] += _ASKED_AT_ONCE
+        return stretch * _ASKED_AT_ONCE, (stretch + 1) * _ASKED_AT_ONCE
 
 
 def will_need(buffer: mmap.mmap, start: int, end: int) -> None:

@@ -186,23 +186,44 @@ def test_small_reads_bring_their_whole_stretch_only_where_they_are_dense(monkeyp
     monkeypatch.setattr(hints, "_asked", [0])
     dense = hints.DenseReads()
     reads = [(stretch + at, stretch + at + 500) for at in (9000, 100, 70_000, 30_000)]
-    asked = [dense.to_ask_for(*read) for read in reads]
+    asked = [dense.to_ask_for(*read, in_batch=True) for read in reads]
     assert asked[:3] == [*reads[:2], (stretch, 2 * stretch)]
     assert asked[3][0] == asked[3][1]
     # A larger value, and one that reaches into the next stretch, are asked for as they are.
     for read in [(stretch, stretch + 3000), (2 * stretch - 1, 2 * stretch + 1)] * 3:
-        assert dense.to_ask_for(*read) == read
+        assert dense.to_ask_for(*read, in_batch=True) == read
 
     # By the next spell the kernel may have dropped the stretch.
     monkeypatch.setattr(hints, "_asked", [512 << 20])
-    assert dense.to_ask_for(*reads[0]) == reads[0]
+    assert dense.to_ask_for(*reads[0], in_batch=True) == reads[0]
+
+
+@pytest.mark.parametrize(("route", "reads"), [("take", 3), ("one by one", 9)])
+def test_reads_that_come_alone_must_be_denser_than_a_batch_to_bring_a_stretch(
+    tmp_path, monkeypatch, route, reads
+):
+    with cs.create(tmp_path / "ds") as writer:
+        writer.extend({"x": [bytes(100)] * 1300})
+    asked = []
+    monkeypatch.setattr(hints, "_asked", [0])
+    monkeypatch.setattr(mapped, "will_need", lambda _, start, end: asked.append(end - start))
+    monkeypatch.setattr(fetching.Coldness, "look", lambda _: True)
+
+    def stretches_after(count):
+        ds, positions = cs.open(tmp_path / "ds"), list(range(1000, 0, -100))[:count]
+        asked.clear()
+        samples = ds.take(positions) if route == "take" else [ds[n] for n in positions]
+        assert [sample["x"] for sample in samples] == [bytes(100)] * count
+        return asked.count(100 * 1300)
+
+    assert (stretches_after(reads - 1), stretches_after(reads)) == (0, 1)
 
 
 def test_an_epoch_of_data_that_is_far_larger_than_memory_asks_for_little_but_its_pages():
     files = [hints.DenseReads() for _ in range(2000)]
     chance = random.Random(0)
     starts = [chance.randrange(50_000_000) for _ in range(200_000)]
-    asked = [chance.choice(files).to_ask_for(start, start + 500) for start in starts]
+    asked = [chance.choice(files).to_ask_for(start, start + 500, in_batch=True) for start in starts]
     assert sum(max(end - start, 4096) for start, end in asked) < 1.2 * 4096 * len(starts)
 
 
