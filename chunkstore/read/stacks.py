@@ -28,7 +28,8 @@ def flatten(maps: Sequence[RowMap], holds_values: Sequence[bool]) -> tuple[RowMa
     shifts = np.concatenate([rows.firsts for rows in maps]) - starts
     layers = np.repeat(np.arange(len(maps)), [len(rows.starts) for rows in maps])
     # No run starts or ends between two neighbouring cuts, so each such stretch has one winner.
-    cuts = np.unique(np.concatenate((starts, ends)))
+    cuts = np.sort(np.concatenate((starts, ends)))
+    cuts = cuts[np.diff(cuts, prepend=-1) > 0]  # `np.unique` hashes, which takes several times as long.
     first_stretches = cuts.searchsorted(starts)
     stretch_counts = cuts.searchsorted(ends) - first_stretches
     claimed = expand(first_stretches, stretch_counts)
