@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from chunkstore.api.dataset import Dataset, selection_of, title_of
-from chunkstore.codecs.labels import class_key, class_names, following, is_class_key, label_paths, successors
+from chunkstore.codecs import labels
 from chunkstore.codecs.values import pack_plain
 from chunkstore.errors import SchemaError
 from chunkstore.read.selection import Selection
@@ -30,10 +30,7 @@ def merged_attrs(existing: Snapshot | None, views: list[Dataset], given: dict[st
     fields = fields_of_all(existing, views)
     sources = [] if existing is None else [(format(existing.storage), Selection.whole(existing))]
     sources += [(title_of(view), selection_of(view)) for view in views]
-    parts = [
-        _Part(title, own, following(own.snapshot.attrs, successors(own.snapshot.manifest.fields), fields))
-        for title, own in sources
-    ]
+    parts = [_Part(title, own, _attrs_among(own, fields)) for title, own in sources]
     merged: dict[str, Any] = {}
     for part in parts:
         for key, value in part.attrs.items():
@@ -44,15 +41,22 @@ def merged_attrs(existing: Snapshot | None, views: list[Dataset], given: dict[st
     return merged
 
 
+def _attrs_among(samples: Selection, fields: set[str]) -> dict[str, Any]:
+    """A field that a view leaves out takes its class names with it, as one that is dropped does."""
+    attrs, stored = samples.snapshot.attrs, samples.snapshot.manifest.fields
+    left_out = stored.keys() - {field.name for field in samples.fields}
+    return labels.following_edited(attrs, attrs, labels.successors(stored), fields, left_out)
+
+
 def _check_labels(part: _Part, merged: dict[str, Any], fields: set[str], given: Collection[str]) -> None:
     """Refuse to give a part's labels names that they did not have."""
     filled = part.samples.fields if len(part.samples) else ()
-    for path in (path for field in filled for path in label_paths(merged, field.name, fields)):
-        key = class_key(merged, path, fields)
-        names = class_names(merged, path, fields)
+    for path in (path for field in filled for path in labels.label_paths(merged, field.name, fields)):
+        key = labels.class_key(merged, path, fields)
+        names = labels.class_names(merged, path, fields)
         if names is None or key in given:
             continue
-        own = class_names(part.attrs, path, fields)
+        own = labels.class_names(part.attrs, path, fields)
         if own is None or names[: len(own)] != own:
             raise SchemaError(
                 f"The labels of {part.title} have {'no' if own is None else 'other names than'} "
@@ -64,7 +68,7 @@ def _check_labels(part: _Part, merged: dict[str, Any], fields: set[str], given: 
 def _agreed(key: str, earlier: Any, value: Any, part: _Part) -> Any:
     if pack_plain(earlier) == pack_plain(value):
         return earlier
-    has_classes = is_class_key(key)
+    has_classes = labels.is_class_key(key)
     if has_classes and isinstance(earlier, list) and isinstance(value, list):
         # Classes that were only added at the end leave every label its meaning.
         shorter, longer = sorted((earlier, value), key=len)

@@ -63,9 +63,9 @@ def copy(
 ) -> ImportReport:
     """Write the samples of a dataset or a view, or of several in order, as one version of another dataset.
 
-    The copy has the same fields and attrs, and needs neither the originals nor their tars. Imported shards
-    that come whole and unchanged can still be restored. The same call again finishes an interrupted copy,
-    and does nothing after a finished one.
+    The copy has the same fields and attrs, less the class names of fields that a view leaves out. It needs
+    neither the originals nor their tars. Imported shards that come whole and unchanged can still be restored.
+    The same call again finishes an interrupted copy, and does nothing after a finished one.
 
     Args:
         datasets: One `Dataset`, or a list of them.

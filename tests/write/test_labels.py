@@ -143,6 +143,37 @@ def test_a_copy_gives_no_label_another_name():
             cs.copy([named, cs.open(labelled("label", key="b", **attrs))], cs.MemoryStorage())
 
 
+@pytest.mark.parametrize(("field", "later"), [("cls", "label"), ("label", "cls"), ("cls", "cls")])
+@pytest.mark.parametrize("job", [cs.copy, lambda view, url: cs.map(view, dict, url)])
+def test_the_names_of_a_field_that_a_view_leaves_out_pass_to_no_later_label(job, field, later):
+    source = cs.open(labelled(field, "size", classes=PETS, licence="CC0"))
+    job(source.select("size"), url := cs.MemoryStorage())
+    assert cs.open(url).attrs == {"licence": "CC0"}
+    with cs.edit(url) as writer:
+        writer.add_field(later, [0])
+        writer.commit()
+        assert names_in(url) == {"size": None, later: None}
+        writer.attrs["classes"] = SIZES
+    assert names_in(url) == {"size": None, later: SIZES}
+
+
+def test_names_that_a_view_leaves_out_neither_clash_with_others_nor_hide_them():
+    unlabelled = cs.open(labelled("cls", "size", classes=PETS)).select("size")
+    sized = cs.open(labelled("cls", key="b", classes=SIZES))
+    joined, extended, given = (cs.MemoryStorage() for _ in range(3))
+    cs.copy([unlabelled, sized], joined)
+    cs.copy(sized, extended)
+    cs.copy(unlabelled, extended, append=True)
+    cs.map(unlabelled, lambda sample: {"cls": sample["size"]}, given, attrs={"classes": SIZES})
+    assert [cs.open(url).attrs for url in (joined, extended, given)] == [{"classes": SIZES}] * 3
+
+    cs.copy(cs.open(labelled("cls", "label", classes=PETS)).select("label"), url := cs.MemoryStorage())
+    with cs.edit(url) as writer:
+        writer.add_field("cls", [0])
+        writer.attrs["classes"] = SIZES
+    assert names_in(url) == {"label": None, "cls": SIZES}
+
+
 def test_labels_inside_a_struct_keep_their_names_by_the_same_rules():
     def nested(names, key):
         features = {"box": {"kind": {"_type": "ClassLabel", "names": names}}}
