@@ -38,6 +38,8 @@ def merged_attrs(existing: Snapshot | None, views: list[Dataset], given: dict[st
     merged |= given
     for part in parts:
         _check_labels(part, merged, fields, given)
+    for field in fields:
+        _keep_one_key(field, parts, merged, fields, given)
     return merged
 
 
@@ -63,6 +65,23 @@ def _check_labels(part: _Part, merged: dict[str, Any], fields: set[str], given: 
                 f"attrs[{key!r}], and would take the names of the others. If those are right for them, give "
                 "them in attrs=."
             )
+
+
+def _keep_one_key(
+    field: str, parts: list[_Part], merged: dict[str, Any], fields: set[str], given: Collection[str]
+) -> None:
+    """Where parts have a field's names under both of its keys, keep the first key alone.
+
+    The bare `classes` would be hidden, and so would not follow the field, but pass to another.
+    """
+    named = (part.attrs for part in parts if labels.class_names(part.attrs, field, fields))
+    keys = list(dict.fromkeys(labels.class_key(attrs, field, fields) for attrs in named))
+    if len(keys) < 2 or any(key in given for key in keys):
+        return
+    names, hidden = merged[labels.class_key(merged, field, fields)], merged[labels.CLASSES]
+    if names[: len(hidden)] == hidden:
+        merged[keys[0]] = names
+        del merged[keys[1]]
 
 
 def _agreed(key: str, earlier: Any, value: Any, part: _Part) -> Any:

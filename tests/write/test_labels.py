@@ -174,6 +174,18 @@ def test_names_that_a_view_leaves_out_neither_clash_with_others_nor_hide_them():
     assert names_in(url) == {"label": None, "cls": SIZES}
 
 
+@pytest.mark.parametrize("keys", [("classes", "label.classes"), ("label.classes", "classes")])
+@pytest.mark.parametrize("append", [False, True])
+def test_a_copy_keeps_names_that_come_under_two_keys_under_the_first(keys, append):
+    first, second = (labelled("label", key=key, **{key: PETS}) for key in keys)
+    url = first if append else cs.MemoryStorage()
+    cs.copy(list(map(cs.open, [second] if append else [first, second])), url, append=append)
+    assert cs.open(url).attrs == {keys[0]: PETS}
+    with cs.edit(url) as writer:
+        writer.add_field("cls", [0, 1])
+    assert names_in(url) == {"label": PETS, "cls": None}
+
+
 def test_labels_inside_a_struct_keep_their_names_by_the_same_rules():
     def nested(names, key):
         features = {"box": {"kind": {"_type": "ClassLabel", "names": names}}}
