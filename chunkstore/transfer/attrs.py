@@ -31,6 +31,10 @@ def merged_attrs(existing: Snapshot | None, views: list[Dataset], given: dict[st
     sources = [] if existing is None else [(format(existing.storage), Selection.whole(existing))]
     sources += [(title_of(view), selection_of(view)) for view in views]
     parts = [_Part(title, own, _attrs_among(own, fields)) for title, own in sources]
+    # The commit takes a bare `classes` that looks unchanged for that of the field which had it.
+    has_moved = existing is not None and labels.CLASSES in existing.attrs.keys() - parts[0].attrs.keys()
+    for field in fields:
+        _use_one_key(field, parts, fields, given, is_bare_taken=has_moved)
     merged: dict[str, Any] = {}
     for part in parts:
         for key, value in part.attrs.items():
@@ -38,8 +42,6 @@ def merged_attrs(existing: Snapshot | None, views: list[Dataset], given: dict[st
     merged |= given
     for part in parts:
         _check_labels(part, merged, fields, given)
-    for field in fields:
-        _keep_one_key(field, parts, merged, fields, given)
     return merged
 
 
@@ -48,6 +50,30 @@ def _attrs_among(samples: Selection, fields: set[str]) -> dict[str, Any]:
     attrs, stored = samples.snapshot.attrs, samples.snapshot.manifest.fields
     left_out = stored.keys() - {field.name for field in samples.fields}
     return labels.following_edited(attrs, attrs, labels.successors(stored), fields, left_out)
+
+
+def _use_one_key(
+    field: str, parts: list[_Part], fields: set[str], given: Collection[str], *, is_bare_taken: bool
+) -> None:
+    """Put a field's class names under the same key in every part: the caller's, or else the first.
+
+    Beside `FIELD.classes`, a bare `classes` would be hidden, and would later pass to another field.
+    """
+    own = f"{field}.{labels.CLASSES}"
+    named = [
+        (part.attrs, labels.class_key(part.attrs, field, fields))
+        for part in parts
+        if labels.class_names(part.attrs, field, fields) is not None
+        and any(field == chosen.name for chosen in part.samples.fields)
+    ]
+    keys = [key for _, key in named]
+    if labels.CLASSES not in keys:
+        return
+    is_bare_taken |= any(key == own and labels.CLASSES in attrs for attrs, key in named)
+    usual = own if is_bare_taken else keys[0]
+    shared = next((key for key in (own, labels.CLASSES) if key in given), usual)
+    for attrs, key in named:
+        attrs[shared] = attrs.pop(key)
 
 
 def _check_labels(part: _Part, merged: dict[str, Any], fields: set[str], given: Collection[str]) -> None:
@@ -65,23 +91,6 @@ def _check_labels(part: _Part, merged: dict[str, Any], fields: set[str], given: 
                 f"attrs[{key!r}], and would take the names of the others. If those are right for them, give "
                 "them in attrs=."
             )
-
-
-def _keep_one_key(
-    field: str, parts: list[_Part], merged: dict[str, Any], fields: set[str], given: Collection[str]
-) -> None:
-    """Where parts have a field's names under both of its keys, keep the first key alone.
-
-    The bare `classes` would be hidden, and so would not follow the field, but pass to another.
-    """
-    named = (part.attrs for part in parts if labels.class_names(part.attrs, field, fields))
-    keys = list(dict.fromkeys(labels.class_key(attrs, field, fields) for attrs in named))
-    if len(keys) < 2 or any(key in given for key in keys):
-        return
-    names, hidden = merged[labels.class_key(merged, field, fields)], merged[labels.CLASSES]
-    if names[: len(hidden)] == hidden:
-        merged[keys[0]] = names
-        del merged[keys[1]]
 
 
 def _agreed(key: str, earlier: Any, value: Any, part: _Part) -> Any:

@@ -186,6 +186,23 @@ def test_a_copy_keeps_names_that_come_under_two_keys_under_the_first(keys, appen
     assert names_in(url) == {"label": PETS, "cls": None}
 
 
+@pytest.mark.parametrize("given", [None, "classes", "label.classes"])
+@pytest.mark.parametrize("keys", [("classes", "label.classes"), ("label.classes", "classes")])
+def test_names_under_either_key_give_way_to_more_of_them_and_to_those_given(keys, given):
+    more = [*PETS, "fox"]
+    sources = [labelled("label", key=key, **{key: own}) for key, own in zip(keys, (PETS, more), strict=True)]
+    attrs = {given: SIZES} if given else None
+    cs.copy(list(map(cs.open, sources)), url := cs.MemoryStorage(), attrs=attrs)
+    assert cs.open(url).attrs == (attrs or {keys[0]: more})
+
+
+def test_an_appended_cls_keeps_names_that_equal_those_of_label():
+    url, source = labelled("label", classes=PETS), cs.open(labelled("cls", key="b", classes=PETS))
+    for _ in range(2):
+        cs.copy(source, url, append=True)
+        assert names_in(url) == {"label": PETS, "cls": PETS}
+
+
 def test_labels_inside_a_struct_keep_their_names_by_the_same_rules():
     def nested(names, key):
         features = {"box": {"kind": {"_type": "ClassLabel", "names": names}}}
