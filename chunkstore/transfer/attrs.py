@@ -31,10 +31,13 @@ def merged_attrs(existing: Snapshot | None, views: list[Dataset], given: dict[st
     sources = [] if existing is None else [(format(existing.storage), Selection.whole(existing))]
     sources += [(title_of(view), selection_of(view)) for view in views]
     parts = [_Part(title, own, _attrs_among(own, fields)) for title, own in sources]
+    stored = {} if existing is None else existing.attrs
     # The commit takes a bare `classes` that looks unchanged for that of the field which had it.
-    has_moved = existing is not None and labels.CLASSES in existing.attrs.keys() - parts[0].attrs.keys()
+    has_moved = labels.CLASSES in stored and labels.CLASSES not in parts[0].attrs
+    # A stored `FIELD.classes` stays: a `classes` that is given may be for a `cls` that a map adds.
+    settled = {*given, *stored.keys() - {labels.CLASSES}}
     for field in fields:
-        _use_one_key(field, parts, fields, given, is_bare_taken=has_moved)
+        _use_one_key(field, parts, fields, settled, is_bare_taken=has_moved)
     merged: dict[str, Any] = {}
     for part in parts:
         for key, value in part.attrs.items():
@@ -53,9 +56,9 @@ def _attrs_among(samples: Selection, fields: set[str]) -> dict[str, Any]:
 
 
 def _use_one_key(
-    field: str, parts: list[_Part], fields: set[str], given: Collection[str], *, is_bare_taken: bool
+    field: str, parts: list[_Part], fields: set[str], settled: Collection[str], *, is_bare_taken: bool
 ) -> None:
-    """Put a field's class names under the same key in every part: the caller's, or else the first.
+    """Put a field's class names under the same key in every part: one that is `settled`, or else the first.
 
     Beside `FIELD.classes`, a bare `classes` would be hidden, and would later pass to another field.
     """
@@ -71,7 +74,7 @@ def _use_one_key(
         return
     is_bare_taken |= any(key == own and labels.CLASSES in attrs for attrs, key in named)
     usual = own if is_bare_taken else keys[0]
-    shared = next((key for key in (own, labels.CLASSES) if key in given), usual)
+    shared = next((key for key in (own, labels.CLASSES) if key in settled), usual)
     for attrs, key in named:
         attrs[shared] = attrs.pop(key)
 

@@ -203,6 +203,12 @@ def test_an_appended_cls_keeps_names_that_equal_those_of_label():
         assert names_in(url) == {"label": PETS, "cls": PETS}
 
 
+def test_names_given_for_a_cls_that_a_map_appends_leave_label_its_own():
+    url, source = labelled("label", **{"label.classes": PETS}), labelled("label", key="b", classes=PETS)
+    cs.map(cs.open(source), lambda sample: sample | {"cls": 0}, url, append=True, attrs={"classes": SIZES})
+    assert names_in(url) == {"label": PETS, "cls": SIZES}
+
+
 def test_labels_inside_a_struct_keep_their_names_by_the_same_rules():
     def nested(names, key):
         features = {"box": {"kind": {"_type": "ClassLabel", "names": names}}}
