@@ -17,7 +17,8 @@ Successors = Mapping[str, str]
 """Each field from before a change, and its name after it. One that is dropped keeps its name."""
 
 
-def _main_field(fields: Collection[str]) -> str | None:
+def main_field(fields: Collection[str]) -> str | None:
+    """The one field that a bare `classes` can name."""
     return next((name for name in _LABEL_FIELDS if name in fields), None)
 
 
@@ -34,7 +35,7 @@ def is_class_key(key: object) -> bool:
 def class_key(attrs: Attrs, field: str, fields: Collection[str]) -> str:
     """The key that has the class names of one of a dataset's `fields`, if any does."""
     own = f"{field}.{CLASSES}"
-    return CLASSES if own not in attrs and field == _main_field(fields) else own
+    return CLASSES if own not in attrs and field == main_field(fields) else own
 
 
 def class_names(attrs: Attrs, field: str, fields: Collection[str]) -> list[Any] | None:
@@ -76,7 +77,7 @@ def following(attrs: Attrs, before: Successors, fields: Collection[str]) -> dict
     keys = {field: class_key(attrs, field, before) for field in named}
     moved = {key: value for key, value in attrs.items() if key not in keys.values()}
     for name, key in {before[field]: key for field, key in keys.items()}.items():
-        is_nobodys = name not in fields and _main_field(fields) is None
+        is_nobodys = name not in fields and main_field(fields) is None
         stays = key == CLASSES and (is_nobodys or class_key(moved, name, fields) == CLASSES)
         moved[CLASSES if stays else f"{name}.{CLASSES}"] = attrs[key]
     return moved

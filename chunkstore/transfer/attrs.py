@@ -36,7 +36,7 @@ def merged_attrs(existing: Snapshot | None, views: list[Dataset], given: dict[st
     has_moved = labels.CLASSES in stored and labels.CLASSES not in parts[0].attrs
     # A stored `FIELD.classes` stays: a `classes` that is given may be for a `cls` that a map adds.
     settled = {*given, *stored.keys() - {labels.CLASSES}}
-    for field in fields:
+    if field := labels.main_field(fields):
         _use_one_key(field, parts, fields, settled, is_bare_taken=has_moved)
     merged: dict[str, Any] = {}
     for part in parts:
